@@ -1,0 +1,36 @@
+"""Shared by the tests and by the package's doctests: backend marks and the doctests' names."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import pytest
+
+BACKENDS = ("tensorflow", "jax", "torch")
+SERVING = Path(__file__).parent / "keras_attention" / "serving"
+
+
+def pytest_report_header() -> str:
+    return f"keras {keras.__version__} on {keras.backend.backend()}"
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects, so that it sees the marks added here.
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Skip a test that has backend marks, unless one of them names the running backend."""
+    for item in items:
+        if SERVING in item.path.parents:  # A doctest cannot carry a mark of its own.
+            item.add_marker(pytest.mark.tensorflow)
+        backends = [name for name in BACKENDS if item.get_closest_marker(name)]
+        if backends and keras.backend.backend() not in backends:
+            item.add_marker(pytest.mark.skip(reason=f"needs the {' or '.join(backends)} backend"))
+
+
+@pytest.fixture(autouse=True)
+def _prepare_doctest(request: pytest.FixtureRequest, doctest_namespace: dict[str, Any]) -> None:
+    """Give a doctest `ka`, `keras` and `np`, and an empty folder to write in."""
+    if isinstance(request.node, pytest.DoctestItem):
+        import keras_attention
+
+        doctest_namespace.update(ka=keras_attention, keras=keras, np=np)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
