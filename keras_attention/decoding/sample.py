@@ -1,0 +1,178 @@
+"""Sampling, with noise that is a pure function of the seed, the prompt, the step and the token."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.core import checks
+from keras_attention.core.backend import HASH_DTYPE
+from keras_attention.core.dropout import _mix, _word
+from keras_attention.core.types import Tensor
+from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
+
+
+@keras.saving.register_keras_serializable(package="keras_attention")
+class Sample(Strategy):
+    """Draws each token from the model's distribution, reshaped and cut.
+
+    The repetition penalty applies first, then the temperature, `top_k` and `top_p`. Tokens that
+    tie at a cut are all kept. Returned scores are the model's own, with none of these applied.
+
+    Given a seed, a row's draws depend on that seed and on its prompt, not on its neighbours, its
+    padding or the backend. Repeats of one prompt in a batch get different draws, unless each row
+    has a seed of its own.
+
+    Args:
+        temperature: Divides the logits. 0 takes the likeliest token.
+        top_k: Keep this many of the likeliest tokens. `None` keeps all.
+        top_p: Keep the fewest likeliest tokens whose probabilities sum to this, out of what
+            `top_k` left (https://arxiv.org/abs/1904.09751). `None` keeps all.
+        repetition_penalty: Divides the positive logits, and multiplies the negative ones, of the
+            tokens in the text so far (https://arxiv.org/abs/1909.05858).
+        seed: An integer, or one for each row. `None` draws anew on every call, from the
+            generator that `keras.utils.set_random_seed` sets.
+
+    Example:
+        >>> def step(tokens, state):
+        ...     return keras.ops.convert_to_tensor([[0.0, 2.0, 1.0, 2.5]]), state
+        >>> strategy = ka.decoding.Sample(temperature=0.8, top_k=2, seed=1)
+        >>> result = ka.decoding.generate(step, (), [0], max_new_tokens=20, strategy=strategy)
+        >>> np.unique(keras.ops.convert_to_numpy(result.tokens)).tolist()
+        [1, 3]
+    """
+
+    def __init__(
+        self,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        *,
+        repetition_penalty: float = 1.0,
+        seed: int | Sequence[int] | None = None,
+    ) -> None:
+        self.temperature = checks.number("temperature", temperature)
+        if self.temperature < 0:
+            raise ValueError(f"temperature must be 0 or more. Received {temperature!r}.")
+        self.top_k = checks.optional_count("top_k", top_k)
+        self.top_p = None if top_p is None else checks.positive("top_p", top_p)
+        if self.top_p is not None and self.top_p > 1:
+            raise ValueError(f"top_p must be at most 1. Received {top_p!r}.")
+        self.repetition_penalty = checks.positive("repetition_penalty", repetition_penalty)
+        self.seed = None if seed is None else _as_seed(seed)
+
+    def settings(self, seed: Tensor | None = None) -> Settings:
+        """Return scalars. A caller may put a `[B]` tensor in the place of any, or add `top_k`."""
+        if seed is None:
+            seed = keras.random.randint((), 0, 2**31 - 1) if self.seed is None else self.seed
+        settings = {
+            "seed": ops.convert_to_tensor(seed, "int32"),
+            "temperature": ops.convert_to_tensor(self.temperature, "float32"),
+        }
+        if self.top_p not in (None, 1.0):
+            settings["top_p"] = ops.convert_to_tensor(self.top_p, "float32")
+        if self.repetition_penalty != 1:
+            settings["penalty"] = ops.convert_to_tensor(self.repetition_penalty, "float32")
+        return settings
+
+    def structure(self) -> Hashable:
+        return type(self), self.top_k
+
+    def start(self, settings: Settings, prompt: Prompt) -> Settings:
+        seed, batch_size = settings["seed"], prompt.tokens.shape[0]
+        if len(seed.shape) and batch_size is not None and seed.shape[0] not in (None, batch_size):
+            raise ValueError(
+                f"seed must be one integer, or one for each of the {batch_size} rows. "
+                f"Received {seed.shape[0]} seeds."
+            )
+        positions = ops.cumsum(ops.cast(prompt.mask, "int32"), axis=1)
+        hashes = _hash(positions, prompt.tokens)
+        fingerprints = _hash(ops.sum(ops.where(prompt.mask, hashes, 0), axis=1))
+        repeats = fingerprints * 0 if len(seed.shape) else _count_earlier_equals(fingerprints)
+        settings = {**settings, "seed": _hash(seed, fingerprints, repeats)}
+        return {name: ops.reshape(value, (-1, 1)) for name, value in settings.items()}
+
+    def choose(
+        self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
+    ) -> Choice:
+        logits = ops.cast(logits, "float32")
+        vocabulary_size = ops.shape(logits)[1]
+        if "penalty" in settings:
+            penalty = settings["penalty"]
+            penalized = ops.where(logits > 0, logits / penalty, logits * penalty)
+            logits = ops.where(_seen(progress, prompt, vocabulary_size), penalized, logits)
+
+        is_greedy = settings["temperature"] < 1e-30  # Some processors flush smaller ones to 0.
+        logits = logits - ops.max(logits, axis=-1, keepdims=True)  # So that none overflows upward.
+        logits = logits / ops.where(is_greedy, 1.0, settings["temperature"])
+        if self.top_k is not None or "top_k" in settings or "top_p" in settings:
+            logits = ops.where(logits >= self._lowest_kept(logits, settings), logits, -math.inf)
+
+        # The largest logit plus Gumbel noise is a draw from the softmax. Unlike a search of the
+        # cumulative sum, it is hardly ever changed by the rounding that differs between batches.
+        bits = _hash(settings["seed"], progress.index, ops.arange(vocabulary_size, dtype="int32"))
+        uniform = (ops.cast(ops.bitwise_and(bits, 2**23 - 1), "float32") + 0.5) / 2**23
+        noise = ops.where(is_greedy, 0.0, -ops.log(-ops.log(uniform)))
+        return Choice(ops.argmax(logits + noise, axis=-1))
+
+    def _lowest_kept(self, logits: Tensor, settings: Settings) -> Tensor:
+        """Return the smallest logit that passes `top_k` and `top_p`: `[B, V] -> [B, 1]`."""
+        count = ops.shape(logits)[1]
+        if self.top_k is not None and "top_k" not in settings:
+            count = (min if isinstance(count, int) else ops.minimum)(count, self.top_k)
+        best = ops.top_k(logits, count)[0]  # [B, count], in falling order
+        kept = best > -math.inf
+        if "top_k" in settings:
+            top_k = settings["top_k"]
+            kept = ops.logical_and(kept, ops.logical_or(top_k == 0, ops.arange(count) < top_k))
+        if "top_p" in settings:
+            shares = ops.softmax(ops.where(kept, best, -math.inf), axis=-1)
+            is_needed = ops.cumsum(shares, axis=-1) - shares < settings["top_p"]
+            kept = ops.logical_and(kept, ops.logical_or(is_needed, settings["top_p"] >= 1))
+        return ops.min(ops.where(kept, best, 0.0), axis=-1, keepdims=True)  # The largest is 0.
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+        return {name: getattr(self, name) for name in names}
+
+
+def _as_seed(seed: Any) -> Any:
+    """Return one seed as an `int`, and several as a list."""
+    seeds = np.asarray(seed)
+    if seeds.dtype.kind not in "iu" or seeds.ndim > 1 or np.any(seeds != seeds.astype("int32")):
+        raise ValueError(
+            f"seed must be an integer that fits int32, or one for each row. Received seed={seed!r}."
+        )
+    return seeds.tolist()
+
+
+def _hash(*values: Tensor) -> Tensor:
+    """Hash integer tensors, which broadcast, into one int32 tensor that is never negative."""
+    bits = _word(0)
+    for value in values:
+        bits = _mix(bits + _mix(ops.cast(value, HASH_DTYPE) + _word(0x9E3779B9)) * _word(3))
+    return ops.cast(ops.bitwise_and(bits, _word(2**31 - 1)), "int32")
+
+
+def _count_earlier_equals(values: Tensor) -> Tensor:
+    """Number the members of each group of equal values from 0: `[7, 3, 7] -> [0, 0, 1]`."""
+    ranks = ops.cast(ops.argsort(ops.argsort(values)), "int32")
+    return ranks - ops.cast(ops.searchsorted(ops.sort(values), values), "int32")
+
+
+def _seen(progress: Progress, prompt: Prompt, vocabulary_size: Tensor) -> Tensor:
+    """Return which tokens are in each row's text so far: `[B, V]`."""
+    is_written = ops.arange(ops.shape(progress.tokens)[1]) < progress.index
+    text = ops.where(is_written, progress.tokens, vocabulary_size)  # One spare column.
+    if prompt.is_continued:
+        text = ops.concatenate([ops.where(prompt.mask, prompt.tokens, vocabulary_size), text], 1)
+    text = ops.where(ops.logical_and(text >= 0, text < vocabulary_size), text, vocabulary_size)
+    batch_size = ops.shape(text)[0]
+    cells = text + ops.arange(batch_size, dtype="int32")[:, None] * (vocabulary_size + 1)
+    cells = ops.reshape(cells, (-1, 1))
+    marks = ops.zeros((batch_size * (vocabulary_size + 1),), "int32")
+    marks = ops.scatter_update(marks, cells, ops.ones_like(cells[:, 0], "int32"))
+    return ops.reshape(marks, (batch_size, vocabulary_size + 1))[:, :-1] > 0

@@ -1,0 +1,119 @@
+"""What a decoding strategy is, and the simplest one.
+
+Shapes: B batch, K beams, R = B * K rows, P prompt length, L new tokens, V vocabulary.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import keras
+from keras import ops
+
+from keras_attention.core.types import Tensor
+
+Settings: TypeAlias = dict[str, Tensor]
+
+
+class Prompt(NamedTuple):
+    """What each row was asked."""
+
+    tokens: Tensor  # [B, P]
+    mask: Tensor  # [B, P], true at real tokens
+    is_continued: bool  # False for an encoder's input, whose vocabulary may be another one.
+
+
+class Progress(NamedTuple):
+    """What has been decoded so far. A row's beams are next to each other."""
+
+    index: Tensor  # [], the number of steps taken
+    tokens: Tensor  # [R, L]
+    lengths: Tensor  # [R]
+    scores: Tensor  # [R]
+    finished: Tensor  # [R]
+
+
+class Choice(NamedTuple):
+    """One step's decision. The loop disregards the token of a row that has finished."""
+
+    tokens: Tensor  # [R]
+    parents: Tensor | None = None  # [R], the row that each token extends; None: its own
+
+
+class Strategy:
+    """Chooses the next token of every row. Subclass it and write `choose`.
+
+    Example:
+        >>> class LeastLikely(ka.decoding.Strategy):
+        ...     def choose(self, logits, progress, prompt, settings):
+        ...         return ka.decoding.Choice(keras.ops.argmin(logits, axis=-1))
+        >>> def step(tokens, state):
+        ...     return keras.ops.convert_to_tensor([[1.0, -1.0, 0.0]]), state
+        >>> result = ka.decoding.generate(step, (), [0], max_new_tokens=2, strategy=LeastLikely())
+        >>> keras.ops.convert_to_numpy(result.tokens).tolist()
+        [[1, 1]]
+    """
+
+    beam_size = 1
+
+    def settings(self) -> Settings:
+        """Return the values that reach a compiled loop as arguments, and so are free to change."""
+        return {}
+
+    def structure(self) -> Hashable:
+        """Return a key that two strategies share only if one compiled loop serves both."""
+        return self
+
+    def start(self, settings: Settings, prompt: Prompt) -> Settings:
+        """Return the settings as `choose` will get them. Runs once, before the loop."""
+        return settings
+
+    def choose(
+        self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
+    ) -> Choice:
+        """Choose from `logits` `[R, V]`, which are float32 or wider."""
+        raise NotImplementedError(f"{type(self).__name__} must define choose().")
+
+    def get_config(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**config)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_config().items())
+        return f"{type(self).__name__}({arguments})"
+
+
+@keras.saving.register_keras_serializable(package="keras_attention")
+class Greedy(Strategy):
+    """Takes the likeliest token at every step. This is the default strategy.
+
+    Example:
+        >>> def step(tokens, state):  # Favours the token after the last one.
+        ...     return keras.ops.one_hot(tokens + 1, 9), state
+        >>> strategy = ka.decoding.Greedy()
+        >>> result = ka.decoding.generate(step, (), [4], max_new_tokens=3, strategy=strategy)
+        >>> keras.ops.convert_to_numpy(result.tokens).tolist()
+        [[5, 6, 7]]
+    """
+
+    def structure(self) -> Hashable:
+        return type(self)
+
+    def choose(
+        self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
+    ) -> Choice:
+        return Choice(ops.argmax(logits, axis=-1))
+
+
+def as_strategy(strategy: Strategy | None) -> Strategy:
+    """Return `strategy`, checked, or the default for `None`."""
+    if strategy is None:
+        return Greedy()
+    if not isinstance(strategy, Strategy):
+        raise ValueError(
+            "strategy must be an object such as ka.decoding.Greedy(), Sample() or Beam(4). "
+            f"Received strategy={strategy!r}."
+        )
+    return strategy

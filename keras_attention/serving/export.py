@@ -1,0 +1,122 @@
+"""The one public function of serving."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+
+from keras_attention.core import checks
+from keras_attention.decoding.loop import StopTokens
+from keras_attention.decoding.strategy import Strategy
+from keras_attention.models.generation import Generative, plan_for
+from keras_attention.serving.versions import new_version
+
+
+def export_saved_model(
+    model: keras.Model,
+    base_path: str | os.PathLike[str],
+    *,
+    input_signature: Any = None,
+    max_new_tokens: int | None = None,
+    strategy: Strategy | None = None,
+    stop_tokens: StopTokens = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    postprocess: Callable[[Any], Any] | None = None,
+    warmup_requests: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
+    version: int | None = None,
+    jit_compile: bool = False,
+) -> str:
+    """Write a model as the next version under `base_path`, for TF Serving with its default flags.
+
+    This library's models get these signatures. Tokens are int32, padded on the right with anything:
+
+    - `serving_default`: `tokens [B, T]`, `lengths [B]` -> `logits`, or a `TokenEncoder`'s `states`.
+      A `Seq2SeqTransformer` takes `encoder_` and `decoder_` of each.
+    - `generate`, if `max_new_tokens` is given: `tokens`, `lengths` -> `tokens`, `lengths`,
+      `scores`.
+    - `sample`, if the strategy is `Sample`: the same, with `temperature`, `top_k` (0 keeps all),
+      `top_p` and `seed`, each `[B]`, as further inputs.
+
+    Any other Keras model gets `serving_default`, from its inputs to its outputs.
+
+    `preprocess` and `postprocess` are written in TensorFlow, and run in the server. They wrap
+    `generate` and `sample` if there are any, and otherwise `serving_default`. The lookup tables and
+    variables that they use are found and saved.
+
+    Args:
+        model: A built Keras model, on the TensorFlow backend.
+        base_path: A local folder, which the server gets as `--model_base_path`.
+        input_signature: A `tf.TensorSpec`, or a list or dict of them, for the input of `preprocess`
+            if there is one, and otherwise of the model. A key or a spec's name names the input.
+            For `preprocess` the default is one string for each row, named `text`. Subclassed
+            models other than this library's have no default.
+        max_new_tokens: As in `model.generate`.
+        strategy: As in `model.generate`.
+        stop_tokens: As in `model.generate`.
+        preprocess: From the request to the model's input. For this library's models it returns
+            tokens as a `tf.RaggedTensor`, or a dict of the inputs named above, in which ragged
+            tokens need no lengths.
+        postprocess: From the outputs, which for this library's models are the dict above, to a
+            dict of dense tensors with the batch on axis 0. A lone tensor is named `output`.
+        warmup_requests: For each signature's name, a list of requests, each a dict of inputs. The
+            server runs them before it takes traffic. By default each signature gets a made-up one.
+            `{}` writes none.
+        version: The version's number, which must be free. By default, the highest so far plus one.
+        jit_compile: Whether to compile the model with XLA, which the server must then have enabled.
+
+    Returns:
+        The new version's folder. It appears whole or not at all.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> letters = keras.layers.StringLookup(vocabulary=list("abc"), mask_token="")
+        >>> sounds = tf.constant(["", "", "", "AH", "B", "K"])  # Padding, start and end come first.
+        >>> def read(text):
+        ...     return letters(tf.strings.unicode_split(text, "UTF-8"))
+        >>> def write(outputs):
+        ...     joined = tf.strings.reduce_join(tf.gather(sounds, outputs["tokens"]), 1, False, " ")
+        ...     return {"phonemes": tf.strings.strip(joined), "scores": outputs["scores"]}
+        >>> model = ka.Seq2SeqTransformer(5, 6, model_size=8, head_count=2, layer_count=1)
+        >>> model.build()
+        >>> ka.export_saved_model(
+        ...     model, "pronounce", max_new_tokens=4, preprocess=read, postprocess=write
+        ... )
+        'pronounce/1'
+        >>> served = tf.saved_model.load("pronounce/1")
+        >>> served.signatures["generate"](text=tf.constant(["cab", "a"]))["phonemes"].shape
+        TensorShape([2])
+    """
+    if keras.backend.backend() != "tensorflow":
+        raise ValueError(
+            f"export_saved_model needs the tensorflow backend, not {keras.backend.backend()}. Save "
+            "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
+        )
+    from keras_attention.serving import saved_model, signatures, warmup
+
+    if not isinstance(model, keras.Layer) or not model.built:
+        raise ValueError(f"model must be a built Keras model: call or fit it. Received {model!r}.")
+    if not isinstance(jit_compile, bool):
+        raise ValueError(f"jit_compile must be True or False. Received {jit_compile!r}.")
+    version = checks.optional_count("version", version, 0)
+    if max_new_tokens is None:
+        plan = None
+        for name, value in {"strategy": strategy, "stop_tokens": stop_tokens}.items():
+            if value is not None:
+                raise ValueError(f"{name} needs max_new_tokens. Received max_new_tokens=None.")
+    elif isinstance(model, Generative):
+        plan = plan_for(model, max_new_tokens, strategy, stop_tokens)
+    else:
+        raise ValueError(
+            "max_new_tokens needs a model that generates: a LanguageModel or Seq2SeqTransformer. "
+            f"Received a {type(model).__name__}."
+        )
+
+    with new_version(base_path, version) as draft:
+        functions = signatures.trace(
+            model, plan, input_signature, preprocess, postprocess, jit_compile
+        )
+        saved_model.check_operations(functions, allow_xla=jit_compile)
+        warmup.write(functions, warmup_requests, draft.path)
+        saved_model.write(functions, draft.path)
+    return str(draft.path)

@@ -1,0 +1,54 @@
+"""Writes traced signatures, with exactly the state that they read."""
+
+import gc
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+PYTHON_OPERATIONS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+def check_operations(functions: Mapping[str, Any], allow_xla: bool) -> None:
+    """Refuse a graph that a server would load, and then fail to run."""
+    for name, function in functions.items():
+        graph = function.graph.as_graph_def()
+        inner = [node for part in graph.library.function for node in part.node_def]
+        for node in [*graph.node, *inner]:
+            if node.op in PYTHON_OPERATIONS:
+                raise ValueError(
+                    f"The signature {name!r} must be made of TensorFlow operations, since a server "
+                    f"runs no Python. Received a {node.op}, from tf.py_function or the like."
+                )
+            is_compiled = "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b
+            if not allow_xla and (is_compiled or node.op.startswith("Xla")):
+                raise ValueError(
+                    f"The signature {name!r} needs XLA, which TF Serving disables by default, for "
+                    f"the {node.op} at {node.name!r}. Remove it (keras.ops.slice_update and a "
+                    "jit-compiled tf.function are the usual causes), or pass jit_compile=True."
+                )
+
+
+def write(functions: Mapping[str, Any], path: Path) -> None:
+    """Save the functions. The model is not tracked: that would bring its optimizer along."""
+    root = tf.Module()
+    variables = {id(each): each for function in functions.values() for each in function.variables}
+    root.weights = list(variables.values())
+    root.resources = _find_resources(functions)
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(root, str(path), signatures=dict(functions), options=options)
+
+
+def _find_resources(functions: Mapping[str, Any]) -> list[Any]:
+    """Return the lookup tables that the functions use."""
+    handles = set()
+    for function in functions.values():
+        captured = {id(each) for each in function.captured_inputs if each.dtype == tf.resource}
+        handles |= captured - {id(variable.handle) for variable in function.variables}
+    if not handles:
+        return []
+    # A function knows only a table's handle, and nothing public leads from there to the table.
+    kind = tf.saved_model.experimental.TrackableResource
+    tables = [each for each in gc.get_objects() if kind in type(each).__mro__]
+    return [table for table in tables if id(table.resource_handle) in handles]

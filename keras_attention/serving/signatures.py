@@ -1,0 +1,152 @@
+"""Builds each signature: request -> preprocess -> model -> postprocess -> response."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_attention.decoding.loop import Plan
+from keras_attention.decoding.sample import Sample
+from keras_attention.serving import token_models
+
+Function = Callable[[Any], Any]
+
+
+def trace(
+    model: keras.Model,
+    plan: Plan | None,
+    input_signature: Any,
+    preprocess: Function | None,
+    postprocess: Function | None,
+    jit_compile: bool,
+) -> dict[str, Any]:
+    """Return a concrete function, from keyword arguments to a dict, for each signature's name."""
+    given = None if input_signature is None else _as_specs(input_signature)
+    text = None
+    if preprocess is not None:  # Then the given specs are its input, and not the model's.
+        text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
+
+    if given is None and token_models.is_token_model(model):
+        specs, run = token_models.forward(model, jit_compile)
+    else:
+        specs = _model_specs(model) if given is None and preprocess is None else given
+        run = _forward(model, jit_compile)
+
+    def wrapped(specs: Any, run: Function, settings: Mapping[str, Any]) -> Any:
+        specs = specs if preprocess is None else text
+        return _trace(specs, settings, preprocess, run, postprocess)
+
+    if plan is None:
+        return {"serving_default": wrapped(specs, run, {})}
+    functions = {
+        "serving_default": _trace(specs, {}, None, run, None),
+        "generate": wrapped(*token_models.generation(model, plan, jit_compile), {}),
+    }
+    if isinstance(plan.strategy, Sample):
+        generation = token_models.generation(model, plan, jit_compile)
+        functions["sample"] = wrapped(*generation, token_models.SAMPLE_SPECS)
+    return functions
+
+
+def _trace(
+    specs: Any,
+    settings: Mapping[str, tf.TensorSpec],
+    preprocess: Function | None,
+    run: Callable[..., Any],
+    postprocess: Function | None,
+) -> Any:
+    names = _input_names(specs)
+    if len({*names, *settings}) < len(names) + len(settings):
+        raise ValueError(f"Inputs need different names. Received {[*names, *settings]}.")
+
+    def serve(**request: tf.Tensor) -> dict[str, tf.Tensor]:
+        inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
+        inputs = inputs if preprocess is None else preprocess(inputs)
+        outputs = _widen(run(inputs, **{name: request[name] for name in settings}))
+        return _response(outputs if postprocess is None else _widen(postprocess(outputs)))
+
+    named = {**dict(zip(names, tf.nest.flatten(specs), strict=True)), **settings}
+    named = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named.items()}
+    return tf.function(serve).get_concrete_function(**named)
+
+
+def _forward(model: keras.Model, jit_compile: bool) -> Function:
+    def run(inputs: Any) -> Any:
+        outputs = model(inputs, training=False)
+        return token_models.name_output(model, outputs)
+
+    return tf.function(run, jit_compile=True) if jit_compile else run
+
+
+def _as_specs(signature: Any) -> Any:
+    """Return the nest of `tf.TensorSpec`s of one input. As in Keras, it may come in a list."""
+    if isinstance(signature, list | tuple) and len(signature) == 1:
+        signature = signature[0]
+
+    def convert(spec: Any) -> tf.TensorSpec:
+        if isinstance(spec, keras.KerasTensor | keras.InputSpec) and spec.shape is not None:
+            dtype = tf.as_dtype(spec.dtype or "float32")
+            dtype = tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+            return tf.TensorSpec(spec.shape, dtype, spec.name)
+        if not isinstance(spec, tf.TensorSpec) or spec.shape.rank is None:
+            raise ValueError(
+                "input_signature must be made of tf.TensorSpec or keras.InputSpec of known rank. "
+                f"Received {spec!r}."
+            )
+        return spec
+
+    return tf.nest.map_structure(convert, signature)
+
+
+def _model_specs(model: keras.Model) -> Any:
+    inputs = getattr(model, "inputs", None)
+    if not inputs:
+        raise ValueError(
+            f"A subclassed model such as this {type(model).__name__} needs input_signature, for "
+            "example tf.TensorSpec([None, None, 64], 'float32'). Received input_signature=None."
+        )
+    specs = _as_specs(inputs if isinstance(model, keras.Sequential) else model.input)
+
+    def unname(spec: tf.TensorSpec) -> tf.TensorSpec:
+        # The names that Keras makes up would change from one version to the next.
+        is_made_up = spec.name.startswith(("keras_tensor", "input_layer"))
+        return tf.TensorSpec(spec.shape, spec.dtype) if is_made_up else spec
+
+    return tf.nest.map_structure(unname, specs)
+
+
+def _names(nest: Any, stem: str) -> list[str]:
+    """Name each leaf after its keys, or failing that after `stem` and its place."""
+    paths = [path for path, _ in keras.tree.flatten_with_path(nest)]
+    paths = [path if path and isinstance(path[0], str) else (stem, *path) for path in paths]
+    return ["_".join(map(str, path)) for path in paths]
+
+
+def _input_names(specs: Any) -> list[str]:
+    if isinstance(specs, Mapping):
+        return _names(specs, "input")
+    leaves = tf.nest.flatten(specs)
+    return [spec.name or name for spec, name in zip(leaves, _names(specs, "input"), strict=True)]
+
+
+def _widen(outputs: Any) -> Any:
+    """REST cannot carry half precision."""
+
+    def widen(x: Any) -> Any:
+        is_half = getattr(x, "dtype", None) in (tf.float16, tf.bfloat16)
+        return tf.cast(x, tf.float32) if is_half else x
+
+    return keras.tree.map_structure(widen, outputs)
+
+
+def _response(outputs: Any) -> dict[str, tf.Tensor]:
+    outputs = outputs._asdict() if hasattr(outputs, "_asdict") else outputs
+    response = dict(zip(_names(outputs, "output"), keras.tree.flatten(outputs), strict=True))
+    for name, output in response.items():
+        if not isinstance(output, tf.Tensor) or output.shape.rank == 0:
+            raise ValueError(
+                "Each output of the model or postprocess must be a dense tensor with the batch on "
+                f"axis 0. Received {name}={output!r}."
+            )
+    return response
