@@ -1,0 +1,106 @@
+"""The backend functions on TensorFlow. None emits an op that only XLA can run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_attention.core.types import Tensor
+
+HASH_DTYPE = "uint32"  # TensorFlow keeps int32 arithmetic on the host, even beside a GPU.
+
+untransformed = tf.autograph.experimental.do_not_convert
+
+
+def is_concrete(x: Tensor) -> bool:
+    return not tf.is_symbolic_tensor(x)
+
+
+def densify(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(x, tf.RaggedTensor):
+        return x, None
+    dense = x.to_tensor()
+    return dense, tf.sequence_mask(x.row_lengths(), tf.shape(dense)[1])
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    tf.debugging.Assert(condition, [message])
+
+
+def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    return tf.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
+    def step(index: Tensor, old: Any) -> tuple[Tensor, Any]:
+        new = body(index, old)
+        for before, after in zip(tf.nest.flatten(old), tf.nest.flatten(new), strict=True):
+            after.set_shape(before.shape)
+        return index + 1, new
+
+    start = tf.convert_to_tensor(start, tf.int32)
+    return tf.while_loop(lambda index, _: index < stop, step, (start, state))[1]
+
+
+def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_add(x, tf.expand_dims(rows, -1), updates)
+
+
+def add_tile(x: Tensor, index: Sequence[Tensor], update: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_add(x, [tf.stack(index)], tf.expand_dims(update, 0))
+
+
+def vjp(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        output = function(*inputs)
+
+    def pull_back(upstream: Tensor) -> list[Tensor]:
+        gradients = tape.gradient(output, inputs, upstream, unconnected_gradients="zero")
+        return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    return output, pull_back
+
+
+def with_gradient(
+    forward: Callable[..., Any], backward: Callable[..., Any], inputs: list[Tensor], constants: Any
+) -> Tensor:
+    @tf.custom_gradient
+    def function(*watched: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+        # Unwatched, or the tape would keep every iteration of the loops.
+        values = [tf.stop_gradient(x) for x in watched]
+        output, saved = forward(values, constants)
+
+        def gradient(upstream: Tensor) -> list[Tensor]:
+            upstream = tf.convert_to_tensor(upstream)
+            gradients = backward(values, constants, saved, tf.stop_gradient(upstream))
+            # A second derivative would come out as zero. Tie in a term that refuses it instead.
+            refusal = tf.raw_ops.PreventGradient(
+                input=tf.add_n([tf.reduce_sum(x[:0]) for x in (upstream, *watched)]),
+                message='Second derivatives of attention need implementation="dense".',
+            )
+            return [x + refusal for x in gradients]
+
+        return tf.identity(output), gradient
+
+    return function(*inputs)
+
+
+def fused_attention(*_: Any, **__: Any) -> None:
+    return None
+
+
+def replica_id() -> Tensor:
+    context = tf.distribute.get_replica_context()
+    return context.replica_id_in_sync_group if context and tf.distribute.has_strategy() else 0
+
+
+def replica_count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def replica_sum(x: Tensor) -> Tensor:
+    context = tf.distribute.get_replica_context()
+    return context.all_reduce("sum", x) if context and context.num_replicas_in_sync > 1 else x

@@ -1,0 +1,145 @@
+"""Configs and clones made from the arguments that a layer was constructed with."""
+
+import inspect
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_attention.core import checks, sublayers
+
+register = keras.saving.register_keras_serializable(package="keras_attention")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Marks a layer that `clone` hands on as it is, so that several parents share its weights."""
+
+    layer: keras.Layer
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """Hides the templates among the arguments from Keras, which would take them for sublayers."""
+
+    given: dict[str, Any]
+
+
+def _by_name(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Name positional arguments. What a constructor takes as `*args` is named by its parent's."""
+    names: list[str] = []
+    for ancestor in cls.__mro__:
+        if "__init__" in vars(ancestor):
+            parameters = list(inspect.signature(vars(ancestor)["__init__"]).parameters.values())
+            names += [p.name for p in parameters[1:] if p.kind == p.POSITIONAL_OR_KEYWORD]
+            if all(p.kind != p.VAR_POSITIONAL for p in parameters):
+                break
+    return dict(zip(names, args, strict=False))
+
+
+def _serialize(value: Any) -> Any:
+    config = keras.saving.serialize_keras_object(
+        value.layer if isinstance(value, Shared) else value
+    )
+    if isinstance(value, Shared | keras.Layer):
+        config.pop("build_config", None)  # Its parent builds it.
+    return config
+
+
+class Configured(keras.Layer):
+    """A layer whose config is its constructor's arguments, so that none can be forgotten."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Configured":
+        layer = super().__new__(cls, *args, **kwargs)
+        given = {**_by_name(cls, args), **kwargs}
+        for name in ("name", "trainable", "dtype"):  # Keras keeps these up to date itself.
+            given.pop(name, None)
+        object.__setattr__(layer, "_arguments", _Arguments(given))
+        return layer
+
+    def __init__(self, **kwargs: Any) -> None:
+        # Autocasting would round a bias or a position to half precision. Layers cast their inputs.
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def get_config(self) -> dict[str, Any]:
+        config = {name: _serialize(value) for name, value in self._arguments.given.items()}
+        if changes := sublayers.changes(self):
+            config["sublayers"] = _serialize(changes)
+        return {**config, **keras.Layer.get_config(self)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        arguments = {k: keras.saving.deserialize_keras_object(v) for k, v in config.items()}
+        changes = arguments.pop("sublayers", {})
+        layer = cls(**arguments)
+        sublayers.apply_changes(layer, changes)
+        return layer
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        frozen = sublayers.frozen_weights(self)
+        return {**(config or {}), "frozen": frozen} if frozen else config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        super().build_from_config({k: v for k, v in config.items() if k != "frozen"})
+        sublayers.freeze_weights(self, config.get("frozen", []))
+
+
+def stated(template: keras.Layer, name: str) -> Any:
+    """The value that a template was given for `name`, or None if it left that to the default."""
+    return template._arguments.given.get(name)
+
+
+def checked_seed(seed: Any) -> int | None:
+    return checks.optional_count("seed", seed, minimum=0)
+
+
+def derive_seed(name: str, *seeds: int | None) -> int | None:
+    """A seed of its own for the part `name`, or None if nothing above it was seeded."""
+    if all(seed is None for seed in seeds):
+        return None
+    return zlib.crc32(repr((name, seeds)).encode()) >> 1
+
+
+def fresh_initializer(identifier: Any, name: str, seed: int | None = None) -> Any:
+    """An initializer for the weight `name` alone: one instance gives the same values every time."""
+    initializer = keras.initializers.get(identifier)
+    config = initializer.get_config() if hasattr(initializer, "get_config") else {}
+    if "seed" not in config or isinstance(initializer.seed, keras.random.SeedGenerator):
+        return initializer
+    return type(initializer).from_config(
+        {**config, "seed": derive_seed(name, seed, config["seed"])}
+    )
+
+
+def check_template(argument: str, template: Any, kind: type = keras.Layer) -> None:
+    if not isinstance(template, kind):
+        raise ValueError(f"{argument} must be an unbuilt {kind.__name__}. Received {template!r}.")
+    if template.built and (template.weights or isinstance(template, Configured)):
+        raise ValueError(
+            f"{argument} is a template, which is cloned without its weights, so it must be unbuilt. "
+            f"Received the built layer {template.name!r}."
+        )
+
+
+def clone(template: Any, parent: keras.Layer, name: str, **overrides: Any) -> Any:
+    """A new layer like `template`, with `parent`'s dtype policy and seeds of its own."""
+    if isinstance(template, Shared):
+        return template.layer
+    check_template(name, template)
+    ours = isinstance(template, Configured)
+    arguments = dict(template._arguments.given) if ours else template.get_config()
+    seed = getattr(parent, "seed", None)
+    for key, value in arguments.items():
+        is_config = key.endswith("initializer") and isinstance(value, dict)
+        if is_config or isinstance(value, keras.initializers.Initializer):
+            arguments[key] = fresh_initializer(value, f"{name}/{key}", seed)
+    if "seed" in arguments or (ours and hasattr(template, "seed")):
+        if (own := derive_seed(name, seed, arguments.get("seed"))) is not None:
+            arguments["seed"] = own
+    trainable = template.trainable and parent.trainable
+    arguments.update(name=name, dtype=parent.dtype_policy, trainable=trainable, **overrides)
+    return type(template)(**arguments) if ours else type(template).from_config(arguments)

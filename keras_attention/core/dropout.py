@@ -1,0 +1,74 @@
+"""Dropout from a hash of (seed, row, column), so that any tile of the mask can be made again.
+
+Rows and columns are hashed well, once each. An element then costs one product and one comparison:
+the high bits of a random number times a random odd number are uniform, and nearly independent
+between rows and between columns (multiply-shift hashing).
+"""
+
+import math
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import backend
+from keras_attention.core.tensors import fill, indices
+from keras_attention.core.types import Tensor
+
+_LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
+
+
+def _word(value: int) -> Tensor:
+    """The low 32 bits of `value`."""
+    return ops.convert_to_tensor((value - _LOWEST) % 2**32 + _LOWEST, backend.HASH_DTYPE)
+
+
+def _fold(x: Tensor, bits: int) -> Tensor:
+    high = ops.right_shift(x, _word(bits))
+    if _LOWEST:  # A signed shift copies the sign bit.
+        high = ops.bitwise_and(high, _word(2 ** (32 - bits) - 1))
+    return ops.bitwise_xor(x, high)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's finalizer: a bijection in which every input bit reaches every output bit."""
+    x = _fold(x, 16) * _word(0x85EBCA6B)
+    return _fold(_fold(x, 13) * _word(0xC2B2AE35), 16)
+
+
+def draw_key(seed: Any) -> Tensor:
+    """One word for one use of dropout, different on each replica.
+
+    Call this outside loops and custom gradients, which would draw again.
+    """
+    if isinstance(seed, keras.random.SeedGenerator):
+        pair = seed.next()
+    else:
+        pair = keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
+    pair = ops.cast(pair, backend.HASH_DTYPE)
+    replica = ops.cast(backend.replica_id(), backend.HASH_DTYPE)
+    return _mix(_mix(pair[0] + replica * _word(0x9E3779B9)) + pair[1])
+
+
+def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    """The hashes of the rows `[..., 1]` and of the columns `[1, ..., L]` of a tensor of `shape`."""
+
+    def hashed(count: Tensor, salt: Tensor) -> Tensor:
+        # The key enters twice, or two keys would give the same numbers at an offset.
+        return _mix(_mix(ops.cast(indices(count), backend.HASH_DTYPE) + salt) + key)
+
+    *leading, length = shape
+    rows = hashed(math.prod(leading), key * _word(3))
+    columns = ops.bitwise_or(hashed(length, key * _word(5) + _word(0x7F4A7C15)), _word(1))
+    return ops.reshape(rows, (*leading, 1)), ops.reshape(columns, (*[1] * len(leading), length))
+
+
+def kept(rows: Tensor, columns: Tensor, rate: float) -> Tensor:
+    """True for the share `1 - rate` of the elements."""
+    return rows * columns >= _word(_LOWEST + int(rate * 2**32))
+
+
+def dropout(x: Tensor, rate: float, seed: Any) -> Tensor:
+    """Zero the share `rate` of `x`, and scale the rest to keep the mean."""
+    keep = kept(*hashes(draw_key(seed), ops.shape(x)), rate)
+    return fill(keep, x * (1 / (1 - rate)))

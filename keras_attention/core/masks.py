@@ -1,0 +1,319 @@
+"""Masks as objects: rules for which query may attend to which key, with no F×T tensor.
+
+True means attend. Combine masks, and mask tensors, with `&` and `|`. A token's position is its
+index among the real tokens of its document, so `Causal() & Padding(mask)` treats padding on either
+side alike.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import checks
+from keras_attention.core.layout import Layout
+from keras_attention.core.types import Shape, Tensor
+
+__all__ = ["Causal", "Documents", "Mask", "Padding", "Range", "Window"]
+
+_register = keras.saving.register_keras_serializable(package="keras_attention")
+
+
+@dataclass(frozen=True)
+class Range:
+    """The lowest and highest value that one of a mask's operands has in each tile.
+
+    Example:
+        >>> some, every = ka.masks.Causal().bounds(ka.masks.Range(4, 7), ka.masks.Range(0, 3))
+        >>> some, every
+        (True, True)
+    """
+
+    low: Tensor
+    high: Tensor
+
+
+class Mask:
+    """The base of all masks. A subclass needs `allows`; `bounds` lets long inputs skip tiles.
+
+    Example:
+        >>> class SameParity(ka.masks.Mask):
+        ...     def allows(self, query, key):
+        ...         return keras.ops.equal((query - key) % 2, 0)
+        >>> x = np.ones((1, 4, 2, 8), "float32")
+        >>> tuple(ka.attend(x, x, x, mask=SameParity() & ka.masks.Causal()).shape)
+        (1, 4, 2, 8)
+    """
+
+    __array_ufunc__ = None  # So that `array & mask` comes to `__rand__`.
+
+    @property
+    def is_pattern(self) -> bool:
+        """Whether the mask is structure alone, with no tensor, and so can go in a constructor."""
+        return True
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether the mask is known never to show a query a later position."""
+        return False
+
+    def check(self, sizes: Shape) -> None:
+        """Raise a `ValueError` if the mask's tensors do not fit (B, N, F, T)."""
+
+    def operands(self, layout: Layout) -> tuple[Any, ...]:
+        """The tensors that `allows` reads. Each broadcasts to `[B,N,F,T]`."""
+        return along_queries(layout.query_positions), along_keys(layout.key_positions)
+
+    def allows(self, *operands: Any) -> Tensor:
+        """The rule, on the operands or on one tile of them: by default (query, key) positions."""
+        raise NotImplementedError(f"{type(self).__name__} must define allows(query, key).")
+
+    def bounds(self, *ranges: Any) -> tuple[Tensor, Tensor]:
+        """From a `Range` per operand: whether a tile may allow some pair, and surely allows all."""
+        return True, False
+
+    def get_config(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Mask":
+        return cls(**config)
+
+    def __and__(self, other: Any) -> "Mask":
+        return And(self, as_mask(other))
+
+    def __or__(self, other: Any) -> "Mask":
+        return Or(self, as_mask(other))
+
+    __rand__ = __and__
+    __ror__ = __or__
+
+
+def along_queries(x: Tensor) -> Tensor:
+    """`[B,F]` as `[B,1,F,1]`."""
+    return x[:, None, :, None]
+
+
+def along_keys(x: Tensor) -> Tensor:
+    """`[B,T]` as `[B,1,1,T]`."""
+    return x[:, None, None, :]
+
+
+@_register
+class Causal(Mask):
+    """A position sees itself and those before it.
+
+    Example:
+        >>> value = np.arange(3, dtype="float32").reshape(1, 3, 1, 1)
+        >>> context = ka.attend(0 * value, value, value, mask=ka.masks.Causal())
+        >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
+        [0.0, 0.5, 1.0]
+    """
+
+    @property
+    def is_causal(self) -> bool:
+        return True
+
+    def allows(self, *operands: Tensor) -> Tensor:
+        query, key = operands
+        return key <= query
+
+    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
+        query, key = ranges
+        return key.low <= query.high, key.high <= query.low
+
+
+@_register
+class Window(Mask):
+    """Position i sees `i - left … i + right` (https://arxiv.org/abs/2004.05150).
+
+    Args:
+        left, right: how far back and ahead. `Window(255, 0)` is a causal window of 256.
+
+    Example:
+        >>> value = np.arange(3, dtype="float32").reshape(1, 3, 1, 1)
+        >>> context = ka.attend(0 * value, value, value, mask=ka.masks.Window(1, 0))
+        >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
+        [0.0, 0.5, 1.5]
+    """
+
+    def __init__(self, left: int, right: int) -> None:
+        self.left = checks.count("left", left, minimum=0)
+        self.right = checks.count("right", right, minimum=0)
+
+    @property
+    def is_causal(self) -> bool:
+        return self.right == 0
+
+    def _within(self, least: Tensor, most: Tensor) -> Tensor:
+        limit = 2**31 - 1  # Positions are int32, and a window may be given as sys.maxsize.
+        return (least >= -min(self.left, limit)) & (most <= min(self.right, limit))
+
+    def allows(self, *operands: Tensor) -> Tensor:
+        query, key = operands
+        ahead = key - query
+        return self._within(ahead, ahead)
+
+    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
+        query, key = ranges
+        least, most = key.low - query.high, key.high - query.low
+        return self._within(most, least), self._within(least, most)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"left": self.left, "right": self.right}
+
+
+class _Data(Mask):
+    """A mask that holds tensors, and so belongs to one call."""
+
+    @property
+    def is_pattern(self) -> bool:
+        return False
+
+
+class _Flags(_Data):
+    """A mask whose operands are bools that must all be True."""
+
+    def allows(self, *operands: Tensor) -> Tensor:
+        return operands[0] if len(operands) == 1 else operands[0] & operands[1]
+
+    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
+        return self.allows(*(r.high for r in ranges)), self.allows(*(r.low for r in ranges))
+
+
+class Padding(_Flags):
+    """Padded keys are hidden, take no position, and may hold anything, even NaN.
+
+    Args:
+        mask: `[B,T]`, True at real keys.
+        query_mask: `[B,F]`, True at real queries. The others get a zero context.
+
+    Example:
+        >>> value = np.array([1, 3, np.nan], "float32").reshape(1, 3, 1, 1)
+        >>> query = np.zeros((1, 1, 1, 1), "float32")
+        >>> float(ka.attend(query, value, value, mask=ka.masks.Padding([[1, 1, 0]]))[0, 0, 0, 0])
+        2.0
+    """
+
+    def __init__(self, mask: Tensor | None, query_mask: Tensor | None = None) -> None:
+        if mask is None and query_mask is None:
+            raise ValueError("Padding needs mask or query_mask. Received None for both.")
+        self.mask = None if mask is None else checks.boolean("mask", mask)
+        self.query_mask = None if query_mask is None else checks.boolean("query_mask", query_mask)
+
+    def check(self, sizes: Shape) -> None:
+        if self.mask is not None:
+            checks.rows("mask", self.mask, "B, T", sizes[0], sizes[3])
+        if self.query_mask is not None:
+            checks.rows("query_mask", self.query_mask, "B, F", sizes[0], sizes[2])
+
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
+        sides = (along_keys, self.mask), (along_queries, self.query_mask)
+        return tuple(spread(mask) for spread, mask in sides if mask is not None)
+
+
+class Documents(_Data):
+    """Packed documents do not see each other, and each counts positions from 0.
+
+    Args:
+        ids: `[B,T]` integers, equal for the tokens of one document.
+
+    Example:
+        >>> value = np.arange(4, dtype="float32").reshape(1, 4, 1, 1)
+        >>> context = ka.attend(0 * value, value, value, mask=ka.masks.Documents([[7, 7, 3, 3]]))
+        >>> keras.ops.convert_to_numpy(context).ravel().tolist()
+        [0.5, 0.5, 2.5, 2.5]
+    """
+
+    def __init__(self, ids: Tensor) -> None:
+        self.ids = checks.integers("ids", ids)
+
+    def check(self, sizes: Shape) -> None:
+        checks.rows("ids", self.ids, "B, T", sizes[0], sizes[3])
+
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
+        return along_queries(layout.of_queries(self.ids)), along_keys(self.ids)
+
+    def allows(self, *operands: Tensor) -> Tensor:
+        return ops.equal(*operands)
+
+    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
+        query, key = ranges
+        overlap = (key.low <= query.high) & (query.low <= key.high)
+        return overlap, (key.high <= query.low) & (query.high <= key.low)
+
+
+class Pairs(_Flags):
+    """A mask tensor, `[B,F,T]` or `[B,N,F,T]`."""
+
+    def __init__(self, allowed: Tensor) -> None:
+        self._given = checks.boolean("mask", allowed)
+        self.allowed = checks.pairwise("mask", self._given, (None,) * 4, "masks.Padding(mask)")
+
+    def check(self, sizes: Shape) -> None:
+        checks.pairwise("mask", self._given, sizes, "masks.Padding(mask)")
+
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
+        return (self.allowed,)
+
+
+def as_mask(mask: Any) -> Mask:
+    return mask if isinstance(mask, Mask) else Pairs(mask)
+
+
+class _Combination(Mask):
+    def __init__(self, first: Mask, second: Mask) -> None:
+        self.first, self.second = first, second
+
+    def join(self, a: Any, b: Any) -> Any:
+        raise NotImplementedError
+
+    @property
+    def is_pattern(self) -> bool:
+        return self.first.is_pattern and self.second.is_pattern
+
+    def check(self, sizes: Shape) -> None:
+        self.first.check(sizes)
+        self.second.check(sizes)
+
+    def operands(self, layout: Layout) -> tuple[Any, ...]:
+        return self.first.operands(layout), self.second.operands(layout)
+
+    def allows(self, *operands: Any) -> Tensor:
+        return self.join(self.first.allows(*operands[0]), self.second.allows(*operands[1]))
+
+    def bounds(self, *ranges: Any) -> tuple[Tensor, Tensor]:
+        first, second = self.first.bounds(*ranges[0]), self.second.bounds(*ranges[1])
+        return self.join(first[0], second[0]), self.join(first[1], second[1])
+
+    def get_config(self) -> dict[str, Any]:
+        return keras.saving.serialize_keras_object({"first": self.first, "second": self.second})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Mask:
+        return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
+
+
+@_register
+class And(_Combination):
+    """`first & second`."""
+
+    def join(self, a: Any, b: Any) -> Any:
+        return ops.logical_and(a, b)
+
+    @property
+    def is_causal(self) -> bool:
+        return self.first.is_causal or self.second.is_causal
+
+
+@_register
+class Or(_Combination):
+    """`first | second`."""
+
+    def join(self, a: Any, b: Any) -> Any:
+        return ops.logical_or(a, b)
+
+    @property
+    def is_causal(self) -> bool:
+        return self.first.is_causal and self.second.is_causal

@@ -1,0 +1,202 @@
+"""The tiled path: exact attention in memory that is linear in the lengths.
+
+The forward pass keeps a running maximum, total and context for each query (online softmax), and
+the backward pass works each tile's weights out again (https://arxiv.org/abs/2205.14135). Both are
+loops in the graph, so the program does not grow with the length. In the shapes, I and J count the
+tiles of queries and keys, and f and t are their sizes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.core import backend, dropout, tiles
+from keras_attention.core.checks import dtype_of
+from keras_attention.core.masks import Pairs
+from keras_attention.core.problem import Problem, grouped, stack_groups
+from keras_attention.core.tensors import both, fill, indices, widen
+from keras_attention.core.types import Tensor
+
+_Visit = Callable[[Tensor, Any, bool], Any]
+
+
+def context(problem: Problem, tile_size: int) -> Tensor:
+    """`[B,F,N,V]`, from tiles of at most `tile_size` queries and keys."""
+    queries = tiles.Axis.cut(problem.layout.source_length, tile_size)
+    keys = tiles.Axis.cut(problem.layout.target_length, tile_size)
+    operands = problem.operands()
+    if not keys.is_exact:  # Hide the zeros that fill up the last tile.
+        inside = Pairs(ops.reshape(indices(keys.count * keys.size) < keys.length, (1, 1, 1, -1)))
+        own = inside.operands(problem.layout)
+        operands["mask"] = own if problem.mask is None else (operands["mask"], own)
+        problem = dataclasses.replace(problem, mask=both(problem.mask, inside))
+
+    constants = keras.tree.map_structure(lambda x: tiles.split_operand(x, queries, keys), operands)
+    if problem.mask is not None:
+        constants["kinds"] = tiles.classify(problem.mask, constants["mask"], queries, keys)
+    inputs = [
+        queries.split(problem.score.prepare(widen(problem.query))),  # [I, B, N, f, H]
+        keys.split(widen(problem.by_token(problem.key))),  # [J, B, K, t, H]
+        keys.split(widen(problem.by_token(problem.value))),  # [J, B, K, t, V]
+        *problem.tables(),
+    ]
+    if problem.bias is not None:
+        inputs.append(tiles.split_operand(problem.bias, queries, keys))
+
+    result = backend.with_gradient(
+        lambda inputs, constants: _Pass(problem, inputs, constants).forward(),
+        lambda inputs, constants, *rest: _Pass(problem, inputs, constants).backward(*rest),
+        inputs,
+        constants,
+    )
+    return ops.cast(queries.join(result), dtype_of(problem.value))
+
+
+class _Pass:
+    """The two passes over tiled tensors. Of `problem` they use the rules, never the tensors."""
+
+    def __init__(self, problem: Problem, inputs: list[Tensor], constants: dict[str, Any]) -> None:
+        self.problem, self.constants = problem, constants
+        self.query, self.key, self.value, *self.tables = inputs
+        self.bias = None if problem.bias is None else self.tables.pop()
+        self.group_count = self.key.shape[2]
+
+    def forward(self) -> tuple[Tensor, tuple[Tensor, ...]]:
+        visit_strip = self._visitor(by_keys=False)
+        count, *rows = ops.shape(self.query)[:-1]
+        dtype, value_size = self.problem.dtype, self.value.shape[-1]
+
+        def zeros(*leading: Tensor) -> tuple[Tensor, ...]:
+            return tuple(ops.zeros((*leading, *rows, size), dtype) for size in (value_size, 1, 1))
+
+        def strip(row: Tensor, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            query = self.query[row]
+
+            def visit(column: Tensor, state: tuple[Tensor, ...], masked: bool) -> Any:
+                context, total, old_peak = state
+                scores = self._scores(row, column, query, self.key[column], *self.tables)
+                scores = self._bias_and_mask(scores, row, column, masked)
+                peak = ops.maximum(old_peak, ops.amax(scores, axis=-1, keepdims=True))
+                weights, decay = ops.exp(scores - peak), ops.exp(old_peak - peak)
+                total = total * decay + ops.sum(weights, axis=-1, keepdims=True)
+                (weights,) = self._drop(row, column, weights)
+                return context * decay + self._times(weights, self.value[column]), total, peak
+
+            context, total, peak = zeros()
+            # A finite start keeps -inf - -inf, which is NaN, out of rows without keys.
+            start = context, total, peak + float(np.finfo(dtype).min)
+            context, total, peak = visit_strip(row, visit, start)
+            scale = 1 / fill(ops.not_equal(total, 0), total, float("inf"))
+            done = context * (scale / (1 - self.problem.dropout)), scale, peak
+            return tuple(backend.add_tile(x, [row], y) for x, y in zip(results, done, strict=True))
+
+        saved = backend.loop(0, count, strip, zeros(count))
+        return saved[0], saved
+
+    def backward(self, saved: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
+        visit_strip = self._visitor(by_keys=True)
+        # The peak and the total stay apart: their log-sum-exp would lose the total to a huge peak.
+        context, scale, peak = saved
+        mean_pull = ops.sum(upstream * context, axis=-1, keepdims=True) * scale
+        upstream = upstream * (scale / (1 - self.problem.dropout))
+
+        def strip(column: Tensor, results: tuple[Any, ...]) -> tuple[Any, ...]:
+            key, value = self.key[column], self.value[column]
+
+            def visit(row: Tensor, state: tuple[Any, ...], masked: bool) -> Any:
+                d_key, d_value, (d_query, d_tables, d_bias) = state
+                scores, pull_back = backend.vjp(
+                    lambda *inputs: self._scores(row, column, *inputs),
+                    [self.query[row], key, *self.tables],
+                )
+                weights = ops.exp(self._bias_and_mask(scores, row, column, masked) - peak[row])
+                d_context = upstream[row]
+                d_weights = self._times(d_context, value, transpose_b=True)
+                kept, d_weights = self._drop(row, column, weights, d_weights)
+                d_scores = weights * (d_weights - mean_pull[row])
+                to_query, to_key, *to_tables = pull_back(d_scores)
+                to_value = backend.matmul(
+                    *(stack_groups(x, self.group_count) for x in (kept, d_context)),
+                    transpose_a=True,
+                )
+                shared = (
+                    backend.add_tile(d_query, [row], to_query),
+                    [x + y for x, y in zip(d_tables, to_tables, strict=True)],
+                    [_add_to_bias(x, row, column, d_scores) for x in d_bias],
+                )
+                return d_key + to_key, d_value + to_value, shared
+
+            start = ops.zeros_like(key), ops.zeros_like(value), results[2]
+            d_key, d_value, shared = visit_strip(column, visit, start)
+            return (
+                backend.add_tile(results[0], [column], d_key),
+                backend.add_tile(results[1], [column], d_value),
+                shared,
+            )
+
+        biases = [] if self.bias is None else [self.bias]
+        start = keras.tree.map_structure(
+            ops.zeros_like, (self.key, self.value, (self.query, self.tables, biases))
+        )
+        d_key, d_value, (d_query, d_tables, d_bias) = backend.loop(
+            0, ops.shape(self.key)[0], strip, start
+        )
+        return [d_query, d_key, d_value, *d_tables, *d_bias]
+
+    def _visitor(self, by_keys: bool) -> Callable[[Tensor, _Visit, Any], Any]:
+        """A function that folds `visit(tile, state, masked)` over the tiles that a strip needs."""
+        if self.problem.mask is None:
+            count = ops.shape(self.query if by_keys else self.key)[0]
+            return lambda _, visit, state: backend.loop(
+                0, count, lambda tile, state: visit(tile, state, False), state
+            )
+        kinds = self.constants["kinds"]
+        plan = tiles.schedule(ops.transpose(kinds) if by_keys else kinds)
+
+        def visit_strip(strip: Tensor, visit: _Visit, state: Any) -> Any:
+            order, clear, needed = (x[strip] for x in plan)
+            state = backend.loop(0, clear, lambda n, state: visit(order[n], state, False), state)
+            return backend.loop(clear, needed, lambda n, state: visit(order[n], state, True), state)
+
+        return visit_strip
+
+    def _operands(self, name: str, row: Tensor, column: Tensor) -> Any:
+        operands = self.constants.get(name, ())
+        return keras.tree.map_structure(lambda x: tiles.operand_tile(x, row, column), operands)
+
+    def _scores(
+        self, row: Tensor, column: Tensor, query: Tensor, key: Tensor, *tables: Tensor
+    ) -> Tensor:
+        positions = self._operands("positions", row, column)
+        return self.problem.scores(query, key, tables, {"positions": positions})
+
+    def _bias_and_mask(self, scores: Tensor, row: Tensor, column: Tensor, masked: bool) -> Tensor:
+        if self.bias is not None:
+            scores = scores + tiles.operand_tile(self.bias, row, column)
+        if masked and self.problem.mask is not None:
+            allowed = self.problem.mask.allows(*self._operands("mask", row, column))
+            scores = fill(allowed, scores, float("-inf"))
+        return scores
+
+    def _drop(self, row: Tensor, column: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if not self.problem.dropout:
+            return tensors
+        rows, columns = self._operands("hashes", row, column)
+        keep = dropout.kept(rows, columns, self.problem.dropout)
+        return tuple(fill(keep, x) for x in tensors)
+
+    def _times(self, x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
+        return grouped(
+            lambda rows: backend.matmul(rows, value, transpose_b=transpose_b), x, self.group_count
+        )
+
+
+def _add_to_bias(d_bias: Tensor, row: Tensor, column: Tensor, d_scores: Tensor) -> Tensor:
+    """Add one tile's gradient, summed over the axes along which the bias was broadcast."""
+    tile = tiles.operand_tile(d_bias, row, column)
+    _, pull_back = backend.vjp(lambda x: x + d_scores, [tile])
+    return backend.add_tile(d_bias, tiles.operand_index(d_bias, row, column), *pull_back(d_scores))
