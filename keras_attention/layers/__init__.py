@@ -1,0 +1,1 @@
+"""The layers. `keras_attention` exports the public ones."""

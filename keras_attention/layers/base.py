@@ -1,0 +1,111 @@
+"""What all layers share: ragged inputs, explicit padding masks, and `attention_weights`."""
+
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from keras_attention.core import backend, checks
+from keras_attention.core.configured import Configured, register
+from keras_attention.core.keras_masks import padding_of
+from keras_attention.core.recording import recording
+from keras_attention.core.tensors import wide_dtype
+from keras_attention.core.types import Shape, Tensor
+
+
+class Layer(Configured):
+    """A layer over padded sequences.
+
+    `sequences` names the arguments of `call` that have padding masks. The first one's mask reaches
+    `call` as `mask`, which Keras also puts on the output; the others' as `<argument>_mask`.
+    Keras fills `mask` only when there is one tensor argument, so `call` uses `padding_of`.
+    """
+
+    sequences: ClassVar[tuple[str, ...]] = ("x",)
+
+    @backend.untransformed
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        positional, named = self._normalize(list(args), kwargs)
+        return super().__call__(*positional, **named)
+
+    def _normalize(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict]:
+        """The arguments in a form that Keras accepts: dense tensors, and masks of bools."""
+        alias = f"{self.sequences[0]}_mask"
+        if (given := kwargs.pop(alias, None)) is not None:
+            if kwargs.get("mask") is not None:
+                raise ValueError(f"mask and {alias} mean the same. Received both: pass one.")
+            kwargs["mask"] = checks.boolean(alias, given)
+        for index, name in enumerate(self.sequences):
+            holder: Any = args if index < len(args) else kwargs
+            slot = index if index < len(args) else name
+            mask_name = f"{name}_mask" if index else "mask"
+            mask = kwargs.get(mask_name)
+            if index < len(args) or kwargs.get(name) is not None:
+                x, real = backend.densify(holder[slot])
+                holder[slot] = self._as_input(x)
+                mask = real if mask is None else mask
+            if mask is not None:
+                kwargs[mask_name] = checks.boolean(mask_name, mask)
+        for name, value in kwargs.items():
+            if isinstance(value, list) and not any(map(_is_tensor, keras.tree.flatten(value))):
+                kwargs[name] = ops.convert_to_tensor(value)
+        return args, kwargs
+
+    def sequence(self, x: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """An input and its padding mask, for a method that does not go through `__call__`."""
+        x, real = backend.densify(x)
+        x = self._as_input(x)
+        return x, padding_of(x, real if mask is None else mask)
+
+    def _as_input(self, x: Any) -> Tensor | None:
+        """Arrays and lists as tensors. Tensors stay, since a copy would lose the Keras mask."""
+        return x if x is None or _is_tensor(x) else ops.convert_to_tensor(x, self.compute_dtype)
+
+
+def _is_tensor(x: Any) -> bool:
+    return ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
+
+
+class Attention(Layer):
+    """A layer that attends once, and hands its weights to `core.recording.record`."""
+
+    def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:
+        raise NotImplementedError
+
+    @backend.untransformed
+    def attention_weights(self, *args: Any, **kwargs: Any) -> Tensor:
+        """The weights that a call with the same arguments attends with, in at least float32."""
+        positional, named = self._normalize(list(args), kwargs)
+        if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((positional, named))):
+            self(*positional, **named)  # checks and builds
+            given = {**dict(zip(self.sequences, positional, strict=False)), **named}
+            tensors = {name: x for name, x in given.items() if _is_tensor(x)}
+            options = {name: x for name, x in given.items() if name not in tensors}
+            return AttentionWeights(self, options)(tensors)
+        with recording() as records:
+            self(*positional, **named)
+        return records[-1][1]
+
+
+@register
+class AttentionWeights(Configured):
+    """`attention_weights` as a node of a functional model."""
+
+    def __init__(self, layer: Attention, options: dict[str, Any], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.layer, self.options = layer, dict(options)
+
+    def build(self, input_shape: dict[str, Shape]) -> None:
+        if not self.layer.built:  # Loaded from a file in which only this node holds the layer.
+            shapes = {k: keras.KerasTensor(v) for k, v in input_shape.items()}
+            self.layer(**shapes, **self.options)
+
+    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+        return self.layer.attention_weights(**inputs, **self.options)
+
+    def compute_output_spec(self, inputs: dict[str, Tensor], **_: Any) -> keras.KerasTensor:
+        dtype = wide_dtype(self.layer.compute_dtype)
+        return keras.KerasTensor(self.layer._weights_shape(**inputs, **self.options), dtype)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None

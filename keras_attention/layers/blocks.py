@@ -1,0 +1,226 @@
+"""Transformer encoder and decoder layers, after Shumai's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import backend, checks
+from keras_attention.core.configured import register
+from keras_attention.core.tensors import indices
+from keras_attention.core.types import Shape, Tensor
+from keras_attention.layers import cache as caches
+from keras_attention.layers import templates
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.transformer_base import TransformerBase
+
+_Step = Callable[[Tensor], Tensor]
+
+
+class Block(TransformerBase):
+    """Self-attention, cross-attention if any, then feed-forward, each with a residual and a norm."""
+
+    causal = False
+
+    def __init__(
+        self,
+        model_size: int,
+        head_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        dropout: float = 0.0,
+        norm_first: bool = False,
+        attention: MultiHeadAttention | None = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        cross = kwargs.pop("cross_attention", True) if self.causal else False
+        super().__init__(model_size, head_count, dropout, norm_first, seed, **kwargs)
+        template = templates.attention_template(attention, self.dropout)
+        own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
+        self.attention = templates.new_attention(self, "attention", template, head_size, **own)
+        self.attention_norm = templates.new_norm(self, "attention_norm", norm)
+
+        self.has_cross_attention = cross is not False
+        self.cross_attention = self.cross_attention_norm = None
+        if self.has_cross_attention:
+            # Positions and patterns relate the tokens of one sequence, so they are not inherited.
+            unplaced = {"position": None, "pattern": None, "target_size": None}
+            template, overrides = (template, unplaced) if cross is True else (cross, {})
+            self.cross_attention = templates.new_attention(
+                self, "cross_attention", template, head_size, **overrides
+            )
+            self.cross_attention_norm = templates.new_norm(self, "cross_attention_norm", norm)
+
+        self.feed_forward = templates.new_feed_forward(self, feed_forward, feed_forward_size)
+        self.feed_forward_norm = templates.new_norm(self, "feed_forward_norm", norm)
+
+    def build(
+        self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
+    ) -> None:
+        shape = None, None, self.model_size
+        self.attention.build(shape)
+        templates.build_sublayer(self.attention_norm, self.model_size)
+        if self.cross_attention is not None:
+            width = encoder_output_shape[-1] if encoder_output_shape else self.model_size
+            self.cross_attention.build(shape, (None, None, width))
+            templates.build_sublayer(self.cross_attention_norm, self.model_size)
+        templates.build_sublayer(self.feed_forward, self.model_size)
+        templates.build_sublayer(self.feed_forward_norm, self.model_size)
+
+    def _run(self, x: Tensor, attend: _Step, cross_attend: _Step, training: bool | None) -> Tensor:
+        """The one forward pass, for whole sequences and for decoding."""
+
+        def residual(x: Tensor, step: _Step, norm: keras.Layer) -> Tensor:
+            if self.norm_first:
+                return x + self._drop(step(ops.cast(norm(x), x.dtype)), training)
+            return ops.cast(norm(x + self._drop(step(x), training)), x.dtype)
+
+        x = residual(x, attend, self.attention_norm)
+        if self.has_cross_attention:
+            x = residual(x, cross_attend, self.cross_attention_norm)
+        return residual(
+            x, lambda x: self.feed_forward(x, training=training), self.feed_forward_norm
+        )
+
+    def _transform(
+        self,
+        x: Tensor,
+        training: bool | None,
+        encoder_output: Tensor | None = None,
+        encoder_output_mask: Tensor | None = None,
+        cross_attention_mask: Tensor | None = None,
+        **own: Any,
+    ) -> Tensor:
+        def cross_attend(x: Tensor) -> Tensor:
+            assert self.cross_attention is not None
+            return self.cross_attention(
+                x,
+                encoder_output,
+                attention_mask=cross_attention_mask,
+                mask=own.get("mask"),
+                target_mask=encoder_output_mask,
+                training=training,
+            )
+
+        return self._run(
+            x, lambda x: self.attention(x, training=training, **own), cross_attend, training
+        )
+
+    @backend.untransformed
+    def new_cache(
+        self,
+        batch_size: int | Tensor,
+        max_length: int | Tensor,
+        encoder_output: Tensor | None = None,
+        encoder_output_mask: Tensor | None = None,
+    ) -> dict[str, caches.Cache]:
+        """An empty cache for `max_length` real tokens a row. `encoder_output` is projected here."""
+        self._build_for_cache(encoder_output, encoder_output_mask)
+        cache = {"attention": self.attention.new_cache(batch_size, max_length)}
+        if self.cross_attention is not None:
+            batch = batch_size if isinstance(batch_size, int) else None
+            checks.shape("encoder_output", encoder_output, "B, T, D", (batch, None, None))
+            prepared = self.cross_attention.prepare(encoder_output, encoder_output_mask)
+            cache["cross_attention"] = prepared
+        return cache
+
+    @backend.untransformed
+    def extend(
+        self,
+        x: Tensor,
+        cache: dict[str, caches.Cache],
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, dict[str, caches.Cache]]:
+        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them too."""
+        x, mask = self._new_tokens(x, mask)
+        if not (isinstance(cache, dict) and "attention" in cache):
+            raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
+        extended = dict(cache)
+
+        def attend(x: Tensor) -> Tensor:
+            output, extended["attention"] = self.attention.extend(
+                x, cache["attention"], mask, positions
+            )
+            return output
+
+        def cross_attend(x: Tensor) -> Tensor:
+            assert self.cross_attention is not None
+            slots = caches.next_slots(cache["attention"], ops.shape(x)[1], mask)
+            return self.cross_attention.read(x, cache["cross_attention"], mask, slots)
+
+        return self._run(x, attend, cross_attend, training=False), extended
+
+
+@register
+class TransformerEncoderLayer(Block):
+    """Self-attention, then a feed-forward network, each with a residual connection and a norm.
+
+    The sublayers are `attention`, `attention_norm`, `feed_forward` and `feed_forward_norm`. A
+    template is an unbuilt layer. It is cloned with this layer's dtype policy, and takes the sizes
+    that it does not state from this layer.
+
+    Args:
+        model_size: the width of the input and the output.
+        head_count: the number of heads.
+        head_size: by default `model_size / head_count`.
+        feed_forward_size: by default `model_size`.
+        dropout: on each sublayer's output, and on the weights of the default attention.
+        norm_first: normalize each sublayer's input (pre-norm), not the sum after it.
+        attention: a `MultiHeadAttention` template.
+        feed_forward: a `FeedForward` template, or any layer that keeps the width.
+        norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
+        seed: for the initial weights and for dropout.
+
+    Call arguments:
+        x: `[..., L, model_size]`.
+        attention_mask, attention_bias, document_ids, positions: as for `MultiHeadAttention`.
+        mask: `[..., L]`, True at real tokens; by default the Keras mask of `x`.
+        training: whether dropout acts.
+
+    Example:
+        >>> layer = ka.TransformerEncoderLayer(
+        ...     16, 4, norm_first=True, norm=keras.layers.RMSNormalization(),
+        ...     attention=ka.MultiHeadAttention(pattern=ka.masks.Window(2, 2)),
+        ... )
+        >>> tuple(layer(np.ones((2, 7, 16), "float32")).shape)
+        (2, 7, 16)
+    """
+
+
+@register
+class TransformerDecoderLayer(Block):
+    """Causal self-attention, attention to an encoder's output, then a feed-forward network.
+
+    Args:
+        cross_attention: True for attention like the `attention` template's, without its position
+            and pattern; False for a decoder-only layer; or a template of its own.
+        The others: as for `TransformerEncoderLayer`. A template's pattern is made causal.
+
+    Call arguments:
+        x: `[..., L, model_size]`.
+        encoder_output: `[..., T, D]`, if the layer has cross-attention.
+        encoder_output_mask: `[..., T]`; by default the Keras mask of `encoder_output`.
+        cross_attention_mask: `[..., L, T]`; True means attend.
+        The others: as for `TransformerEncoderLayer`.
+
+    Example:
+        >>> x, encoder_output = np.ones((2, 3, 16), "float32"), np.ones((2, 7, 16), "float32")
+        >>> layer = ka.TransformerDecoderLayer(16, 4)
+        >>> tuple(layer(x, encoder_output).shape)
+        (2, 3, 16)
+        >>> output, cache = layer.extend(x[:, :1], layer.new_cache(2, 3, encoder_output))
+    """
+
+    causal = True
+
+    @staticmethod
+    def get_self_attention_mask(length: int | Tensor) -> Tensor:
+        """The causal mask `[length, length]` for `blocked=`: True where the key comes later."""
+        slots = indices(length if ops.is_tensor(length) else checks.count("length", length, 0))
+        return slots[None] > slots[:, None]

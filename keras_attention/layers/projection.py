@@ -1,0 +1,84 @@
+"""Making and applying the `Dense` sublayers that hold the projections."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core.configured import fresh_initializer
+from keras_attention.core.types import Tensor
+
+
+def new_projection(
+    parent: keras.Layer,
+    name: str,
+    size: int,
+    weight_initializer: Any = None,
+    bias_initializer: Any = None,
+    **options: Any,
+) -> keras.layers.Dense:
+    """A plain `Dense`, so that Keras's quantization and LoRA apply. Weights start as Swift's do."""
+    seed = getattr(parent, "seed", None)
+    weights = weight_initializer or keras.initializers.TruncatedNormal(stddev=0.02)
+    return keras.layers.Dense(
+        size,
+        kernel_initializer=fresh_initializer(weights, f"{name}/weight", seed),
+        bias_initializer=fresh_initializer(bias_initializer or "zeros", f"{name}/bias", seed),
+        name=name,
+        dtype=parent.dtype_policy,
+        trainable=parent.trainable,
+        **options,
+    )
+
+
+def project(projection: keras.layers.Dense, x: Tensor, *sizes: int) -> Tensor:
+    """Apply `projection` to the last axis, and split the result into `sizes` if they are given."""
+    # One matrix product is faster than a batch of them, above all in the backward pass.
+    rows = projection(ops.reshape(x, (-1, x.shape[-1])))
+    return ops.reshape(rows, (*ops.shape(x)[:-1], *(sizes or (projection.units,))))
+
+
+class ProjectionVariable:
+    """An attribute, such as `query_weight`, that reads and assigns a variable of a projection."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+        self.part, self.kind = name.split("_")
+
+    def __get__(self, layer: Any, owner: type | None = None) -> Any:
+        if layer is None:
+            return self
+        projection = getattr(layer, f"{self.part}_projection")
+        if projection is None:
+            return None
+        if not projection.built:
+            raise _Unavailable(f"{self.name} exists once the layer is built: call it first.")
+        if self.kind == "bias":
+            return projection.bias
+        if projection.quantization_mode:
+            raise _Unavailable(f"{self.name} holds integer codes, since the layer is quantized.")
+        # `projection.kernel` would be a sum with the LoRA update, not a variable.
+        return next(weight for weight in projection.weights if weight.name == "kernel")
+
+    def __set__(self, layer: Any, value: Tensor) -> None:
+        variable = self.__get__(layer)
+        if variable is None:
+            raise ValueError(f"This layer has no {self.name} to assign.")
+        variable.assign(value)
+
+
+class NamedProjections:
+    """Names for the variables of `query_projection` and its three fellows."""
+
+    query_weight = ProjectionVariable()
+    query_bias = ProjectionVariable()
+    key_weight = ProjectionVariable()
+    key_bias = ProjectionVariable()
+    value_weight = ProjectionVariable()
+    value_bias = ProjectionVariable()
+    output_weight = ProjectionVariable()
+    output_bias = ProjectionVariable()
+
+
+class _Unavailable(ValueError, AttributeError):
+    """Also an `AttributeError`, since Keras and TensorFlow read every attribute when they save."""

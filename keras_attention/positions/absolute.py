@@ -1,0 +1,124 @@
+"""Schemes that add a vector for each position to the inputs."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.core import backend, checks
+from keras_attention.core.configured import checked_seed, fresh_initializer, register
+from keras_attention.core.keras_masks import padding_of
+from keras_attention.core.layout import token_positions
+from keras_attention.core.tensors import fill, indices, wide_dtype
+from keras_attention.core.types import Shape, Tensor
+from keras_attention.positions.scheme import PositionScheme
+
+
+class _Absolute(PositionScheme):
+    """Can also be called on `[..., L, D]`, as a layer of its own."""
+
+    def build_for(self, size: int, head_count: int, head_size: int) -> None:
+        if not self.built:
+            self.build((None, None, size))
+
+    def build(self, input_shape: Shape) -> None:
+        if len(input_shape) < 2 or input_shape[-1] is None:
+            raise ValueError(
+                f"{type(self).__name__} takes [..., L, D] with a known D. Received {input_shape}."
+            )
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def call(
+        self, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        mask, shape = padding_of(x, mask), ops.shape(x)
+        if positions is not None:
+            positions = checks.integers("positions", positions)
+            checks.shape("positions", positions, "..., L", x.shape[:-1], broadcast=True)
+        elif mask is None:
+            positions = indices(shape[-2])
+        else:
+            checks.shape("mask", mask, "..., L", x.shape[:-1])
+            rows = ops.reshape(mask, (-1, shape[-2])) if len(shape) != 3 else mask
+            positions = ops.reshape(token_positions(shape[-2], rows), shape[:-1])
+        return self.add(ops.cast(x, self.compute_dtype), positions)
+
+
+@register
+class Sinusoidal(_Absolute):
+    """Adds `sin(p / base^(2i/D))` at feature 2i and the cosine at 2i+1, at any length.
+
+    From https://arxiv.org/abs/1706.03762.
+
+    Args:
+        base: sets the longest wavelength.
+
+    Example:
+        >>> encoded = ka.positions.Sinusoidal()(np.zeros((1, 2, 2), "float32"))
+        >>> keras.ops.convert_to_numpy(encoded)[0, 0].tolist()
+        [0.0, 1.0]
+    """
+
+    def __init__(self, base: float = 10_000.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base = checks.positive("base", base)
+
+    def table(self, positions: Tensor, size: int) -> Tensor:
+        """The encodings of `positions`, on a new last axis of `size`."""
+        dtype, features = wide_dtype(self.compute_dtype), np.arange(size)
+        frequencies = ops.convert_to_tensor(self.base ** (-(features // 2 * 2) / size), dtype)
+        angles = ops.expand_dims(ops.cast(positions, dtype), -1) * frequencies
+        is_sine = ops.convert_to_tensor(features % 2 == 0)
+        return ops.cast(ops.where(is_sine, ops.sin(angles), ops.cos(angles)), self.compute_dtype)
+
+    def add(self, x: Tensor, positions: Tensor) -> Tensor:
+        return x + self.table(positions, x.shape[-1])
+
+
+@register
+class Learned(_Absolute):
+    """Adds a trained vector for each position, held in the variable `embeddings`.
+
+    A position past the table is an error. Compiled code cannot raise one, and gives NaN there.
+
+    Args:
+        max_length: the number of positions.
+        initializer: by default truncated normal with stddev 0.02.
+        seed: for the initial weights.
+
+    Example:
+        >>> layer = ka.positions.Learned(16)
+        >>> _ = layer(np.zeros((1, 3, 8), "float32"))
+        >>> tuple(layer.embeddings.shape)
+        (16, 8)
+    """
+
+    max_length: int
+
+    def __init__(
+        self, max_length: int, *, initializer: Any = None, seed: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.max_length = checks.count("max_length", max_length)
+        self.seed = checked_seed(seed)
+        initializer = initializer or keras.initializers.TruncatedNormal(stddev=0.02)
+        self.initializer = fresh_initializer(initializer, "embeddings", self.seed)
+
+    def build(self, input_shape: Shape) -> None:
+        super().build(input_shape)
+        shape = self.max_length, input_shape[-1]
+        self.embeddings = self.add_weight(
+            shape, self.initializer, name="embeddings", autocast=False
+        )
+
+    def add(self, x: Tensor, positions: Tensor) -> Tensor:
+        checks.shape("x", x, "..., D", (*x.shape[:-1], self.embeddings.shape[1]))
+        inside = positions < self.max_length
+        backend.check(
+            inside, f"The sequence is longer than Learned's max_length={self.max_length}."
+        )
+        rows = ops.take(self.embeddings, ops.clip(positions, 0, self.max_length - 1), axis=0)
+        return x + ops.cast(fill(ops.expand_dims(inside, -1), rows, float("nan")), x.dtype)

@@ -1,0 +1,118 @@
+"""Schemes that add a bias by distance to the scores. It is worked out for one tile at a time."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.core import checks
+from keras_attention.core.configured import checked_seed, fresh_initializer, register
+from keras_attention.core.problem import PositionBias
+from keras_attention.core.tensors import wide_dtype
+from keras_attention.core.types import Shape, Tensor
+from keras_attention.positions.scheme import PositionScheme
+
+
+@register
+class Alibi(PositionScheme):
+    """Lowers each score by its distance times a slope for the head; has no weights.
+
+    From https://arxiv.org/abs/2108.12409.
+
+    Example:
+        >>> ka.positions.Alibi().slopes(4).tolist()
+        [0.25, 0.0625, 0.015625, 0.00390625]
+    """
+
+    def slopes(self, head_count: int) -> np.ndarray:
+        """Geometric down to 2^-8. Heads past a power of two take the slopes in between."""
+        whole = 2 ** (head_count.bit_length() - 1)
+        steps = np.concatenate([np.arange(whole) + 1, np.arange(head_count - whole) + 0.5])
+        return 2.0 ** (-8 * steps / whole)
+
+    def bias(self, head_count: int, causal: bool) -> PositionBias:
+        def function(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
+            return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
+
+        slopes = -self.slopes(head_count).reshape(1, -1, 1, 1)
+        return PositionBias(function, ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype)))
+
+
+@register
+class RelativeBuckets(PositionScheme):
+    """A trained bias for each head and bucket of distances (https://arxiv.org/abs/1910.10683).
+
+    Half of a direction's buckets hold one distance each; the rest grow geometrically. The weights
+    are the variable `embeddings`, `[bucket_count, N]`.
+
+    Args:
+        bucket_count: for both directions together.
+        max_distance: all from here on share the last bucket.
+        bidirectional: whether later keys have buckets of their own; by default, unless the
+            attention is causal.
+        initializer: by default truncated normal with stddev 0.02.
+        seed: for the initial weights.
+
+    Example:
+        >>> encoder = ka.TransformerEncoder(8, 2, 3, position=ka.positions.RelativeBuckets())
+        >>> _ = encoder(np.ones((1, 5, 8), "float32"))
+        >>> tuple(encoder.position.embeddings.shape)
+        (32, 2)
+    """
+
+    def __init__(
+        self,
+        bucket_count: int = 32,
+        max_distance: int = 128,
+        bidirectional: bool | None = None,
+        *,
+        initializer: Any = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.bidirectional = checks.choice("bidirectional", bidirectional, None, True, False)
+        self.bucket_count = checks.count("bucket_count", bucket_count, minimum=4)
+        self.max_distance = checks.count(
+            "max_distance", max_distance, minimum=bucket_count // 4 + 1
+        )
+        self.seed = checked_seed(seed)
+        initializer = initializer or keras.initializers.TruncatedNormal(stddev=0.02)
+        self.initializer = fresh_initializer(initializer, "embeddings", self.seed)
+
+    def build_for(self, size: int, head_count: int, head_size: int) -> None:
+        if not self.built:
+            self.build((head_count,))
+
+    def build(self, input_shape: Shape) -> None:
+        shape = self.bucket_count, input_shape[-1]
+        self.embeddings = self.add_weight(
+            shape, self.initializer, name="embeddings", autocast=False
+        )
+
+    def _buckets(self, bidirectional: bool) -> np.ndarray:
+        """The bucket of each key position minus query position, -max_distance … max_distance."""
+        ahead = np.arange(-self.max_distance, self.max_distance + 1)
+        count = self.bucket_count // 2 if bidirectional else self.bucket_count
+        distance = np.abs(ahead) if bidirectional else np.maximum(-ahead, 0)
+        exact = count // 2
+        if self.max_distance <= exact:
+            raise ValueError(
+                f"max_distance must exceed the {exact} distances that have a bucket each. "
+                f"Received max_distance={self.max_distance}, bucket_count={self.bucket_count}."
+            )
+        share = np.log(np.maximum(distance, 1) / exact) / np.log(self.max_distance / exact)
+        far = np.minimum(exact + np.floor(share * (count - exact) + 1e-9), count - 1)
+        buckets = np.where(distance < exact, distance, far) + (bidirectional & (ahead > 0)) * count
+        return buckets.astype("int32")
+
+    def bias(self, head_count: int, causal: bool) -> PositionBias:
+        limit = self.max_distance
+
+        def function(query: Tensor, key: Tensor, by_distance: Tensor) -> Tensor:
+            ahead = ops.clip(key - query, -limit, limit)[:, 0]  # [B, F, T]
+            return ops.transpose(ops.take(by_distance, ahead + limit, axis=0), (0, 3, 1, 2))
+
+        buckets = self._buckets(not causal if self.bidirectional is None else self.bidirectional)
+        return PositionBias(function, ops.take(self.embeddings, buckets, axis=0))

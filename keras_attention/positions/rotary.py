@@ -1,0 +1,87 @@
+"""Rotary positions."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_attention.core import checks
+from keras_attention.core.configured import register
+from keras_attention.core.tensors import widen
+from keras_attention.core.types import Tensor
+from keras_attention.positions.rotary_scaling import Scaling
+from keras_attention.positions.scheme import PositionScheme
+
+
+@register
+class Rotary(PositionScheme):
+    """Turns pairs of query and key features by their position, so that scores see only distance.
+
+    From https://arxiv.org/abs/2104.09864. With R features rotated, pair i turns by
+    `position / base^(2i/R)`.
+
+    Args:
+        base: sets the longest wavelength.
+        pairing: `"half"` pairs feature i with i + R/2, as Llama does; `"interleaved"` pairs 2i
+            with 2i + 1, as the paper does.
+        fraction: the share of each head to rotate, from its start.
+        scaling: a `LinearScaling`, `Llama3Scaling` or `YarnScaling`, for longer contexts.
+
+    Example:
+        >>> layer = ka.MultiHeadAttention(2, 8, position=ka.positions.Rotary(base=5e5))
+        >>> tuple(layer(np.ones((1, 3, 6), "float32")).shape)
+        (1, 3, 16)
+    """
+
+    def __init__(
+        self,
+        base: float = 10_000.0,
+        pairing: str = "half",
+        fraction: float = 1.0,
+        scaling: Scaling | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.base = checks.positive("base", base)
+        self.pairing = checks.choice("pairing", pairing, "half", "interleaved")
+        self.fraction = checks.positive("fraction", fraction)
+        if fraction > 1:
+            raise ValueError(f"fraction must be in (0, 1]. Received {fraction}.")
+        if not (scaling is None or isinstance(scaling, Scaling)):
+            raise ValueError(
+                f"scaling must be an object such as LinearScaling(2.0). Received {scaling!r}."
+            )
+        self.scaling = scaling
+
+    def frequencies(self, head_size: int) -> np.ndarray:
+        """The angle per position of each rotated pair."""
+        size = int(head_size * self.fraction + 1e-9)
+        if size == 0 or size % 2:
+            raise ValueError(
+                "Rotary turns pairs of features, so head_size * fraction must be even and above 0. "
+                f"Received head_size={head_size}, fraction={self.fraction}."
+            )
+        frequencies = self.base ** (-np.arange(0, size, 2) / size)
+        return self.scaling.scale(frequencies, self.base) if self.scaling else frequencies
+
+    def build_for(self, size: int, head_count: int, head_size: int) -> None:
+        self.frequencies(head_size)  # An odd size fails here, not at the first batch.
+        self.built = True
+
+    def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        x, frequencies = widen(heads), self.frequencies(heads.shape[-1])
+        count = len(frequencies)
+        angles = ops.cast(positions, x.dtype)[:, :, None, None]
+        angles = angles * ops.convert_to_tensor(frequencies, checks.dtype_of(x))  # [B, L, 1, R/2]
+        magnitude = self.scaling.magnitude if self.scaling else 1.0
+        cos, sin = ops.cos(angles) * magnitude, ops.sin(angles) * magnitude
+        if self.pairing == "half":
+            first, second = x[..., :count], x[..., count : 2 * count]
+        else:
+            first, second = x[..., 0 : 2 * count : 2], x[..., 1 : 2 * count : 2]
+        parts = [first * cos - second * sin, second * cos + first * sin]
+        if self.pairing == "interleaved":
+            parts = [ops.reshape(ops.stack(parts, axis=-1), (*ops.shape(x)[:3], 2 * count))]
+        if 2 * count < x.shape[-1]:
+            parts.append(x[..., 2 * count :])
+        return ops.cast(ops.concatenate(parts, axis=-1), heads.dtype)
