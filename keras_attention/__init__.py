@@ -1,0 +1,60 @@
+"""Attention and Transformer layers for Keras 3: exact masks, linear memory, and servable.
+
+import keras_attention as ka
+"""
+
+from keras_attention import decoding, positions
+from keras_attention.core import masks, scores
+from keras_attention.core.attend import attend
+from keras_attention.decoding import Generation
+from keras_attention.layers.attention_input import AttentionInput
+from keras_attention.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.shumai_attention import (
+    TransformerDotProductAttention,
+    TransformerMultiheadAttention,
+    TransformerPositionalEncoding,
+)
+from keras_attention.layers.soft_attention import GlobalSoftAttention
+from keras_attention.layers.soft_multi_headed import MultiHeadedAttention
+from keras_attention.layers.soft_scores import (
+    ConcatSoftAttention,
+    DotProductSoftAttention,
+    GeneralizedDotProductSoftAttention,
+)
+from keras_attention.layers.stacks import TransformerDecoder, TransformerEncoder
+from keras_attention.layers.weight_decay import unregularized_weights
+from keras_attention.models.language_model import LanguageModel
+from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.models.token_encoder import TokenEncoder
+from keras_attention.serving import export_saved_model
+
+__all__ = [
+    "AttentionInput",
+    "ConcatSoftAttention",
+    "DotProductSoftAttention",
+    "FeedForward",
+    "GeneralizedDotProductSoftAttention",
+    "Generation",
+    "GlobalSoftAttention",
+    "LanguageModel",
+    "MultiHeadAttention",
+    "MultiHeadedAttention",
+    "Seq2SeqTransformer",
+    "TokenEncoder",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerDotProductAttention",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "TransformerMultiheadAttention",
+    "TransformerPositionalEncoding",
+    "attend",
+    "decoding",
+    "export_saved_model",
+    "masks",
+    "positions",
+    "scores",
+    "unregularized_weights",
+]

@@ -1,0 +1,50 @@
+"""From tokens to vectors, and from states back to logits."""
+
+import keras
+from keras import ops
+
+from keras_attention.core import backend
+from keras_attention.core.configured import fresh_initializer
+from keras_attention.core.tensors import fill, widen
+from keras_attention.core.types import Tensor
+
+
+def new_embedding(
+    model: keras.Model, name: str, count: int, scaled: bool, tied: bool = False
+) -> keras.layers.Embedding:
+    """A table whose vectors start near length √size once scaled, and else as the projections do."""
+    stddev = model.model_size**-0.5 if scaled else 0.02
+    initializer = keras.initializers.TruncatedNormal(stddev=stddev)
+    kind = keras.layers.ReversibleEmbedding if tied else keras.layers.Embedding
+    return kind(
+        count,
+        model.model_size,
+        embeddings_initializer=fresh_initializer(initializer, name, model.seed),
+        name=name,
+        dtype=model.dtype_policy,
+        trainable=model.trainable,
+    )
+
+
+def embed(
+    embedding: keras.layers.Embedding, name: str, tokens: Tensor, real: Tensor | None
+) -> Tensor:
+    """The vectors of `tokens`. Padding may hold any number; a real token must be in the table."""
+    tokens = tokens if real is None else fill(real, tokens, 0)
+    count = embedding.input_dim
+    known = (tokens >= 0) & (tokens < count)
+    backend.check(known, f"{name} must be in the vocabulary, 0 … {count - 1}, but some are not.")
+    # Compiled code cannot raise, so there an unknown token turns to NaN, not to some other token.
+    return fill(known[..., None], embedding(fill(known, tokens, 0)), float("nan"))
+
+
+def logits(head: keras.Layer, states: Tensor) -> Tensor:
+    """`[B,L,V]` in at least float32, through a `Dense` or back through a tied embedding."""
+    rows = ops.reshape(states, (-1, states.shape[-1]))
+    if isinstance(head, keras.layers.Dense):
+        rows = head(rows)
+    elif head.quantization_mode:
+        rows = head(rows, reverse=True)
+    else:  # The layer's own reverse call would copy the whole table to transpose it.
+        rows = backend.matmul(rows, ops.cast(head.embeddings, rows.dtype), transpose_b=True)
+    return widen(ops.reshape(rows, (*ops.shape(states)[:-1], rows.shape[-1])))

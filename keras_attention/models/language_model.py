@@ -1,0 +1,108 @@
+"""A decoder-only Transformer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import checks
+from keras_attention.core.configured import register
+from keras_attention.core.layout import token_positions
+from keras_attention.core.tensors import fill
+from keras_attention.core.types import Tensor
+from keras_attention.layers.stacks import StackCache, TransformerDecoder
+from keras_attention.models.embedding import new_embedding
+from keras_attention.models.next_token import EndToken, NextTokenModel
+
+
+@register
+class LanguageModel(NextTokenModel):
+    """An `embedding` and a causal `decoder`: tokens `[B,L]` to next-token logits `[B,L,V]`.
+
+    The caller shifts the labels. A label that is padding or negative, or whose input is padding,
+    counts in neither loss nor metrics.
+
+    Args:
+        vocabulary_size: V.
+        model_size, head_count, layer_count, head_size, feed_forward_size: as for
+            `TransformerDecoder`.
+        pad_token: the token that is padding; None if there is none.
+        end_token: the token, or tokens, at which `generate` stops; None for none.
+        tie_embeddings: compute the logits with the embedding, not with an `output_projection`.
+        scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
+        logit_scale: multiplies the logits.
+        seed: for the initial weights and for dropout.
+        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm:
+            as for `TransformerDecoder`.
+
+    Call arguments:
+        inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
+            `pad_token`), `document_ids` and `positions`, each `[B,L]`.
+        training: whether dropout acts.
+
+    Example:
+        >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
+        >>> text = np.array([[3, 4, 5, 6, 2], [7, 8, 2, 0, 0]])
+        >>> model.compile(optimizer="adam")
+        >>> sorted(model.fit(text[:, :-1], text[:, 1:], verbose=0).history)
+        ['loss', 'token_accuracy']
+    """
+
+    continues_prompt = True
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        model_size: int,
+        head_count: int,
+        layer_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        pad_token: int | None = 0,
+        end_token: EndToken = None,
+        tie_embeddings: bool = False,
+        scale_embeddings: bool | None = None,
+        logit_scale: float = 1.0,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_size, pad_token, seed, kwargs)
+        self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
+        self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
+        sizes = head_count, layer_count, head_size, feed_forward_size
+        self.decoder = self._new_stack(
+            TransformerDecoder, "decoder", *sizes, cross_attention=False, **kwargs
+        )
+        self._choose_scale(scale_embeddings, self.decoder)
+        self.embedding = new_embedding(
+            self, "embedding", vocabulary_size, self.scale_embeddings, tie_embeddings
+        )
+        self._add_head(tie_embeddings, logit_scale, end_token)
+
+    @property
+    def _output_embedding(self) -> keras.layers.Embedding:
+        return self.embedding
+
+    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+        tokens, real = self._tokens(inputs)
+        x = self._embed(self.embedding, "tokens", tokens, real)
+        placing = {name: inputs.get(name) for name in self.optional_inputs}
+        return self._logits(self.decoder(x, mask=real, training=training, **placing))
+
+    def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> StackCache:
+        """An empty cache for `extend`, with room for `max_length` real tokens in each row."""
+        if not self.built:
+            self.build()
+        return self.decoder.new_cache(batch_size, max_length)
+
+    def start_decoding(
+        self, tokens: Tensor, padding_mask: Tensor, max_new_tokens: int
+    ) -> tuple[Tensor, StackCache]:
+        """Cache the prompts in one pass, but for each one's last token, which starts the loop."""
+        batch, length = ops.shape(tokens)
+        positions = token_positions(length, padding_mask)
+        is_last = padding_mask & ops.equal(positions, positions[:, -1:])
+        cache = self.new_cache(batch, length + max_new_tokens - 1)
+        _, cache = self._extend_states(tokens, cache, padding_mask & ~is_last)
+        return ops.sum(fill(is_last, tokens, 0), axis=1), cache

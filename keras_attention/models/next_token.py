@@ -1,0 +1,111 @@
+"""What the models that predict the next token share: logits, the default loss, and their labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import backend, checks
+from keras_attention.core.tensors import both, wide_dtype
+from keras_attention.core.types import Tensor
+from keras_attention.layers.projection import new_projection
+from keras_attention.layers.stacks import StackCache, TransformerDecoder
+from keras_attention.models.base import TokenModel
+from keras_attention.models.embedding import logits
+from keras_attention.models.generation import Generative
+
+EndToken = int | Sequence[int] | None
+
+
+def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
+    if checks.count(name, token, minimum=0) >= vocabulary_size:
+        raise ValueError(
+            f"{name} must be in the vocabulary of {vocabulary_size}. Received {token}."
+        )
+    return int(token)
+
+
+class NextTokenModel(TokenModel, Generative):
+    decoder: TransformerDecoder
+
+    @property
+    def _output_embedding(self) -> keras.layers.Embedding:
+        raise NotImplementedError
+
+    def _add_head(self, tie_embeddings: bool, logit_scale: float, end_token: EndToken) -> None:
+        size = self._output_embedding.input_dim
+        self.tie_embeddings = bool(tie_embeddings)
+        self.logit_scale = checks.positive("logit_scale", logit_scale)
+        self.output_projection = (
+            None
+            if tie_embeddings
+            else new_projection(self, "output_projection", size, use_bias=False)
+        )
+        self.end_token: EndToken = None
+        if isinstance(end_token, Sequence):
+            self.end_token = tuple(checked_token("end_token", token, size) for token in end_token)
+        elif end_token is not None:
+            self.end_token = checked_token("end_token", end_token, size)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        states = states if self.logit_scale == 1 else states * self.logit_scale
+        return logits(self.output_projection or self._output_embedding, states)
+
+    def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
+        size = self._output_embedding.input_dim
+        return keras.KerasTensor((*rows, size), wide_dtype(self.compute_dtype))
+
+    def _extend_states(
+        self, tokens: Tensor, cache: StackCache, real: Tensor | None
+    ) -> tuple[Tensor, StackCache]:
+        x = self._embed(self._output_embedding, "tokens", tokens, real)
+        return self.decoder.extend(x, cache, real)
+
+    @backend.untransformed
+    def extend(
+        self, tokens: Tensor, cache: StackCache, mask: Tensor | None = None
+    ) -> tuple[Tensor, StackCache]:
+        """The logits `[B,F,V]` after the new `tokens` `[B,F]`, and a cache that holds them too.
+
+        `mask` `[B,F]` is True at real tokens; by default, at those other than `pad_token`.
+        """
+        tokens, real = self._new_tokens(tokens, mask)
+        if real is None and self.pad_token is not None:
+            real = self._unpadded_after(tokens, cache[0]["attention"]["length"])
+        states, cache = self._extend_states(tokens, cache, real)
+        return self._logits(states), cache
+
+    def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
+        return ops.not_equal(tokens, self.pad_token)
+
+    def decode_step(self, tokens: Tensor, state: StackCache) -> tuple[Tensor, StackCache]:
+        """The `step` of `ka.decoding.generate`: one real token `[B]` to the logits `[B,V]`."""
+        states, state = self._extend_states(tokens[:, None], state, None)
+        return self._logits(states[:, 0]), state
+
+    def compile(
+        self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Keras's `compile`. The loss defaults to cross-entropy, with `token_accuracy` beside it."""
+        if loss is None:
+            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+            if len(args) < 2 and kwargs.get("metrics") is None:
+                kwargs["metrics"] = [keras.metrics.SparseCategoricalAccuracy("token_accuracy")]
+        super().compile(optimizer, loss, *args, **kwargs)
+
+    def _counted(self, inputs: dict[str, Tensor], y: Tensor) -> Tensor | None:
+        """Where the input is real and the label is neither padding nor negative."""
+        tokens, real = self._tokens(inputs, self.prefixes[-1])
+        if y is None or (len(y.shape) == 3 and y.shape[-1] != 1):  # distributions, not tokens
+            return real
+        y = y[..., 0] if len(y.shape) == 3 else y
+        checks.shape("y", y, "B, L", tuple(tokens.shape))
+        y = ops.cast(y, "int32")
+        counted = y >= 0
+        if self.pad_token is not None:
+            # A padding mask can make `pad_token` real, and then it is real as a label too.
+            is_real_pad = real & ops.equal(tokens, self.pad_token)
+            next_is = ops.concatenate([is_real_pad[:, 1:], ops.zeros_like(real[:, :1])], axis=1)
+            counted = counted & (ops.not_equal(y, self.pad_token) | next_is)
+        return both(counted, real)

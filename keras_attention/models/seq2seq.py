@@ -1,0 +1,177 @@
+"""An encoder-decoder Transformer."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import backend, checks
+from keras_attention.core.configured import register
+from keras_attention.core.tensors import indices
+from keras_attention.core.types import Tensor
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.stacks import StackCache, TransformerDecoder, TransformerEncoder
+from keras_attention.models.embedding import new_embedding
+from keras_attention.models.next_token import EndToken, NextTokenModel, checked_token
+
+
+@register
+class Seq2SeqTransformer(NextTokenModel):
+    """An `encoder` and a `decoder`: two token sequences to the decoder's next-token logits.
+
+    Their embeddings are `encoder_embedding` and `decoder_embedding`. The caller shifts the labels:
+    the decoder's tokens begin with `start_token`, and the labels end with `end_token`.
+
+    Args:
+        encoder_vocabulary_size, decoder_vocabulary_size: the numbers of tokens.
+        model_size, head_count, layer_count, head_size, feed_forward_size: for both stacks.
+        decoder_layer_count: by default `layer_count`.
+        pad_token: the token that is padding; None if there is none. The decoder's first token is
+            real even if it is this one.
+        start_token: the decoder's first token in `generate`.
+        end_token: the token, or tokens, at which `generate` stops; None for none.
+        share_embeddings: one embedding for both vocabularies, which must be of one size.
+        tie_embeddings, scale_embeddings, logit_scale, seed: as for `LanguageModel`.
+        cross_attention: True, or a template, as for `TransformerDecoder`.
+        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm:
+            as for `TransformerEncoder`; each stack gets its own clones.
+
+    Call arguments:
+        inputs: a dict of `encoder_tokens` `[B,T]` and `decoder_tokens` `[B,L]`. It may also hold
+            `encoder_padding_mask` and `decoder_padding_mask`, which win over `pad_token`, and for
+            packed pairs `encoder_document_ids` and `decoder_document_ids`.
+        training: whether dropout acts.
+
+    Example:
+        >>> model = ka.Seq2SeqTransformer(30, 40, model_size=8, head_count=2, layer_count=1)
+        >>> inputs = {"encoder_tokens": np.array([[5, 6, 7]]), "decoder_tokens": np.array([[1, 9]])}
+        >>> tuple(model(inputs).shape)
+        (1, 2, 40)
+    """
+
+    prefixes = ("encoder_", "decoder_")
+    optional_inputs = ("encoder_document_ids", "decoder_document_ids")
+    continues_prompt = False
+
+    def __init__(
+        self,
+        encoder_vocabulary_size: int,
+        decoder_vocabulary_size: int,
+        model_size: int,
+        head_count: int,
+        layer_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        decoder_layer_count: int | None = None,
+        pad_token: int | None = 0,
+        start_token: int = 1,
+        end_token: EndToken = 2,
+        share_embeddings: bool = False,
+        tie_embeddings: bool = False,
+        scale_embeddings: bool | None = None,
+        logit_scale: float = 1.0,
+        cross_attention: MultiHeadAttention | bool = True,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_size, pad_token, seed, kwargs)
+        inputs = checks.count("encoder_vocabulary_size", encoder_vocabulary_size)
+        outputs = checks.count("decoder_vocabulary_size", decoder_vocabulary_size)
+        self.encoder_vocabulary_size, self.decoder_vocabulary_size = inputs, outputs
+        self.input_vocabulary_sizes = {"encoder_tokens": inputs, "decoder_tokens": outputs}
+        self.start_token = checked_token("start_token", start_token, outputs)
+        self.share_embeddings = bool(share_embeddings)
+        if share_embeddings and inputs != outputs:
+            raise ValueError(
+                f"share_embeddings needs vocabularies of one size. Received {inputs} and {outputs}."
+            )
+        if cross_attention is False:
+            raise ValueError("cross_attention must be True or a template. Use a LanguageModel.")
+        depth = checks.optional_count("decoder_layer_count", decoder_layer_count) or layer_count
+        sizes = head_size, feed_forward_size
+        self.encoder = self._new_stack(
+            TransformerEncoder, "encoder", head_count, layer_count, *sizes, **kwargs
+        )
+        kwargs["cross_attention"] = cross_attention
+        self.decoder = self._new_stack(
+            TransformerDecoder, "decoder", head_count, depth, *sizes, **kwargs
+        )
+        self._choose_scale(scale_embeddings, self.decoder)
+        scaled = self.scale_embeddings
+        self.decoder_embedding = new_embedding(
+            self, "decoder_embedding", outputs, scaled, tie_embeddings
+        )
+        self.encoder_embedding = (
+            self.decoder_embedding
+            if share_embeddings
+            else new_embedding(self, "encoder_embedding", inputs, scaled)
+        )
+        self._add_head(tie_embeddings, logit_scale, end_token)
+
+    @property
+    def _output_embedding(self) -> keras.layers.Embedding:
+        return self.decoder_embedding
+
+    def _unpadded(self, tokens: Tensor, prefix: str) -> Tensor:
+        real = super()._unpadded(tokens, prefix)
+        if prefix == "encoder_" or isinstance(tokens, keras.KerasTensor):
+            return real
+        return real | (indices(ops.shape(tokens)[1]) < 1)
+
+    def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
+        slots = cached_length[:, None] + indices(ops.shape(tokens)[1])
+        return ops.not_equal(tokens, self.pad_token) | (slots < 1)
+
+    def _encode(self, inputs: dict[str, Tensor], training: bool | None) -> tuple[Tensor, Tensor]:
+        tokens, real = self._tokens(inputs, "encoder_")
+        x = self._embed(self.encoder_embedding, "encoder_tokens", tokens, real)
+        ids = inputs.get("encoder_document_ids")
+        return self.encoder(x, mask=real, document_ids=ids, training=training), real
+
+    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+        encoder_ids, ids = (inputs.get(name) for name in self.optional_inputs)
+        if (encoder_ids is None) != (ids is None):
+            raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
+        encoded, encoder_real = self._encode(inputs, training)
+        tokens, real = self._tokens(inputs, "decoder_")
+        paired = None
+        if ids is not None:
+            checks.shape("decoder_document_ids", ids, "B, L", tuple(tokens.shape))
+            paired = ops.equal(ids[:, :, None], encoder_ids[:, None])
+        states = self.decoder(
+            self._embed(self.decoder_embedding, "decoder_tokens", tokens, real),
+            encoded,
+            document_ids=ids,
+            cross_attention_mask=paired,
+            mask=real,
+            encoder_output_mask=encoder_real,
+            training=training,
+        )
+        return self._logits(states)
+
+    @backend.untransformed
+    def new_cache(
+        self,
+        batch_size: int | Tensor,
+        max_length: int | Tensor,
+        encoder_tokens: Tensor,
+        encoder_padding_mask: Tensor | None = None,
+    ) -> StackCache:
+        """Run the encoder, and give a cache for `extend` with room for `max_length` tokens a row."""
+        if not self.built:
+            self.build()
+        tokens, real = backend.densify(encoder_tokens)
+        inputs = {
+            "encoder_tokens": checks.as_tensor(tokens),
+            "encoder_padding_mask": real if encoder_padding_mask is None else encoder_padding_mask,
+        }
+        return self.decoder.new_cache(batch_size, max_length, *self._encode(inputs, False))
+
+    def start_decoding(
+        self, tokens: Tensor, padding_mask: Tensor, max_new_tokens: int
+    ) -> tuple[Tensor, StackCache]:
+        """Encode the prompts. Every row's loop starts from `start_token`."""
+        batch = ops.shape(tokens)[0]
+        cache = self.new_cache(batch, max_new_tokens, tokens, padding_mask)
+        return ops.full((batch,), self.start_token, "int32"), cache

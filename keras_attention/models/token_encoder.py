@@ -1,0 +1,88 @@
+"""A Transformer encoder from tokens to states."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.core import checks
+from keras_attention.core.configured import register
+from keras_attention.core.types import Tensor
+from keras_attention.layers.stacks import TransformerEncoder
+from keras_attention.models.base import TokenModel
+from keras_attention.models.embedding import embed, new_embedding
+
+
+@register
+class TokenEncoder(TokenModel):
+    """An `embedding` and an `encoder`: tokens `[B,L]` to states `[B,L,model_size]`, as in BERT.
+
+    The output carries the padding as its Keras mask, so a pooling layer after it ignores padding.
+
+    Args:
+        vocabulary_size: the number of tokens.
+        model_size, head_count, layer_count, head_size, feed_forward_size: as for
+            `TransformerEncoder`.
+        pad_token: the token that is padding; None if there is none.
+        token_type_count: adds a `token_type_embedding` of this many types.
+        scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
+        seed: for the initial weights and for dropout.
+        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm:
+            as for `TransformerEncoder`.
+
+    Call arguments:
+        inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
+            `pad_token`), `document_ids`, `positions` and `token_types` (0 by default), each `[B,L]`.
+        training: whether dropout acts.
+
+    Example:
+        >>> model = ka.TokenEncoder(100, model_size=16, head_count=4, layer_count=2)
+        >>> tuple(model(np.array([[5, 6, 7, 0]])).shape)
+        (1, 4, 16)
+    """
+
+    optional_inputs = (*TokenModel.optional_inputs, "token_types")
+
+    def __init__(
+        self,
+        vocabulary_size: int,
+        model_size: int,
+        head_count: int,
+        layer_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        pad_token: int | None = 0,
+        token_type_count: int | None = None,
+        scale_embeddings: bool | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_size, pad_token, seed, kwargs)
+        self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
+        self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
+        self.token_type_count = checks.optional_count("token_type_count", token_type_count)
+        sizes = head_count, layer_count, head_size, feed_forward_size
+        self.encoder = self._new_stack(TransformerEncoder, "encoder", *sizes, **kwargs)
+        self._choose_scale(scale_embeddings, self.encoder)
+        self.embedding = new_embedding(self, "embedding", vocabulary_size, self.scale_embeddings)
+        self.token_type_embedding = token_type_count and new_embedding(
+            self, "token_type_embedding", token_type_count, scaled=False
+        )
+
+    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+        tokens, real = self._tokens(inputs)
+        x = self._embed(self.embedding, "tokens", tokens, real)
+        if self.token_type_embedding is not None:
+            types = checks.integers(
+                "token_types", inputs.get("token_types", ops.zeros_like(tokens))
+            )
+            checks.shape("token_types", types, "B, L", tuple(tokens.shape))
+            x = x + embed(self.token_type_embedding, "token_types", types, real)
+        elif "token_types" in inputs:
+            raise ValueError("Received token_types, but this model has no token_type_count.")
+        placing = {name: inputs.get(name) for name in TokenModel.optional_inputs}
+        return self.encoder(x, mask=real, training=training, **placing)
+
+    def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
+        return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)
