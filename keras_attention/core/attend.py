@@ -49,7 +49,7 @@ def attend(
         bias: added to the scores; shaped like a mask tensor. -inf hides a key as a mask does.
         score: one of `ka.scores`; by default the scaled dot product.
         dropout: the share of weights to drop. Pass 0 outside training.
-        seed: for dropout: a `keras.random.SeedGenerator`, or an integer for the same mask each time.
+        seed: for dropout: a `keras.random.SeedGenerator`, or an integer for a fixed mask.
         implementation: `"dense"` builds all scores at once, `"tiled"` takes linear memory, and
             `"auto"` picks one of them or the backend's fused kernel.
 

@@ -57,7 +57,7 @@ def as_tensor(x: Any) -> Tensor:
 
 
 def shape(name: str, x: Tensor, axes: str, sizes: Shape, broadcast: bool = False) -> None:
-    """Require the static shape `sizes`, whose axes are named as in "B, T". None matches any size."""
+    """Require the static shape `sizes`, whose axes are named as in "B, T". None matches all."""
     actual = tuple(x.shape)
     fits = len(actual) == len(sizes) and all(
         None in (got, wanted) or got == wanted or (broadcast and got == 1)

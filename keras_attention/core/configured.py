@@ -115,12 +115,12 @@ def fresh_initializer(identifier: Any, name: str, seed: int | None = None) -> An
     )
 
 
-def check_template(argument: str, template: Any, kind: type = keras.Layer) -> None:
+def check_template(argument: str, template: Any, kind: Any = keras.Layer) -> None:
     if not isinstance(template, kind):
         raise ValueError(f"{argument} must be an unbuilt {kind.__name__}. Received {template!r}.")
     if template.built and (template.weights or isinstance(template, Configured)):
         raise ValueError(
-            f"{argument} is a template, which is cloned without its weights, so it must be unbuilt. "
+            f"{argument} is a template, cloned without its weights, so it must be unbuilt. "
             f"Received the built layer {template.name!r}."
         )
 
@@ -137,9 +137,9 @@ def clone(template: Any, parent: keras.Layer, name: str, **overrides: Any) -> An
         is_config = key.endswith("initializer") and isinstance(value, dict)
         if is_config or isinstance(value, keras.initializers.Initializer):
             arguments[key] = fresh_initializer(value, f"{name}/{key}", seed)
-    if "seed" in arguments or (ours and hasattr(template, "seed")):
-        if (own := derive_seed(name, seed, arguments.get("seed"))) is not None:
-            arguments["seed"] = own
+    own = derive_seed(name, seed, arguments.get("seed"))
+    if own is not None and ("seed" in arguments or (ours and hasattr(template, "seed"))):
+        arguments["seed"] = own
     trainable = template.trainable and parent.trainable
     arguments.update(name=name, dtype=parent.dtype_policy, trainable=trainable, **overrides)
     return type(template)(**arguments) if ours else type(template).from_config(arguments)

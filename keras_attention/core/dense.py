@@ -41,7 +41,8 @@ def _weights(problem: Problem, operands: dict[str, Any]) -> tuple[Tensor, Tensor
     allowed = None if problem.mask is None else problem.mask.allows(*operands["mask"])
     weights, has_keys = softmax(scores, allowed)
     if problem.dropout:
-        weights = fill(dropout.kept(*operands["hashes"], problem.dropout), weights)
+        rows, columns = operands["hashes"]
+        weights = fill(dropout.kept(rows, columns, problem.dropout), weights)
     return weights, has_keys
 
 

@@ -1,4 +1,4 @@
-"""Where each query and key stands: the one place that turns padding and documents into positions."""
+"""Where each query and key stands: padding and documents turned into positions."""
 
 from functools import cached_property
 

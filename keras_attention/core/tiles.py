@@ -48,7 +48,7 @@ class Axis:
         return x if self.is_exact else x[:, : self.length]
 
     def spread(self, x: Tensor, axis: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Fill up an operand's `axis` with its last entry; give the (count, size) to cut it into."""
+        """Fill up an operand's `axis` with its last entry; also give its (count, size)."""
         if x.shape[axis] == 1:
             return x, (1, 1)
         if not (self.is_exact and x.shape[axis] is not None):

@@ -19,7 +19,7 @@ _Step = Callable[[Tensor], Tensor]
 
 
 class Block(TransformerBase):
-    """Self-attention, cross-attention if any, then feed-forward, each with a residual and a norm."""
+    """Self-attention, cross-attention if any, and feed-forward, with residuals and norms."""
 
     causal = False
 
@@ -38,7 +38,7 @@ class Block(TransformerBase):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        cross = kwargs.pop("cross_attention", True) if self.causal else False
+        cross: Any = kwargs.pop("cross_attention", True) if self.causal else False
         super().__init__(model_size, head_count, dropout, norm_first, seed, **kwargs)
         template = templates.attention_template(attention, self.dropout)
         own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
@@ -137,7 +137,7 @@ class Block(TransformerBase):
         mask: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, caches.Cache]]:
-        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them too."""
+        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
         x, mask = self._new_tokens(x, mask)
         if not (isinstance(cache, dict) and "attention" in cache):
             raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")

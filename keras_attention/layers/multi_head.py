@@ -224,7 +224,7 @@ class MultiHeadAttention(MultiHeadParts):
         return prepared if self.position is None else {**prepared, "positions": positions}
 
     def read(self, x: Tensor, prepared: Cache, mask: Tensor | None, positions: Tensor) -> Tensor:
-        """Attend from `x`, whose tokens stand at `positions`, to keys that are projected already."""
+        """Attend from `x`, whose tokens stand at `positions`, to keys already projected."""
         layout = Layout.at(positions, caches.key_positions(prepared))
         allowed = Conditions(mask, prepared["mask"]).mask(self.pattern)
         query = self._query(x, mask, positions)

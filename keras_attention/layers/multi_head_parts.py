@@ -62,8 +62,8 @@ class MultiHeadParts(Attention, NamedProjections):
         self.key_value_head_count = group_count or self.head_count
         if self.head_count % self.key_value_head_count and stated(self, "head_count"):
             self._refuse_groups()  # A template may still take its head_count from a block.
-        self.source_size = checks.optional_count("source_size", source_size)
-        self.target_size = checks.optional_count("target_size", target_size)
+        self.source_size: Any = checks.optional_count("source_size", source_size)
+        self.target_size: Any = checks.optional_count("target_size", target_size)
         self.output_size = checks.optional_count("output_size", output_size)
         self.attention_dropout_probability = checks.probability(
             "attention_dropout_probability", attention_dropout_probability

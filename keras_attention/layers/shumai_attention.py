@@ -38,8 +38,10 @@ class TransformerPositionalEncoding(Sinusoidal):
 
     Example:
         >>> encoding = ka.TransformerPositionalEncoding(5)
-        >>> tuple(encoding(np.zeros((2, 3, 5), "float32")).shape), tuple(encoding.calculate(2, 9).shape)
-        ((2, 3, 5), (7, 5))
+        >>> tuple(encoding(np.zeros((2, 3, 5), "float32")).shape)
+        (2, 3, 5)
+        >>> tuple(encoding.calculate(2, 9).shape)
+        (7, 5)
     """
 
     def __init__(self, size: int, init_sequence_length: int = 256, **kwargs: Any) -> None:
@@ -104,7 +106,7 @@ class _QueryKeyValue(Attention):
         checks.shape("key", key, f"..., T, {self.size_name}", (*query.shape[:-2], None, size))
         checks.shape("value", value, f"..., T, {self.size_name}", tuple(key.shape))
         leading = LeadingAxes(query)
-        inputs = [leading.fold("inputs", x, 2) for x in (query, key, value)]
+        inputs: list[Tensor] = [leading.fold("inputs", x, 2) for x in (query, key, value)]
         sizes = inputs[0].shape[0], *(self.head_axes or (1,)), query.shape[-2], key.shape[-2]
         given = Conditions(
             leading.fold("mask", mask, 1),

@@ -46,7 +46,7 @@ class GlobalSoftAttention(Attention):
         ...         return -keras.ops.sum(gaps * gaps, axis=-1)
         >>> query, key = np.ones((2, 4), "float32"), np.ones((2, 7, 4), "float32")
         >>> layer = Nearest(4, 4)
-        >>> tuple(layer(query, key, key).shape), tuple(layer.attention_weights(query, key, key).shape)
+        >>> tuple(layer(query, key).shape), tuple(layer.attention_weights(query, key).shape)
         ((2, 4), (2, 7))
     """
 
@@ -60,7 +60,7 @@ class GlobalSoftAttention(Attention):
             raise ValueError(
                 f"axis must be an integer other than -1, the key's features. Received {axis!r}."
             )
-        self.axis = int(axis)
+        self.axis: int = int(axis)
 
     def score(self, query: Tensor, key: Tensor) -> Tensor:
         """The scores `[B*, T, C*]`, broadcast with the query. The query has no sequence axis."""

@@ -37,7 +37,7 @@ class MultiHeadedAttention(GlobalSoftAttention, NamedProjections):
     Example:
         >>> layer = ka.MultiHeadedAttention(3, 4, 4, 2, ka.ConcatSoftAttention(5, 5, hidden_size=8))
         >>> query, key = np.ones((2, 3), "float32"), np.ones((2, 7, 4), "float32")
-        >>> tuple(layer(query, key, key).shape), tuple(layer.attention_weights(query, key, key).shape)
+        >>> tuple(layer(query, key).shape), tuple(layer.attention_weights(query, key).shape)
         ((2, 4), (2, 7, 2))
     """
 

@@ -75,7 +75,7 @@ class Stack(TransformerBase):
         self.init_sequence_length = checks.count("init_sequence_length", init_sequence_length)
         attention = templates.attention_template(attention, self.dropout)
         scheme = _one_scheme(position, attention)
-        self.position = None if scheme is None else clone(scheme, self, "position")
+        self.position: Any = None if scheme is None else clone(scheme, self, "position")
         in_blocks = None if scheme is None or scheme.is_absolute else Shared(self.position)
         for argument, template in others.items():
             if isinstance(template, keras.Layer):
@@ -170,7 +170,7 @@ class Stack(TransformerBase):
         mask: Tensor | None = None,
         positions: Tensor | None = None,
     ) -> tuple[Tensor, StackCache]:
-        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them too."""
+        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
         x, mask = self._new_tokens(x, mask)
         if not (isinstance(cache, list | tuple) and len(cache) == self.layer_count):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""What the three models share: reading their inputs, and keeping padding out of loss and metrics."""
+"""What the three models share: their inputs, and keeping padding out of loss and metrics."""
 
 import numbers
 from typing import Any, ClassVar
@@ -44,7 +44,7 @@ class TokenModel(Configured, keras.Model):
             raise ValueError(f"pad_token must be an integer or None. Received {pad_token!r}.")
         self.pad_token = pad_token
 
-    def _new_stack(self, kind: type[Stack], name: str, *sizes: Any, **options: Any) -> Any:
+    def _new_stack(self, kind: Any, name: str, *sizes: Any, **options: Any) -> Any:
         own = {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
         return kind(self.model_size, *sizes, seed=derive_seed(name, self.seed), **own, **options)
 
@@ -183,7 +183,7 @@ class TokenModel(Configured, keras.Model):
             share = own / ops.maximum(average, 1 / replicas)
             weight = ops.cast(counted if weight is None else weight, "float32") * share
         loss = super().compute_loss(x, y, y_pred, weight, training)
-        # Keras goes on to report each batch's loss with the weight of its rows. Make that its tokens.
+        # Keras goes on to weigh this batch's reported loss by its rows. Make that its tokens.
         for tracker in self.metrics:
             if tracker.name == "loss":
                 rows = ops.cast(ops.shape(counted)[0], "float32")

@@ -87,7 +87,7 @@ class NextTokenModel(TokenModel, Generative):
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        """Keras's `compile`. The loss defaults to cross-entropy, with `token_accuracy` beside it."""
+        """Keras's `compile`. The loss defaults to cross-entropy, beside `token_accuracy`."""
         if loss is None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             if len(args) < 2 and kwargs.get("metrics") is None:

@@ -136,7 +136,7 @@ class Seq2SeqTransformer(NextTokenModel):
         encoded, encoder_real = self._encode(inputs, training)
         tokens, real = self._tokens(inputs, "decoder_")
         paired = None
-        if ids is not None:
+        if ids is not None and encoder_ids is not None:
             checks.shape("decoder_document_ids", ids, "B, L", tuple(tokens.shape))
             paired = ops.equal(ids[:, :, None], encoder_ids[:, None])
         states = self.decoder(
@@ -158,7 +158,7 @@ class Seq2SeqTransformer(NextTokenModel):
         encoder_tokens: Tensor,
         encoder_padding_mask: Tensor | None = None,
     ) -> StackCache:
-        """Run the encoder, and give a cache for `extend` with room for `max_length` tokens a row."""
+        """Run the encoder, and give a cache for `extend` for `max_length` tokens a row."""
         if not self.built:
             self.build()
         tokens, real = backend.densify(encoder_tokens)

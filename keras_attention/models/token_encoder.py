@@ -32,7 +32,7 @@ class TokenEncoder(TokenModel):
 
     Call arguments:
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
-            `pad_token`), `document_ids`, `positions` and `token_types` (0 by default), each `[B,L]`.
+            `pad_token`), `document_ids`, `positions` and `token_types` (else 0), each `[B,L]`.
         training: whether dropout acts.
 
     Example:

@@ -58,7 +58,7 @@ class Llama3Scaling(Scaling):
 
     Args:
         factor: how much longer the context becomes.
-        low_frequency_factor: a pair with fewer turns than this in `original_length` is slowed fully.
+        low_frequency_factor: a pair with fewer turns than this in `original_length` is slowed.
         high_frequency_factor: a pair with more turns than this is kept.
         original_length: the length in pre-training.
 

@@ -44,5 +44,5 @@ class PositionScheme(Configured):
 
     def call(self, x: Tensor) -> Tensor:
         raise ValueError(
-            f"{type(self).__name__} acts inside attention: pass it as position= instead of calling it."
+            f"{type(self).__name__} acts inside attention: do not call it, pass it as position=."
         )

@@ -48,7 +48,7 @@ with_gradient = _active.with_gradient
 
 
 def check(condition: Tensor, message: str) -> None:
-    """Require all of `condition`: a `ValueError` if it is known now, else an assertion in the graph.
+    """Require all of `condition`: a `ValueError` if it is known now, else a graph assertion.
 
     Compiled code cannot fail: XLA drops the assertion, and JAX has none.
     """
