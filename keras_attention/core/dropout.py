@@ -18,22 +18,22 @@ from keras_attention.core.types import Tensor
 _LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
 
 
-def _word(value: int) -> Tensor:
+def word(value: int) -> Tensor:
     """The low 32 bits of `value`."""
     return ops.convert_to_tensor((value - _LOWEST) % 2**32 + _LOWEST, backend.HASH_DTYPE)
 
 
 def _fold(x: Tensor, bits: int) -> Tensor:
-    high = ops.right_shift(x, _word(bits))
+    high = ops.right_shift(x, word(bits))
     if _LOWEST:  # A signed shift copies the sign bit.
-        high = ops.bitwise_and(high, _word(2 ** (32 - bits) - 1))
+        high = ops.bitwise_and(high, word(2 ** (32 - bits) - 1))
     return ops.bitwise_xor(x, high)
 
 
-def _mix(x: Tensor) -> Tensor:
+def mix(x: Tensor) -> Tensor:
     """MurmurHash3's finalizer: a bijection in which every input bit reaches every output bit."""
-    x = _fold(x, 16) * _word(0x85EBCA6B)
-    return _fold(_fold(x, 13) * _word(0xC2B2AE35), 16)
+    x = _fold(x, 16) * word(0x85EBCA6B)
+    return _fold(_fold(x, 13) * word(0xC2B2AE35), 16)
 
 
 def draw_key(seed: Any) -> Tensor:
@@ -47,7 +47,7 @@ def draw_key(seed: Any) -> Tensor:
         pair = keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
     pair = ops.cast(pair, backend.HASH_DTYPE)
     replica = ops.cast(backend.replica_id(), backend.HASH_DTYPE)
-    return _mix(_mix(pair[0] + replica * _word(0x9E3779B9)) + pair[1])
+    return mix(mix(pair[0] + replica * word(0x9E3779B9)) + pair[1])
 
 
 def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
@@ -55,17 +55,17 @@ def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
 
     def hashed(count: Tensor, salt: Tensor) -> Tensor:
         # The key enters twice, or two keys would give the same numbers at an offset.
-        return _mix(_mix(ops.cast(indices(count), backend.HASH_DTYPE) + salt) + key)
+        return mix(mix(ops.cast(indices(count), backend.HASH_DTYPE) + salt) + key)
 
     *leading, length = shape
-    rows = hashed(math.prod(leading), key * _word(3))
-    columns = ops.bitwise_or(hashed(length, key * _word(5) + _word(0x7F4A7C15)), _word(1))
+    rows = hashed(math.prod(leading), key * word(3))
+    columns = ops.bitwise_or(hashed(length, key * word(5) + word(0x7F4A7C15)), word(1))
     return ops.reshape(rows, (*leading, 1)), ops.reshape(columns, (*[1] * len(leading), length))
 
 
 def kept(rows: Tensor, columns: Tensor, rate: float) -> Tensor:
     """True for the share `1 - rate` of the elements."""
-    return rows * columns >= _word(_LOWEST + int(rate * 2**32))
+    return rows * columns >= word(_LOWEST + int(rate * 2**32))
 
 
 def dropout(x: Tensor, rate: float, seed: Any) -> Tensor:

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_attention.core import checks
 from keras_attention.core.backend import HASH_DTYPE
-from keras_attention.core.dropout import _mix, _word
+from keras_attention.core.dropout import mix, word
 from keras_attention.core.types import Tensor
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
 
@@ -151,10 +151,10 @@ def _as_seed(seed: Any) -> Any:
 
 def _hash(*values: Tensor) -> Tensor:
     """Hash integer tensors, which broadcast, into one int32 tensor that is never negative."""
-    bits = _word(0)
+    bits = word(0)
     for value in values:
-        bits = _mix(bits + _mix(ops.cast(value, HASH_DTYPE) + _word(0x9E3779B9)) * _word(3))
-    return ops.cast(ops.bitwise_and(bits, _word(2**31 - 1)), "int32")
+        bits = mix(bits + mix(ops.cast(value, HASH_DTYPE) + word(0x9E3779B9)) * word(3))
+    return ops.cast(ops.bitwise_and(bits, word(2**31 - 1)), "int32")
 
 
 def _count_earlier_equals(values: Tensor) -> Tensor:

@@ -75,7 +75,7 @@ class TokenModel(Configured, keras.Model):
         return super().__call__(self._named(inputs), *args, **kwargs)
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
-        """`inputs` as a dict of dense tensors."""
+        """`inputs` as a dict of dense tensors. `call` repeats this, as JAX skips `__call__`."""
         required = [f"{prefix}tokens" for prefix in self.prefixes]
         known = [*required, *(f"{p}padding_mask" for p in self.prefixes), *self.optional_inputs]
         if not isinstance(inputs, dict) and len(required) == 1:

@@ -84,7 +84,8 @@ class LanguageModel(NextTokenModel):
     def _output_embedding(self) -> keras.layers.Embedding:
         return self.embedding
 
-    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+        inputs = self._named(inputs)
         tokens, real = self._tokens(inputs)
         x = self._embed(self.embedding, "tokens", tokens, real)
         placing = {name: inputs.get(name) for name in self.optional_inputs}

@@ -129,7 +129,8 @@ class Seq2SeqTransformer(NextTokenModel):
         ids = inputs.get("encoder_document_ids")
         return self.encoder(x, mask=real, document_ids=ids, training=training), real
 
-    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+        inputs = self._named(inputs)
         encoder_ids, ids = (inputs.get(name) for name in self.optional_inputs)
         if (encoder_ids is None) != (ids is None):
             raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")

@@ -70,7 +70,8 @@ class TokenEncoder(TokenModel):
             self, "token_type_embedding", token_type_count, scaled=False
         )
 
-    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+        inputs = self._named(inputs)
         tokens, real = self._tokens(inputs)
         x = self._embed(self.embedding, "tokens", tokens, real)
         if self.token_type_embedding is not None:
