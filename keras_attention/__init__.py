@@ -11,6 +11,7 @@ from keras_attention.layers.attention_input import AttentionInput
 from keras_attention.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.recurrent_decoder import AttentionDecoder
 from keras_attention.layers.shumai_attention import (
     TransformerDotProductAttention,
     TransformerMultiheadAttention,
@@ -31,6 +32,7 @@ from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
 
 __all__ = [
+    "AttentionDecoder",
     "AttentionInput",
     "ConcatSoftAttention",
     "DotProductSoftAttention",
