@@ -55,7 +55,7 @@ class Beam(Strategy):
         gains = ops.where(progress.finished[:, None], frozen, gains)  # [R, V]
         lengths = ops.where(progress.finished, progress.lengths, progress.lengths + 1)
         lengths = ops.cast(ops.maximum(lengths, 1), "float32")
-        penalties = ops.cast(ops.power(lengths, settings["length_penalty"]), gains.dtype)
+        penalties = ops.power(lengths, settings["length_penalty"])
         ranks = (progress.scores[:, None] + gains) / penalties[:, None]
         ranks = ops.reshape(ranks, (-1, self.beam_size * vocabulary_size))  # [B, K * V]
         best = ops.cast(ops.top_k(ranks, self.beam_size)[1], "int32")  # [B, K], best first

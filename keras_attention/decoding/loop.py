@@ -9,7 +9,6 @@ from keras import ops
 
 from keras_attention.core import checks
 from keras_attention.core.backend.compilation import loop_while
-from keras_attention.core.tensors import widen
 from keras_attention.core.types import Tensor
 from keras_attention.decoding.strategy import Progress, Prompt, Settings, Strategy, as_strategy
 
@@ -181,7 +180,7 @@ def decode(
             progress = Progress(progress.index, *fields)
             progress = progress._replace(scores=ops.where(is_void, -math.inf, progress.scores))
         # A finished row is still fed the token chosen for it, which unlike padding is always valid.
-        return _append(progress, tokens, ops.cast(gains, "float32"), plan), tokens, state
+        return _append(progress, tokens, gains, plan), tokens, state
 
     progress = loop_while(is_running, advance, (progress, ops.cast(start_tokens, "int32"), state))[
         0
@@ -236,7 +235,7 @@ def _checked_step(step: Step, tokens: Tensor, state: Any, plan: Plan) -> tuple[T
         raise ValueError(
             f"step must keep the shapes and dtypes of state, which were {before}. Received {after}."
         )
-    return widen(logits), state
+    return ops.cast(logits, "float32"), state
 
 
 def _describe(state: Any) -> list[tuple[tuple[int | None, ...], str]]:

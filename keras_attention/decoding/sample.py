@@ -98,7 +98,6 @@ class Sample(Strategy):
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
     ) -> Choice:
-        logits = ops.cast(logits, "float32")
         vocabulary_size = ops.shape(logits)[1]
         if "penalty" in settings:
             penalty = settings["penalty"]

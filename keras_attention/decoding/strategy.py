@@ -70,7 +70,7 @@ class Strategy:
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
     ) -> Choice:
-        """Choose from `logits` `[R, V]`, which are float32 or wider."""
+        """Choose from `logits` `[R, V]`, which are float32."""
         raise NotImplementedError(f"{type(self).__name__} must define choose().")
 
     def get_config(self) -> dict[str, Any]:

@@ -1,0 +1,185 @@
+"""`generate` against whole passes of the model, which use no cache and no loop."""
+
+import gc
+import itertools
+import weakref
+
+import keras
+import numpy as np
+import pytest
+
+import keras_attention as ka
+from keras_attention.decoding import Beam, Sample
+from keras_attention.models.prompts import bucket_length
+from tests.decoding.toy import arrays, rows
+from tests.models.tiny import language_model, shaken, translator
+from tests.support import to_numpy
+
+PROMPTS = [[5, 3, 9, 4, 7], [8], [12, 6, 6]]
+NEW = 4
+
+
+def log_probabilities(model, prompts, continuations):
+    """`[B, L, V]`: what one whole pass gives each of the L new tokens."""
+    width = max(map(len, prompts))
+    tokens = np.int32([[0] * (width - len(row)) + row for row in prompts])
+    mask, fed = tokens != 0, np.int32(continuations)[:, :-1]
+    if model.continues_prompt:
+        real = np.hstack([mask, np.ones(fed.shape, bool)])
+        logits = model({"tokens": np.hstack([tokens, fed]), "padding_mask": real})[:, width - 1 :]
+    else:
+        fed = np.pad(fed, [(0, 0), (1, 0)], constant_values=model.start_token)
+        real = np.ones(fed.shape, bool)
+        inputs = {"encoder_tokens": tokens, "decoder_tokens": fed, "decoder_padding_mask": real}
+        logits = model(inputs)
+    logits = to_numpy(logits).astype("float64")
+    return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+
+
+def assert_greedy(model, prompts=PROMPTS, atol=1e-4, **options):
+    result = arrays(model.generate(prompts, max_new_tokens=NEW, stop_tokens=(), **options))
+    expected = log_probabilities(model, prompts, result.tokens)
+    np.testing.assert_array_equal(result.tokens, expected.argmax(axis=-1))
+    np.testing.assert_allclose(result.scores, expected.max(axis=-1).sum(axis=-1), atol=atol)
+    return result
+
+
+@pytest.fixture(scope="module")
+def model():
+    return language_model(position=ka.positions.Learned(40), dropout=0.5)
+
+
+@pytest.mark.parametrize("jit_compile", [True, False])
+def test_a_language_model_continues_as_its_whole_pass_says(model, jit_compile):
+    assert len(np.unique(assert_greedy(model, jit_compile=jit_compile).tokens)) > 2
+
+
+def test_a_translator_does_too_and_stops_at_its_end_token():
+    endless = assert_greedy(translator()).tokens.tolist()
+    end_token = endless[0][1]
+    result = translator(end_token=end_token).generate(PROMPTS, max_new_tokens=NEW)
+    assert rows(result) == [r[: r.index(end_token) + 1] if end_token in r else r for r in endless]
+
+
+def test_every_way_to_give_prompts_means_the_same(model):
+    left = np.array([[0] * (50 - len(row)) + row for row in PROMPTS])  # Wider than max_length.
+    right = np.array([row + [0] * (5 - len(row)) for row in PROMPTS], "uint8")
+    forms = [
+        (left, None),
+        (right.tolist(), None),
+        (keras.ops.convert_to_tensor(right), None),
+        (np.where(left, left, -99), (left > 0).astype("float32")),
+        ([np.array(row) for row in PROMPTS], None),
+    ]
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        forms.append((tf.ragged.constant(PROMPTS), None))
+    expected = rows(assert_greedy(model))
+    for tokens, mask in forms:
+        options = {"max_new_tokens": NEW, "padding_mask": mask, "stop_tokens": ()}
+        assert rows(model.generate(tokens, **options)) == expected
+
+
+@pytest.mark.parametrize("strategy", [Sample(1.5, repetition_penalty=2, seed=3), Beam(3)], ids=repr)
+def test_a_row_decodes_the_same_alone_and_in_a_batch(model, strategy):
+    options = {"max_new_tokens": NEW, "strategy": strategy, "stop_tokens": 4}
+    prompts = [*PROMPTS, [7] * 20]  # The batch is in another bucket, too.
+    alone = [rows(model.generate([prompt], **options))[0] for prompt in PROMPTS]
+    assert rows(model.generate(prompts, **options))[:3] == alone
+
+
+def test_a_wide_beam_ranks_every_translation():
+    model, every = translator(), list(itertools.product(range(7), repeat=2))
+    options = {"max_new_tokens": 2, "strategy": Beam(49), "stop_tokens": ()}
+    result = arrays(model.generate_candidates(PROMPTS[:2], **options))
+    for prompt, tokens, scores in zip(PROMPTS[:2], result.tokens, result.scores, strict=True):
+        table = log_probabilities(model, [prompt] * 49, every)
+        expected = np.take_along_axis(table, np.array(every)[..., None], -1).sum(axis=(1, 2))
+        np.testing.assert_array_equal(tokens, np.array(every)[np.argsort(-expected)])
+        np.testing.assert_allclose(scores, np.sort(expected)[::-1], atol=1e-4)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.jax
+def test_new_lengths_seeds_and_temperatures_do_not_compile_again(model, monkeypatch):
+    traces, start_decoding = [], type(model).start_decoding
+    monkeypatch.setattr(
+        type(model), "start_decoding", lambda *args: traces.append(1) or start_decoding(*args)
+    )
+    for length in (1, 7, 16):
+        strategy = Sample(temperature=length, top_k=3, top_p=1 / (1 + length), seed=length)
+        model.generate([[3] * length], max_new_tokens=2, strategy=strategy)
+    assert len(traces) == 1
+
+
+def test_buckets():
+    lengths = [1, 16, 17, 100, 129, 256, 257, 1000]
+    assert [bucket_length(n, None) for n in lengths] == [16, 16, 32, 128, 256, 256, 512, 1024]
+    assert [bucket_length(n, 20) for n in (3, 17, 21)] == [16, 20, 21]
+
+
+def test_the_compiled_loop_follows_the_weights_and_is_not_saved(tmp_path):
+    model = language_model()
+    scores = [assert_greedy(model).scores]
+    scores.append(assert_greedy(shaken(model, seed=1)).scores)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(assert_greedy(loaded).scores, scores[-1], atol=1e-5)
+
+    loaded.quantize("int8")
+    scores.append(assert_greedy(loaded).scores)
+    ka.enable_lora(model, 2)
+    for weight in model.trainable_weights:
+        weight.assign(weight + 0.3)
+    scores.append(assert_greedy(model).scores)
+    assert all(np.abs(a - b).max() > 1e-3 for a, b in itertools.combinations(scores, 2))
+
+
+def test_a_model_that_has_generated_can_be_freed():
+    model = ka.LanguageModel(13, 8, 2, 1)
+    model.generate([[3]], max_new_tokens=1, jit_compile=False)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.tensorflow
+def test_generate_works_inside_a_callers_graph(model):
+    import tensorflow as tf
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None], "int32")])
+    def run(tokens):
+        return model.generate(tokens, max_new_tokens=NEW, stop_tokens=())
+
+    assert rows(run(tf.ragged.constant(PROMPTS).to_tensor())) == rows(assert_greedy(model))
+
+
+def test_a_text_may_fill_the_learned_positions_exactly(model):
+    assert_greedy(model, [list(range(1, 13)) * 3])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tokens": [3, 4]}, r"tokens must be integers \[B, P\]"),
+        ({"tokens": [[3.5]]}, "tokens must be integers"),
+        ({"tokens": []}, "at least one row"),
+        ({"tokens": "a text"}, "Received a str"),
+        ({"tokens": [[3, 13]]}, "from 0 to 12. Received 13"),
+        ({"tokens": [[3, -1]]}, "from 0 to 12. Received -1"),
+        ({"tokens": [[2**32 + 3]]}, "from 0 to 12"),
+        ({"tokens": [[3], []]}, "needs a real token"),
+        ({"tokens": [[0, 0]]}, "needs a real token"),
+        ({"tokens": [[3] * 37]}, "at most 36 real tokens.*Received 37"),
+        ({"max_new_tokens": 40}, "max_new_tokens must be at most 39"),
+        ({"padding_mask": [[0, -1e9]]}, "padding_mask must"),
+        ({"padding_mask": [1, 1]}, "padding_mask must have"),
+        ({"stop_tokens": 13}, "stop_tokens must be below the vocabulary size"),
+        ({"jit_compile": "auto"}, "jit_compile must be True or False"),
+    ],
+)
+def test_a_mistake_is_named(model, change, message):
+    with pytest.raises(ValueError, match=message):
+        model.generate(**{"tokens": [[3, 4]], "max_new_tokens": NEW} | change)

@@ -1,0 +1,5 @@
+import keras
+
+# These files import TensorFlow, which the other backends do without.
+if keras.backend.backend() != "tensorflow":
+    collect_ignore = ["test_export.py", "test_server.py", "test_warmup.py"]

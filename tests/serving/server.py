@@ -1,0 +1,63 @@
+"""Runs requests as TF Serving does: from a session, with XLA disabled and none of our Python.
+
+Usage: python server.py JOBS ANSWERS. JOBS is a pickled dict from a key to `(directory, signature,
+inputs)`. ANSWERS maps each key to the answers, or the error messages, of several threads.
+"""
+
+import ctypes
+import pickle
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tensorflow as tf
+
+THREAD_COUNT = 8
+
+
+def disable_xla():
+    """Call the function that the server calls unless it is given its experimental XLA flags."""
+    library = ctypes.CDLL(str(Path(tf.__file__).parent / "libtensorflow_cc.so.2"))
+    library._ZN10tensorflow21DisableXlaCompilationEv()
+
+
+def load(directory):
+    session = tf.compat.v1.Session(graph=tf.Graph())
+    with session.graph.as_default():
+        graph = tf.compat.v1.saved_model.loader.load(session, ["serve"], directory)
+    return session, graph.signature_def
+
+
+def predict(session, signature, inputs):
+    feeds = {signature.inputs[name].name: value for name, value in inputs.items()}
+    try:
+        return session.run({name: info.name for name, info in signature.outputs.items()}, feeds)
+    except tf.errors.OpError as error:
+        return error.message
+
+
+def main(jobs_path, answers_path):
+    disable_xla()
+    jobs = pickle.loads(Path(jobs_path).read_bytes())
+    loaded = {directory: load(directory) for directory in {job[0] for job in jobs.values()}}
+    barrier = threading.Barrier(THREAD_COUNT)
+
+    def client(number):
+        keys, answers = list(jobs), {}
+        barrier.wait()
+        for key in keys[number:] + keys[:number]:  # So that different shapes are in flight at once.
+            directory, name, inputs = jobs[key]
+            session, signatures = loaded[directory]
+            answers[key] = predict(session, signatures[name], inputs)
+        return answers
+
+    with ThreadPoolExecutor(THREAD_COUNT) as pool:
+        clients = list(pool.map(client, range(THREAD_COUNT)))
+    assert "keras_attention" not in sys.modules
+    answers = {key: [each[key] for each in clients] for key in jobs}
+    Path(answers_path).write_bytes(pickle.dumps(answers))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

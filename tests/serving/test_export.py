@@ -1,0 +1,168 @@
+import os
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_attention as ka
+from keras_attention.decoding import Beam, Sample
+from tests.models.tiny import language_model, shaken
+
+X = np.random.default_rng(0).normal(size=(2, 5, 4)).astype("float32")
+REQUEST = {"tokens": np.int32([[3, 4, 5], [6, 6, 6]]), "lengths": np.int32([3, 1])}
+
+
+class Applies(keras.Model):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.built = function, True
+
+    def call(self, x):
+        return self.function(x)
+
+
+def dense():
+    return keras.Sequential([keras.Input([None, 4]), keras.layers.Dense(3)])
+
+
+def ask(directory, signature="serving_default", **inputs):
+    loaded = tf.saved_model.load(directory)
+    outputs = loaded.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
+    return {name: output.numpy() for name, output in outputs.items()}
+
+
+def test_a_sequential_model_keeps_its_free_lengths_and_turns_dropout_off(tmp_path):
+    attention = ka.MultiHeadAttention(2, 3, attention_dropout_probability=0.5)
+    model = keras.Sequential([keras.Input([None, 4]), attention])
+    directory = ka.export_saved_model(model, tmp_path)
+    for x in (X, X[:1, :2]):
+        np.testing.assert_allclose(ask(directory, input=x)["output"], model(x), atol=1e-6)
+
+
+def test_inputs_and_outputs_are_named_after_their_keys(tmp_path):
+    b, a = keras.Input([4], name="second"), keras.Input([4], name="first")
+    by_key = keras.Model({"second": b, "first": a}, {"minus": a - b, "double": a * 2})
+    answer = ask(ka.export_saved_model(by_key, tmp_path), first=X[0], second=X[1])
+    np.testing.assert_array_equal([answer["minus"], answer["double"]], [X[0] - X[1], X[0] * 2])
+    by_place = keras.Model([b, a], [a - b, a * 2])
+    answer = ask(ka.export_saved_model(by_place, tmp_path), first=X[0], second=X[1])
+    np.testing.assert_array_equal([answer["output_0"], answer["output_1"]], [X[0] - X[1], X[0] * 2])
+
+
+def test_processing_wraps_any_model_and_keeps_its_state(tmp_path):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [2.0]), -1.0)
+    shift = tf.Variable(10.0)
+    directory = ka.export_saved_model(
+        Applies(lambda x: x * 3),
+        tmp_path,
+        input_signature={"name": tf.TensorSpec([None], tf.string), "x": tf.TensorSpec([None])},
+        preprocess=lambda request: table[request["name"]] * request["x"],
+        postprocess=lambda y: y + shift,
+    )
+    assert ask(directory, name=["a", "?"], x=[1.0, 5.0])["output"].tolist() == [16, -5]
+
+
+def test_an_encoder_serves_states(tmp_path):
+    model = shaken(ka.TokenEncoder(13, 8, 2, 1, token_type_count=2))
+    states = ask(ka.export_saved_model(model, tmp_path), **REQUEST)["states"]
+    np.testing.assert_allclose(states[1:, :1], model(np.int32([[6]])), atol=1e-5)
+
+    inputs = {"tokens": REQUEST["tokens"], "token_types": np.int32([[0, 1, 1], [1, 0, 1]])}
+    specs = dict.fromkeys(inputs, tf.TensorSpec([None, None], tf.int32))
+    states = ask(ka.export_saved_model(model, tmp_path, input_signature=specs), **inputs)["states"]
+    np.testing.assert_allclose(states, model(inputs), atol=1e-5)
+
+
+def test_each_weight_is_stored_once_and_the_optimizer_not_at_all(tmp_path):
+    model = ka.LanguageModel(4000, 64, 2, 1, tie_embeddings=True)
+    model.build()
+    model.compile("adam")
+    model.optimizer.build(model.trainable_variables)
+    directory = Path(ka.export_saved_model(model, tmp_path, max_new_tokens=3, strategy=Sample()))
+    sizes = {path.name: path.stat().st_size for path in directory.rglob("*") if path.is_file()}
+    graph_size, weight_size = sizes.pop("saved_model.pb"), 4 * model.count_params()
+    assert weight_size <= sum(sizes.values()) <= 1.1 * weight_size
+    assert graph_size < weight_size  # So no copy of the embedding hides there.
+
+    # With no seed, each request draws anew.
+    served = tf.saved_model.load(str(directory))
+    first, second = (served.signatures["generate"](**REQUEST)["tokens"] for _ in range(2))
+    assert np.any(first != second)
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
+def test_outputs_are_float32_under_mixed_precision(tmp_path, policy):
+    model = ka.TokenEncoder(13, 8, 2, 1, dtype=policy)
+    model.build()
+    states = ask(ka.export_saved_model(model, tmp_path), **REQUEST)["states"]
+    assert states.dtype == "float32"
+    np.testing.assert_allclose(states[0], np.float32(model(REQUEST["tokens"]))[0], atol=0.05)
+
+
+def test_a_quantized_model_generates_the_same(tmp_path):
+    model = language_model()
+    model.quantize("int8")
+    answer = ask(ka.export_saved_model(model, tmp_path, max_new_tokens=3), "generate", **REQUEST)
+    expected = model.generate([[3, 4, 5], [6]], max_new_tokens=3, jit_compile=False)
+    np.testing.assert_array_equal(answer["tokens"], expected.tokens)
+
+
+def test_an_xla_export_gives_the_same_answers_and_still_checks_requests(tmp_path):
+    model, options = language_model(), {"max_new_tokens": 3, "strategy": Beam(2)}
+    served = tf.saved_model.load(
+        ka.export_saved_model(model, tmp_path, jit_compile=True, warmup_requests={}, **options)
+    )
+    expected = model.generate([[3, 4, 5], [6]], jit_compile=False, **options)
+    answer = served.signatures["generate"](**REQUEST)
+    np.testing.assert_array_equal(answer["tokens"], expected.tokens)
+    np.testing.assert_allclose(answer["scores"], expected.scores, atol=1e-4)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must be in the vocabulary"):
+        served.signatures["generate"](**REQUEST | {"tokens": -REQUEST["tokens"]})
+
+
+def test_versions_count_up_and_are_never_overwritten(tmp_path):
+    model, base = dense(), tmp_path / "new" / "mödel"
+    assert ka.export_saved_model(model, base) == str(base / "1")
+    assert ka.export_saved_model(model, str(base), version=9) == str(base / "9")
+    (base / "notes").mkdir()
+    assert ka.export_saved_model(model, base) == str(base / "10")
+    with pytest.raises(ValueError, match="version must be new"):
+        ka.export_saved_model(model, base, version=9)
+    assert sorted(os.listdir(base)) == ["1", "10", "9", "notes"]
+    assert (base / "1").stat().st_mode == (base / "notes").stat().st_mode  # A server can read it.
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: keras.ops.slice_update(x, [0], x[:1]), "needs XLA"),
+        (tf.function(lambda x: x + 1, jit_compile=True), "needs XLA"),
+        (lambda x: tf.numpy_function(np.sin, [x], tf.float32), "runs no Python"),
+        (tf.reduce_sum, "batch on axis 0"),
+    ],
+)
+def test_what_a_server_could_not_run_is_refused(tmp_path, function, message):
+    with pytest.raises(ValueError, match=message):
+        ka.export_saved_model(Applies(function), tmp_path, input_signature=[tf.TensorSpec([None])])
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: ka.LanguageModel(13, 8, 2, 1), {}, "must be a built Keras model"),
+        (lambda: Applies(abs), {}, "needs input_signature"),
+        (dense, {"input_signature": [(None, 4)]}, "input_signature must be made of"),
+        (dense, {"max_new_tokens": 3}, "needs a model that generates"),
+        (dense, {"version": -1}, "version must be an integer"),
+        (dense, {"base_path": "gs://bucket/model"}, "must be a local folder"),
+        (language_model, {"strategy": Beam(2)}, "strategy needs max_new_tokens"),
+        (language_model, {"preprocess": lambda text: text}, "preprocess must return integer"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, make, options, message):
+    with pytest.raises(ValueError, match=message):
+        ka.export_saved_model(make(), **{"base_path": tmp_path} | options)
+    assert not os.listdir(tmp_path)
