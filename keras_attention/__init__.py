@@ -7,6 +7,7 @@ from keras_attention import decoding, positions
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
+from keras_attention.inspection import attention_maps, plot_attention
 from keras_attention.layers.attention_input import AttentionInput
 from keras_attention.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from keras_attention.layers.feed_forward import FeedForward
@@ -53,9 +54,11 @@ __all__ = [
     "TransformerMultiheadAttention",
     "TransformerPositionalEncoding",
     "attend",
+    "attention_maps",
     "decoding",
     "export_saved_model",
     "masks",
+    "plot_attention",
     "positions",
     "scores",
     "unregularized_weights",
