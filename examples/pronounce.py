@@ -1,0 +1,133 @@
+"""Learn English spelling to phonemes from the CMU dictionary, then score, save and export it."""
+
+import argparse
+import dataclasses
+import json
+import random
+import sys
+
+import keras
+
+import keras_attention as ka
+from pronunciation.alignment import save_alignment
+from pronunciation.batches import Batches
+from pronunciation.error_rates import error_rates
+from pronunciation.export import ask_export, export
+from pronunciation.inference import pronounce
+from pronunciation.lexicon import Lexicon, Pronunciation
+from pronunciation.options import parse_options
+from pronunciation.rnn_model import RecurrentPronouncer
+from pronunciation.splits import load_splits
+from pronunciation.training import train
+from pronunciation.vocabulary import Vocabulary
+
+HEAD_COUNT = 4
+SHOWN_WORD_COUNT, CHECKED_WORD_COUNT = 10, 200
+
+
+def build_model(options: argparse.Namespace, vocabulary: Vocabulary) -> keras.Model:
+    token_counts = len(vocabulary.letters), len(vocabulary.phonemes)
+    if options.model == "rnn":
+        model = RecurrentPronouncer(
+            *token_counts, options.size, options.layers, options.decoder_layers, options.dropout
+        )
+    else:
+        model = ka.Seq2SeqTransformer(
+            *token_counts,
+            model_size=options.size,
+            head_count=HEAD_COUNT,
+            head_size=-(-options.size // HEAD_COUNT),
+            layer_count=options.layers,
+            decoder_layer_count=options.decoder_layers,
+            feed_forward_size=3 * options.size,
+            dropout=options.dropout,
+            norm_first=True,
+            # Words are short: they need no long wavelengths, and no tiles.
+            position=ka.positions.Sinusoidal(base=100),
+            attention=ka.MultiHeadAttention(implementation="dense"),
+        )
+    model.build()
+    return model
+
+
+def learn(options: argparse.Namespace, vocabulary: Vocabulary, lexicon: Lexicon) -> keras.Model:
+    """A trained model in float32, without the optimizer's state."""
+    keras.utils.set_random_seed(options.seed)
+    keras.config.set_dtype_policy("mixed_bfloat16" if options.bfloat16 else "float32")
+    learner = build_model(options, vocabulary)
+    keras.config.set_dtype_policy("float32")
+    print(f"Training a {type(learner).__name__} of {learner.count_params():,} weights.")
+    batches = Batches(
+        lexicon,
+        vocabulary,
+        batch_tokens=options.batch_tokens,
+        bucket_count=options.buckets,
+        seed=options.seed,
+    )
+    train(
+        learner,
+        batches,
+        epochs=options.epochs,
+        learning_rate=options.learning_rate,
+        weight_decay=options.weight_decay,
+        jit_compile=not options.no_xla,
+    )
+    model = build_model(options, vocabulary)
+    model.set_weights(learner.get_weights())
+    return model
+
+
+def report(answers: dict[str, Pronunciation], held_out: Lexicon, shown: list[str]) -> None:
+    for word in shown:
+        right = " or ".join(map(" ".join, held_out[word]))
+        correction = "" if answers[word] in held_out[word] else f"  (should be {right})"
+        print(f"  {word:16} {' '.join(answers[word])}{correction}")
+    rates = error_rates(answers, held_out)
+    print(f"WER {rates.word:.1%}\nPER {rates.phoneme:.1%}")
+
+
+def main(argv: list[str] | None = None) -> None:
+    options = parse_options(__doc__, argv)
+    try:
+        lexicon, held_out = load_splits(options.train, options.test, options.validation)
+        options.output.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    kind = "test" if options.validation is None else "validation"
+    print(f"{len(lexicon):,} training words, {len(held_out):,} {kind} words.")
+    vocabulary = Vocabulary.from_lexicon(lexicon)
+    if unknown := sorted(set("".join(held_out)) - vocabulary.letter_tokens.keys()):
+        print(f"Warning: no training word has the characters {unknown}, so they are left out.")
+
+    model = learn(options, vocabulary, lexicon)
+    model.save(options.output / "model.keras")
+    symbols = json.dumps(dataclasses.asdict(vocabulary), ensure_ascii=False)
+    (options.output / "vocabulary.json").write_text(symbols, encoding="utf-8")
+    print(f"Saved {options.output / 'model.keras'}. Pronouncing the {kind} words:", flush=True)
+
+    decoding = {
+        "max_new_tokens": 1 + max(len(phonemes) for each in lexicon.values() for phonemes in each),
+        "strategy": ka.decoding.Beam(options.beam_size, length_penalty=0.0),
+    }
+    answers = pronounce(model, vocabulary, held_out, **decoding)
+    sample = random.Random(0).sample(list(held_out), min(CHECKED_WORD_COUNT, len(held_out)))
+    report(answers, held_out, sample[:SHOWN_WORD_COUNT])
+
+    version_path = export(model, vocabulary, options.output / "export", **decoding)
+    served = ask_export(version_path, sample)
+    differing = [word for word in sample if served[word] != answers[word]]
+    print(
+        f"Exported {version_path}. Loaded again, it gives the same answers for "
+        f"{len(sample) - len(differing)} of {len(sample)} words."
+    )
+
+    right = [word for word in sample[:SHOWN_WORD_COUNT] if answers[word] in held_out[word]]
+    word = max(right or sample, key=lambda word: len(vocabulary.encode_word(word)))
+    save_alignment(model, vocabulary, word, answers[word], options.output / "alignment.png")
+    print(f"Saved the alignment of {word!r} as {options.output / 'alignment.png'}.")
+    if differing:
+        sys.exit(f"error: the export and the model disagree on {differing}.")
+
+
+if __name__ == "__main__":
+    main()

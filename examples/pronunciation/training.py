@@ -1,0 +1,59 @@
+"""The training recipe."""
+
+import sys
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import keras_attention as ka
+
+from .batches import Batches
+
+LABEL_SMOOTHING = 0.1
+WARM_UP_SHARE = 0.05
+
+
+def train(
+    model: keras.Model,
+    batches: Batches,
+    *,
+    epochs: int,
+    learning_rate: float,
+    weight_decay: float,
+    jit_compile: bool,
+) -> None:
+    """Fit a built model, with a warm-up and then a cosine decay to zero."""
+    step_count = epochs * len(batches)
+    warm_up_count = int(WARM_UP_SHARE * step_count)
+    schedule = keras.optimizers.schedules.CosineDecay(
+        learning_rate / 100,
+        step_count - warm_up_count,
+        warmup_target=learning_rate,
+        warmup_steps=warm_up_count,
+    )
+    # Muon is stable at learning rates where Adam is not, and so needs far fewer steps.
+    optimizer = keras.optimizers.Muon(schedule, weight_decay=weight_decay)
+    optimizer.exclude_from_weight_decay(var_list=ka.unregularized_weights(model))
+    model.compile(  # The model keeps padding out of any loss and metric.
+        optimizer,
+        smoothed_cross_entropy,
+        metrics=[keras.metrics.SparseCategoricalAccuracy(name="phoneme_accuracy")],
+        jit_compile=jit_compile,
+    )
+    verbose = 1 if sys.stdout.isatty() else 2  # A bar on a terminal, a line per epoch in a log.
+    model.fit(_as_dataset(batches), epochs=epochs, shuffle=False, verbose=verbose)
+
+
+def smoothed_cross_entropy(labels: Any, logits: Any) -> Any:
+    targets = keras.ops.one_hot(keras.ops.cast(labels, "int32"), logits.shape[-1])
+    return keras.losses.categorical_crossentropy(
+        targets, logits, from_logits=True, label_smoothing=LABEL_SMOOTHING
+    )
+
+
+def _as_dataset(batches: Batches) -> tf.data.Dataset:
+    spec = tf.TensorSpec([None, None], tf.int32)
+    signature = {"encoder_tokens": spec, "decoder_tokens": spec}, spec
+    dataset = tf.data.Dataset.from_generator(batches.__iter__, output_signature=signature)
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(batches))).prefetch(2)
