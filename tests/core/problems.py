@@ -1,0 +1,119 @@
+"""Seeded random uses of `attend`, each with its answer from plain float64 loops."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+import keras_attention as ka
+
+
+def normal(seed, *shapes):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=shape).astype("float32") for shape in shapes]
+
+
+def reference(query, key, value, allowed=True, bias=0.0, score=None):
+    """`allowed` and `bias` broadcast to [B, N, F, T]."""
+    query, key, value = (np.asarray(x, "float64") for x in (query, key, value))
+    batch, source_length, heads, size = query.shape
+    shape = batch, heads, source_length, key.shape[1]
+    allowed, bias = np.broadcast_to(allowed, shape), np.broadcast_to(bias, shape)
+    score = score or (lambda q, keys: keys @ q / np.sqrt(size))
+    context = np.zeros((batch, source_length, heads, value.shape[-1]))
+    for b, n, f in np.ndindex(*shape[:3]):
+        seen, group = allowed[b, n, f] & np.isfinite(bias[b, n, f]), n * key.shape[2] // heads
+        if seen.any():
+            scores = score(query[b, f, n], key[b, seen, group]) + bias[b, n, f, seen]
+            weights = np.exp(scores - scores.max())
+            context[b, f, n] = weights @ value[b, seen, group] / weights.sum()
+    return context
+
+
+def places(real, ids, source_length):
+    """Each key's position, and the key that each query stands on (-1 for none)."""
+    length = len(real)
+    positions = np.array([np.sum((real & (ids == ids[t]))[: t + 1]) - 1 for t in range(length)])
+    if source_length == length:
+        return positions, np.arange(length)
+    return positions, np.concatenate([np.full(length, -1), np.flatnonzero(real)])[-source_length:]
+
+
+@dataclass
+class Drawn:
+    inputs: list  # query, key, value, and perhaps a bias
+    mask: object
+    score: object
+    expected: np.ndarray
+
+    def attend(self, query, key, value, bias=None, **options):
+        return ka.attend(query, key, value, mask=self.mask, bias=bias, score=self.score, **options)
+
+
+def _draw_mask(rng, shape):
+    batch, _, source_length, length = shape
+    parts, allowed = [], np.ones(shape, bool)
+    real, ids = np.ones((batch, length), bool), np.zeros((batch, length), int)
+    if rng.random() < 0.5:
+        real = rng.random((batch, length)) < rng.choice([0.3, 0.8])
+        real = np.sort(real, axis=1)[:, :: rng.choice([1, -1])] if rng.random() < 0.6 else real
+        parts.append(ka.masks.Padding(real.copy()))
+        allowed &= real[:, None, None]
+    if rng.random() < 0.3:
+        given = rng.random([size if rng.random() < 0.6 else 1 for size in shape]) < 0.7
+        parts.append(ka.masks.as_mask(given))
+        allowed &= given
+    if source_length <= length:
+        documents = rng.random() < 0.4
+        if documents:
+            ids = rng.integers(-1, 2, (batch, length))
+            ids = np.sort(ids, axis=1) if rng.random() < 0.7 else ids
+            parts.append(ka.masks.Documents(ids))
+        left, right = rng.integers(0, 6, 2)
+        patterns = [
+            (None, None),
+            (ka.masks.Causal(), lambda d: d <= 0),
+            (ka.masks.Window(left, right), lambda d: (-left <= d) & (d <= right)),
+            (ka.masks.Causal() | ka.masks.Window(0, right), lambda d: d <= right),
+        ]
+        pattern, rule = patterns[rng.integers(4)]
+        parts += [pattern] * (pattern is not None)
+        for b in range(batch):
+            positions, slots = places(real[b], ids[b], source_length)
+            if (documents or pattern) and (slots < 0).any():  # More queries than real keys.
+                return _draw_mask(rng, shape)
+            if documents:
+                allowed[b] &= ids[b, slots][:, None] == ids[b]
+            if pattern:
+                allowed[b] &= rule(positions - positions[slots][:, None])
+    mask = None
+    for index in rng.permutation(len(parts)):
+        mask = parts[index] if mask is None else mask & parts[index]
+    return mask, allowed
+
+
+def draw(seed):
+    rng = np.random.default_rng(seed)
+    batch, groups, group_size = rng.integers(1, 3, 3)
+    length, size, value_size = rng.integers(1, 14), rng.integers(2, 6), rng.integers(1, 6)
+    source_length = length if rng.random() < 0.6 else rng.integers(1, 14)
+    shape = batch, groups * group_size, source_length, length
+    inputs = normal(
+        seed,
+        (batch, source_length, shape[1], size),
+        (batch, length, groups, size),
+        (batch, length, groups, value_size),
+    )
+    if rng.random() < 0.5:
+        bias = rng.normal(size=[n if rng.random() < 0.6 else 1 for n in shape]).astype("float32")
+        inputs.append(np.where(rng.random(bias.shape) < 0.1, -np.inf, bias).astype("float32"))
+    v = rng.normal(size=size).astype("float32")
+    additive = ka.scores.Additive()
+    additive.build((int(size),))
+    additive.v.assign(v)
+    score, rule = [
+        (None, None),
+        (ka.scores.Dot(0.7, soft_cap=1.5), lambda q, keys: 1.5 * np.tanh(keys @ q * 0.7 / 1.5)),
+        (additive, lambda q, keys: np.tanh(keys + q) @ v),
+    ][rng.integers(3)]
+    mask, allowed = _draw_mask(rng, shape)
+    return Drawn(inputs, mask, score, reference(*inputs[:3], allowed, *inputs[3:], score=rule))
