@@ -4,6 +4,7 @@ import keras_attention as ka
 """
 
 from keras_attention import decoding, positions
+from keras_attention.convert import from_huggingface
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
@@ -57,6 +58,7 @@ __all__ = [
     "attention_maps",
     "decoding",
     "export_saved_model",
+    "from_huggingface",
     "masks",
     "plot_attention",
     "positions",

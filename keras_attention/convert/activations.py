@@ -1,0 +1,12 @@
+"""Activations that published models use and Keras has no name for."""
+
+import keras
+
+from keras_attention.core.configured import register
+from keras_attention.core.types import Tensor
+
+
+@register
+def tanh_gelu(x: Tensor) -> Tensor:
+    """GELU in its tanh form. Keras's "gelu" is the exact one."""
+    return keras.activations.gelu(x, approximate=True)

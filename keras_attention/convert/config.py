@@ -1,0 +1,69 @@
+"""Checked values from a checkpoint's `config.json`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keras_attention.convert.activations import tanh_gelu
+from keras_attention.core import checks
+
+_TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
+_ACTIVATIONS = {
+    **{x: x for x in ("gelu", "linear", "mish", "relu", "relu6", "sigmoid", "silu", "tanh")},
+    **dict.fromkeys(_TANH_GELUS, tanh_gelu),
+    "gelu_python": "gelu",
+    "hardswish": "hard_silu",
+    "swish": "silu",
+}
+
+
+class Config:
+    """A key that is absent or null has the default given, which is that of transformers."""
+
+    def __init__(self, values: dict[str, Any], origin: str, dropout: float | None = None) -> None:
+        self.values, self.origin, self._dropout = values, origin, dropout
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def _checked(self, check: Callable[..., Any], key: str, default: Any, *options: Any) -> Any:
+        return check(f"{key} in {self.origin}", self.get(key, default), *options)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        return self._checked(checks.count, key, default)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return self._checked(checks.positive, key, default)
+
+    def choice(self, key: str, default: Any, *options: Any) -> Any:
+        return self._checked(checks.choice, key, default, *options)
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.choice(key, default, True, False)
+
+    def dropout(self, key: str, default: float) -> float:
+        own = self._checked(checks.probability, key, default)
+        return own if self._dropout is None else self._dropout
+
+    def activation(self, key: str, default: str) -> Any:
+        return _ACTIVATIONS[self.choice(key, default, *_ACTIVATIONS)]
+
+    def require(self, **supported: Any) -> None:
+        """Refuse any other value for these keys."""
+        for key, value in supported.items():
+            if self.get(key, value) != value:
+                raise ValueError(
+                    f"{key}={self.values[key]!r} in {self.origin} is not supported. "
+                    f"It must be {'absent' if value in (None, {}) else repr(value)}."
+                )
+
+    def tokens(self, key: str, default: int | None, vocabulary_size: int) -> tuple[int, ...]:
+        """The token or tokens `key`. Null, and a number outside the vocabulary, mean none."""
+        value = self.values.get(key, default)
+        tokens = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(token, int) for token in tokens):
+            raise ValueError(f"{key} in {self.origin} must hold integers. Received {value!r}.")
+        return tuple(token for token in tokens if 0 <= token < vocabulary_size)
+
+    def is_one_of(self, *classes: str) -> bool:
+        """Whether one of these classes of transformers wrote the checkpoint."""
+        return any(name in classes for name in self.get("architectures", ()))

@@ -1,0 +1,110 @@
+"""Filling a layer's variables from tensors that are named and laid out as torch's are."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import keras
+import numpy as np
+
+_BIASES = ("bias", "beta")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a sublayer's tensors are: `weight` and `bias` are their names."""
+
+    weight: str
+    bias: str
+    third: int | None = None  # Which third of the outputs, where query, key and value are joined.
+    inputs_first: bool = False  # A kernel is `[in, out]`, as Keras's is, not `[out, in]`.
+    scale: float = 1.0
+
+
+Table: TypeAlias = dict[str, Source]
+"""By the attribute path of a sublayer, such as `encoder.blocks.0.attention.key_projection`."""
+
+
+def module(name: str, third: int | None = None, inputs_first: bool = False) -> Source:
+    return Source(f"{name}.weight", f"{name}.bias", third, inputs_first)
+
+
+def table(entries: Mapping[str, Source | str], ours: str = "", theirs: str = "") -> Table:
+    """`entries` below the given prefixes. A string is the name of a module."""
+    sources = {path: module(x) if isinstance(x, str) else x for path, x in entries.items()}
+    return {
+        ours + path: replace(x, weight=theirs + x.weight, bias=theirs + x.bias)
+        for path, x in sources.items()
+    }
+
+
+def blocks(entries: Mapping[str, Source | str], count: int, ours: str, theirs: str) -> Table:
+    """`entries` for each of `count` blocks, in the lists that are called `ours` and `theirs`."""
+    each = (table(entries, f"{ours}.{index}.", f"{theirs}.{index}.") for index in range(count))
+    return {path: source for block in each for path, source in block.items()}
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    variable: keras.Variable
+    name: str
+    source: Source
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.variable.name == "kernel" and not self.source.inputs_first
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        *inputs, outputs = self.variable.shape
+        shape = *inputs, outputs * (1 if self.source.third is None else 3)
+        return shape[::-1] if self.is_transposed else shape
+
+    def run(self, stored: np.ndarray) -> None:
+        value = stored.T if self.is_transposed else stored
+        if self.source.third is not None:
+            value = np.split(value, 3, axis=-1)[self.source.third]
+        value = np.ascontiguousarray(value, self.variable.dtype)
+        self.variable.assign(value if self.source.scale == 1 else value * self.source.scale)
+
+
+def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
+    for path, source in sources.items():
+        child = layer
+        for step in path.split("."):
+            child = child[int(step)] if step.isdigit() else getattr(child, step, None)
+        for variable in child.weights if child else ():  # A table also lists optional sublayers.
+            name = source.bias if variable.name in _BIASES else source.weight
+            yield _Transfer(variable, name, source)
+
+
+def fill(
+    layer: keras.Layer,
+    sources: Table,
+    shapes: Mapping[str, tuple[int, ...]],
+    read: Callable[[str], np.ndarray],
+    origin: str,
+) -> None:
+    """Give every weight of `layer` its value, and use every tensor in `shapes`, or say why not."""
+    transfers = list(_transfers(layer, sources))
+    assert len(transfers) == len(layer.weights), "The table of names leaves a weight out."
+    needed = {transfer.name: transfer.stored_shape for transfer in transfers}
+    if missing := [name for name in needed if name not in shapes]:
+        raise ValueError(f"The config of {origin} calls for missing tensors: {listed(missing)}.")
+    if unused := [name for name in shapes if name not in needed]:
+        raise ValueError(f"The config of {origin} has no use for the tensors {listed(unused)}.")
+    for name, shape in needed.items():
+        if shapes[name] != shape:
+            raise ValueError(
+                f"By its config, the tensor {name} of {origin} must have shape {shape}. "
+                f"Received {shapes[name]}."
+            )
+    # One tensor is in memory at a time. The largest goes first, before freed ones pile up.
+    for transfer in sorted(transfers, key=lambda transfer: -math.prod(transfer.stored_shape)):
+        transfer.run(read(transfer.name))
