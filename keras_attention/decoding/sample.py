@@ -12,7 +12,7 @@ from keras_attention.core import checks
 from keras_attention.core.backend import HASH_DTYPE
 from keras_attention.core.dropout import mix, word
 from keras_attention.core.types import Tensor
-from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
+from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy, largest
 
 
 @keras.saving.register_keras_serializable(package="keras_attention")
@@ -115,7 +115,7 @@ class Sample(Strategy):
         bits = _hash(settings["seed"], progress.index, ops.arange(vocabulary_size, dtype="int32"))
         uniform = (ops.cast(ops.bitwise_and(bits, 2**23 - 1), "float32") + 0.5) / 2**23
         noise = ops.where(is_greedy, 0.0, -ops.log(-ops.log(uniform)))
-        return Choice(ops.argmax(logits + noise, axis=-1))
+        return Choice(largest(logits + noise))
 
     def _lowest_kept(self, logits: Tensor, settings: Settings) -> Tensor:
         """Return the smallest logit that passes `top_k` and `top_p`: `[B, V] -> [B, 1]`."""

@@ -104,7 +104,12 @@ class Greedy(Strategy):
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
     ) -> Choice:
-        return Choice(ops.argmax(logits, axis=-1))
+        return Choice(largest(logits))
+
+
+def largest(logits: Tensor) -> Tensor:
+    """`argmax` over `[R, V]`. Keras's own takes several more passes, to order -0 before 0."""
+    return ops.top_k(logits, 1)[1][:, 0]
 
 
 def as_strategy(strategy: Strategy | None) -> Strategy:

@@ -45,6 +45,12 @@ def logits(head: keras.Layer, states: Tensor) -> Tensor:
         rows = head(rows)
     elif head.quantization_mode:
         rows = head(rows, reverse=True)
+    elif len(states.shape) == 2:
+        # A decoding step has few rows. CPU kernels repack the right operand, so the table goes on
+        # the left; the leading axis keeps XLA from swapping them back.
+        table = ops.cast(head.embeddings, rows.dtype)
+        columns = backend.matmul(ops.expand_dims(table, 0), rows[None], transpose_b=True)
+        rows = ops.squeeze(ops.transpose(columns, (2, 0, 1)), 1)
     else:  # The layer's own reverse call would copy the whole table to transpose it.
         rows = backend.matmul(rows, ops.cast(head.embeddings, rows.dtype), transpose_b=True)
     return widen(ops.reshape(rows, (*ops.shape(states)[:-1], rows.shape[-1])))

@@ -129,7 +129,7 @@ def test_the_compiled_loop_follows_the_weights_and_is_not_saved(tmp_path):
 
     loaded.quantize("int8")
     scores.append(assert_greedy(loaded).scores)
-    ka.enable_lora(model, 2)
+    model.output_projection.enable_lora(2)
     for weight in model.trainable_weights:
         weight.assign(weight + 0.3)
     scores.append(assert_greedy(model).scores)
