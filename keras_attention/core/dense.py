@@ -17,11 +17,11 @@ def softmax(scores: Tensor, allowed: Tensor | None) -> tuple[Tensor, Tensor | No
     Zeroing a row of the context is cheaper than zeroing a row of weights.
     """
     if allowed is None:
-        return ops.softmax(scores, axis=-1), None
+        return backend.softmax(scores), None
     has_keys = ops.any(allowed, axis=-1, keepdims=True)
     # A row of only -inf would give NaN, so a row without keys gets zeros.
     hidden = fill(~has_keys, ops.zeros((), dtype_of(scores)), float("-inf"))
-    return ops.softmax(ops.where(allowed, scores, hidden), axis=-1), has_keys
+    return backend.softmax(ops.where(allowed, scores, hidden)), has_keys
 
 
 def normalize(scores: Tensor, allowed: Tensor | None) -> Tensor:

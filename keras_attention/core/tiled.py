@@ -7,7 +7,7 @@ tiles of queries and keys, and f and t are their sizes.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -68,10 +68,8 @@ class _Pass:
     def forward(self) -> tuple[Tensor, tuple[Tensor, ...]]:
         visit_strip = self._visitor(by_keys=False)
         count, *rows = ops.shape(self.query)[:-1]
-        dtype, value_size = self.problem.dtype, self.value.shape[-1]
-
-        def zeros(*leading: Tensor) -> tuple[Tensor, ...]:
-            return tuple(ops.zeros((*leading, *rows, size), dtype) for size in (value_size, 1, 1))
+        dtype = self.problem.dtype
+        shapes = [(count, *rows, size) for size in (self.value.shape[-1], 1, 1)]
 
         def strip(row: Tensor, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             query = self.query[row]
@@ -86,15 +84,16 @@ class _Pass:
                 (weights,) = self._drop(row, column, weights)
                 return context * decay + self._times(weights, self.value[column]), total, peak
 
-            context, total, peak = zeros()
+            context, total, peak = (ops.zeros(shape[1:], dtype) for shape in shapes)
             # A finite start keeps -inf - -inf, which is NaN, out of rows without keys.
             start = context, total, peak + float(np.finfo(dtype).min)
             context, total, peak = visit_strip(row, visit, start)
             scale = 1 / fill(ops.not_equal(total, 0), total, float("inf"))
             done = context * (scale / (1 - self.problem.dropout)), scale, peak
-            return tuple(backend.add_tile(x, [row], y) for x, y in zip(results, done, strict=True))
+            return tuple(backend.add_tile(x, row, y) for x, y in zip(results, done, strict=True))
 
-        saved = backend.loop(0, count, strip, zeros(count))
+        buffers = tuple(backend.zero_tiles(shape, dtype) for shape in shapes)
+        saved = self._read(backend.loop(0, count, strip, buffers), shapes)
         return saved[0], saved
 
     def backward(self, saved: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
@@ -124,28 +123,34 @@ class _Pass:
                     transpose_a=True,
                 )
                 shared = (
-                    backend.add_tile(d_query, [row], to_query),
+                    backend.add_tile(d_query, row, to_query),
                     [x + y for x, y in zip(d_tables, to_tables, strict=True)],
-                    [_add_to_bias(x, row, column, d_scores) for x in d_bias],
+                    [_add_to_bias(x, self.bias, row, column, d_scores) for x in d_bias],
                 )
                 return d_key + to_key, d_value + to_value, shared
 
             start = ops.zeros_like(key), ops.zeros_like(value), results[2]
             d_key, d_value, shared = visit_strip(column, visit, start)
             return (
-                backend.add_tile(results[0], [column], d_key),
-                backend.add_tile(results[1], [column], d_value),
+                backend.add_tile(results[0], column, d_key),
+                backend.add_tile(results[1], column, d_value),
                 shared,
             )
 
         biases = [] if self.bias is None else [self.bias]
-        start = keras.tree.map_structure(
-            ops.zeros_like, (self.key, self.value, (self.query, self.tables, biases))
+        shapes = [*map(ops.shape, (self.query, self.key, self.value)), *map(_flat_shape, biases)]
+        d_query, d_key, d_value, *d_bias = (
+            backend.zero_tiles(s, self.problem.dtype) for s in shapes
         )
-        d_key, d_value, (d_query, d_tables, d_bias) = backend.loop(
-            0, ops.shape(self.key)[0], strip, start
-        )
-        return [d_query, d_key, d_value, *d_tables, *d_bias]
+        start = d_key, d_value, (d_query, [ops.zeros_like(x) for x in self.tables], d_bias)
+        d_key, d_value, (d_query, d_tables, d_bias) = backend.loop(0, shapes[1][0], strip, start)
+        gradients = self._read([d_query, d_key, d_value, *d_bias], shapes)
+        d_bias = [ops.reshape(x, ops.shape(self.bias)) for x in gradients[3:]]
+        return [*gradients[:3], *d_tables, *d_bias]
+
+    def _read(self, buffers: Sequence[Tensor], shapes: Sequence[Any]) -> tuple[Tensor, ...]:
+        pairs = zip(buffers, shapes, strict=True)
+        return tuple(backend.read_tiles(x, shape, self.problem.dtype) for x, shape in pairs)
 
     def _visitor(self, by_keys: bool) -> Callable[[Tensor, _Visit, Any], Any]:
         """A function that folds `visit(tile, state, masked)` over the tiles that a strip needs."""
@@ -195,8 +200,15 @@ class _Pass:
         )
 
 
-def _add_to_bias(d_bias: Tensor, row: Tensor, column: Tensor, d_scores: Tensor) -> Tensor:
+def _flat_shape(bias: Tensor) -> tuple[Tensor, ...]:
+    rows, columns, *rest = ops.shape(bias)
+    return rows * columns, *rest
+
+
+def _add_to_bias(
+    buffer: Tensor, bias: Tensor, row: Tensor, column: Tensor, d_scores: Tensor
+) -> Tensor:
     """Add one tile's gradient, summed over the axes along which the bias was broadcast."""
-    tile = tiles.operand_tile(d_bias, row, column)
-    _, pull_back = backend.vjp(lambda x: x + d_scores, [tile])
-    return backend.add_tile(d_bias, tiles.operand_index(d_bias, row, column), *pull_back(d_scores))
+    _, pull_back = backend.vjp(lambda x: x + d_scores, [tiles.operand_tile(bias, row, column)])
+    row, column = tiles.operand_index(bias, row, column)
+    return backend.add_tile(buffer, row * ops.shape(bias)[1] + column, *pull_back(d_scores))

@@ -5,9 +5,12 @@ densify(x)                         a ragged batch as `(dense, mask)`; anything e
 assert_in_graph(condition, text)   fail at run time, where the backend can
 untransformed(function)            keep AutoGraph from rewriting `function`
 matmul(a, b, ...)                  a batched product that transposes without a copy
+softmax(x)                         over the last axis, without Keras's warning when that is 1
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
 add_rows(x, rows, updates)         `x` with `updates[n]` added to `x[rows[n]]`
-add_tile(x, index, update)         the same for one index tuple; may overwrite `x`
+zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it
+add_tile(buffer, index, update)    the buffer with `update` added at `index`; may overwrite it
+read_tiles(buffer, shape, dtype)   the buffer as a tensor
 vjp(function, inputs)              the result, and a function from its gradient to the inputs'
 with_gradient(forward, backward, inputs, constants)   a function with a gradient of its own
 fused_attention(...)               the vendor's kernel, or None where it does not apply
@@ -39,12 +42,15 @@ fused_attention = _active.fused_attention
 is_concrete = _active.is_concrete
 loop = _active.loop
 matmul = _active.matmul
+read_tiles = _active.read_tiles
 replica_count = _active.replica_count
 replica_id = _active.replica_id
 replica_sum = _active.replica_sum
+softmax = _active.softmax
 untransformed = _active.untransformed
 vjp = _active.vjp
 with_gradient = _active.with_gradient
+zero_tiles = _active.zero_tiles
 
 
 def check(condition: Tensor, message: str) -> None:

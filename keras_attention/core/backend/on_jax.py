@@ -11,6 +11,8 @@ from keras_attention.core.types import Tensor
 HASH_DTYPE = "uint32"
 
 loop = jax.lax.fori_loop
+softmax = jax.nn.softmax
+zero_tiles = jnp.zeros
 
 
 def untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,8 +40,12 @@ def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return x.at[rows].add(updates)
 
 
-def add_tile(x: Tensor, index: Sequence[Tensor], update: Tensor) -> Tensor:
-    return x.at[tuple(index)].add(update)
+def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
+    return jax.lax.dynamic_update_index_in_dim(buffer, buffer[index] + update, index, 0)
+
+
+def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    return buffer
 
 
 def vjp(

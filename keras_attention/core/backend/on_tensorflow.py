@@ -9,6 +9,7 @@ from keras_attention.core.types import Tensor
 
 HASH_DTYPE = "uint32"  # TensorFlow keeps int32 arithmetic on the host, even beside a GPU.
 
+softmax = tf.nn.softmax
 untransformed = tf.autograph.experimental.do_not_convert
 
 
@@ -46,8 +47,26 @@ def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return tf.tensor_scatter_nd_add(x, tf.expand_dims(rows, -1), updates)
 
 
-def add_tile(x: Tensor, index: Sequence[Tensor], update: Tensor) -> Tensor:
-    return tf.tensor_scatter_nd_add(x, [tf.stack(index)], tf.expand_dims(update, 0))
+# Without XLA a scatter in a loop copies its whole target, and a tensor list does not. These are
+# `tf.TensorArray`'s ops, which unlike that class take a shape that is known only at run time.
+def zero_tiles(shape: Sequence[Tensor], dtype: str) -> Tensor:
+    return tf.raw_ops.TensorListReserve(
+        element_shape=tf.stack(shape[1:]), num_elements=shape[0], element_dtype=dtype
+    )
+
+
+def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
+    old = tf.raw_ops.TensorListGetItem(
+        input_handle=buffer, index=index, element_shape=tf.shape(update), element_dtype=update.dtype
+    )
+    return tf.raw_ops.TensorListSetItem(input_handle=buffer, index=index, item=old + update)
+
+
+def read_tiles(buffer: Tensor, shape: Sequence[Tensor], dtype: str) -> Tensor:
+    tiles = tf.raw_ops.TensorListStack(
+        input_handle=buffer, element_shape=tf.stack(shape[1:]), element_dtype=dtype
+    )
+    return tf.reshape(tiles, shape)
 
 
 def vjp(

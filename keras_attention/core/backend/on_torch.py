@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import torch
 
 from keras_attention.core.types import Tensor
 
 HASH_DTYPE = "int32"  # torch has few kernels for uint32.
+
+zero_tiles = keras.ops.zeros
 
 
 def untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,6 +33,10 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
 def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: Any) -> Any:
     for index in range(int(start), int(stop)):
         state = body(index, state)
@@ -40,9 +47,13 @@ def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return x.index_add(0, rows.flatten(), updates.flatten(0, rows.ndim - 1))
 
 
-def add_tile(x: Tensor, index: Sequence[Tensor], update: Tensor) -> Tensor:
-    x[tuple(map(int, index))].add_(update)
-    return x
+def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
+    buffer[int(index)].add_(update)
+    return buffer
+
+
+def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    return buffer
 
 
 def vjp(
