@@ -39,12 +39,13 @@ def _by_name(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _serialize(value: Any) -> Any:
-    config = keras.saving.serialize_keras_object(
-        value.layer if isinstance(value, Shared) else value
-    )
-    if isinstance(value, Shared | keras.Layer):
-        config.pop("build_config", None)  # Its parent builds it.
-    return config
+    if isinstance(value, Shared):  # It comes back as a template, which must be unbuilt.
+        return {k: v for k, v in _serialize(value.layer).items() if k != "build_config"}
+    if any(isinstance(x, keras.Layer) for x in keras.tree.flatten(value)):
+        # While saving, Keras marks a layer as shared when it meets it again, which is too late for
+        # a config that it has copied by then. Meeting it twice here keeps one layer one on loading.
+        keras.saving.serialize_keras_object(value)
+    return keras.saving.serialize_keras_object(value)
 
 
 class Configured(keras.Layer):

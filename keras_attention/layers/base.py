@@ -47,7 +47,7 @@ class Layer(Configured):
             if mask is not None:
                 kwargs[mask_name] = checks.boolean(mask_name, mask)
         for name, value in kwargs.items():
-            if isinstance(value, list) and not any(map(_is_tensor, keras.tree.flatten(value))):
+            if isinstance(value, list) and not _holds_tensor(value):
                 kwargs[name] = ops.convert_to_tensor(value)
         return args, kwargs
 
@@ -66,6 +66,10 @@ def _is_tensor(x: Any) -> bool:
     return ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
 
 
+def _holds_tensor(nest: Any) -> bool:
+    return any(map(_is_tensor, keras.tree.flatten(nest)))
+
+
 class Attention(Layer):
     """A layer that attends once, and hands its weights to `core.recording.record`."""
 
@@ -79,7 +83,7 @@ class Attention(Layer):
         if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((positional, named))):
             self(*positional, **named)  # checks and builds
             given = {**dict(zip(self.sequences, positional, strict=False)), **named}
-            tensors = {name: x for name, x in given.items() if _is_tensor(x)}
+            tensors = {name: x for name, x in given.items() if _holds_tensor(x)}
             options = {name: x for name, x in given.items() if name not in tensors}
             return AttentionWeights(self, options)(tensors)
         with recording() as records:
@@ -94,11 +98,6 @@ class AttentionWeights(Configured):
     def __init__(self, layer: Attention, options: dict[str, Any], **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.layer, self.options = layer, dict(options)
-
-    def build(self, input_shape: dict[str, Shape]) -> None:
-        if not self.layer.built:  # Loaded from a file in which only this node holds the layer.
-            shapes = {k: keras.KerasTensor(v) for k, v in input_shape.items()}
-            self.layer(**shapes, **self.options)
 
     def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
         return self.layer.attention_weights(**inputs, **self.options)
