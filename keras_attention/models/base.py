@@ -146,8 +146,8 @@ class TokenModel(Configured, keras.Model):
         """`[B,L]`: the positions that count in the loss and the metrics."""
         return self.compute_mask(inputs)
 
-    def _masked(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
-        """The mask is set here, since on JAX a model's own does not reach the loss."""
+    def _labels(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
+        """The dense labels, the weight of each token, and which of them count."""
         y, weight = (None if z is None else backend.densify(z)[0] for z in (y, weight))
         y = None if y is None else ops.convert_to_tensor(y)
         counted = self._counted(self._named(x), y)
@@ -158,7 +158,7 @@ class TokenModel(Configured, keras.Model):
             weight = ops.convert_to_tensor(weight)[:, None] * ops.ones_like(
                 y_pred[..., 0], weight.dtype
             )
-        return y, with_mask(y_pred, counted), weight, counted
+        return y, weight, counted
 
     def compute_loss(
         self,
@@ -171,7 +171,8 @@ class TokenModel(Configured, keras.Model):
         """The compiled loss, averaged over the tokens that count in the global batch."""
         if x is None:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        y, y_pred, weight, counted = self._masked(x, y, y_pred, sample_weight)
+        y, weight, counted = self._labels(x, y, y_pred, sample_weight)
+        y_pred = with_mask(y_pred, counted)  # On JAX a model's own mask does not reach the loss.
         is_sum = getattr(self.loss, "reduction", "mean") in ("sum", "none", None)
         if counted is None or is_sum:
             return super().compute_loss(x, y, y_pred, weight, training)
@@ -193,4 +194,9 @@ class TokenModel(Configured, keras.Model):
     def compute_metrics(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Tensor | None = None
     ) -> dict[str, Tensor]:
-        return super().compute_metrics(x, *self._masked(x, y, y_pred, sample_weight)[:3])
+        y, weight, counted = self._labels(x, y, y_pred, sample_weight)
+        if counted is not None:
+            # A metric weighs by the mask and averages each row, so that a token would count for
+            # less in a batch that is padded longer. The length as its weight undoes that.
+            counted = ops.cast(counted, "float32") * ops.cast(ops.shape(counted)[1], "float32")
+        return super().compute_metrics(x, y, with_mask(y_pred, counted), weight)

@@ -94,6 +94,12 @@ class NextTokenModel(TokenModel, Generative):
                 kwargs["metrics"] = [keras.metrics.SparseCategoricalAccuracy("token_accuracy")]
         super().compile(optimizer, loss, *args, **kwargs)
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras would load a model that has its own `compile` uncompiled, with no optimizer."""
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built:
+            self.optimizer.build(self.trainable_variables)
+
     def _counted(self, inputs: dict[str, Tensor], y: Tensor) -> Tensor | None:
         """Where the input is real and the label is neither padding nor negative."""
         tokens, real = self._tokens(inputs, self.prefixes[-1])
