@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
+from keras_attention.core import checks
 from keras_attention.core.types import Shape, Tensor
 
 
@@ -67,7 +68,9 @@ class Folding:
                 for axis in group:
                     wanted[axis] = self.sizes[axis]
         if not all(isinstance(a, int) and a is b for a, b in zip(own, wanted, strict=True)):
-            x = ops.broadcast_to(x, wanted)
+            # In a loop under TensorFlow's XLA a sum has a gradient, and `broadcast_to` has none.
+            is_mask = checks.dtype_of(x) == "bool"
+            x = ops.broadcast_to(x, wanted) if is_mask else x + ops.zeros(wanted, x.dtype)
         order = [axis for group in groups for axis in group]
         order += [axis for axis in range(len(own)) if axis not in order]
         merged = [math.prod(wanted[axis] for axis in group) for group in groups]

@@ -115,7 +115,10 @@ class MultiHeadAttention(MultiHeadParts):
         layout = layout_of(allowed, *lengths, given.positions, same)
         queries_in_use, keys_in_use = tokens_in_use(allowed)
         placed = self.position is not None
-        query = self._query(source, queries_in_use, layout.query_positions if placed else None)
+        query_positions = layout.query_positions if placed else None
+        if placed and self.position.is_absolute and not layout.same:
+            query_positions = ops.maximum(query_positions, 0)  # A row may have too few real keys.
+        query = self._query(source, queries_in_use, query_positions)
         key, value = self._key_value(
             target, value, keys_in_use, layout.key_positions if placed else None
         )
@@ -141,7 +144,9 @@ class MultiHeadAttention(MultiHeadParts):
 
     def _enter(self, x: Tensor, real: Tensor | None, positions: Tensor | None) -> Tensor:
         x = zero_rows(ops.cast(x, self.compute_dtype), real)  # Padding may hold NaN.
-        return x if self.position is None or positions is None else self.position.add(x, positions)
+        if self.position is None or positions is None or not self.position.is_absolute:
+            return x
+        return self.position.add(x, zero_rows(positions, real))
 
     def _place(self, heads: Tensor, norm: keras.Layer | None, positions: Tensor | None) -> Tensor:
         heads = heads if norm is None else ops.cast(norm(heads), self.compute_dtype)

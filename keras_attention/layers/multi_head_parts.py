@@ -137,6 +137,10 @@ class MultiHeadParts(Attention, NamedProjections):
     ) -> None:
         if self.head_count % self.key_value_head_count:
             self._refuse_groups()
+        # Not in the constructor, since a template takes its output_size from a block.
+        for name in ("output_weight_initializer", "output_bias_initializer"):
+            if self.output_size is None and stated(self, name) not in (None, "zeros"):
+                raise ValueError(f"{name} needs an output projection, but output_size is None.")
         self.source_size = _width("source", self.source_size, source_shape)
         self.target_size = _width("target", self.target_size, target_shape or source_shape)
         self.value_size = _width("value", None, value_shape) if value_shape else self.target_size

@@ -18,6 +18,8 @@ def new_projection(
     **options: Any,
 ) -> keras.layers.Dense:
     """A plain `Dense`, so that Keras's quantization and LoRA apply. Weights start as Swift's do."""
+    if not options.get("use_bias", True) and bias_initializer not in (None, "zeros"):
+        raise ValueError(f"With use_bias=False, {name} has no use for a bias initializer.")
     seed = getattr(parent, "seed", None)
     weights = weight_initializer or keras.initializers.TruncatedNormal(stddev=0.02)
     return keras.layers.Dense(

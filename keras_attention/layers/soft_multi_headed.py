@@ -81,7 +81,8 @@ class MultiHeadedAttention(GlobalSoftAttention, NamedProjections):
 
         def projection(part: str, fan_in: int, size: int, use_bias: bool) -> keras.layers.Dense:
             start = fan_in_uniform(fan_in)
-            return new_projection(self, f"{part}_projection", size, start, start, use_bias=use_bias)
+            bias = start if use_bias else None
+            return new_projection(self, f"{part}_projection", size, start, bias, use_bias=use_bias)
 
         count = head_count
         self.query_projection = projection(

@@ -143,7 +143,7 @@ class Stack(TransformerBase):
             at = positions
             if at is None:
                 at = token_positions(ops.shape(x)[1], mask, given.get("document_ids"))
-            x = self.position.add(x, at)
+            x = self.position.add(x, zero_rows(at, mask))
         x = self._drop(self._normalized(self.input_norm, x, mask), training)
         for block in self.blocks:
             x = block(x, positions=self._block_positions(positions), training=training, **given)
@@ -181,7 +181,7 @@ class Stack(TransformerBase):
         positions = token_numbers("positions", positions, *x.shape[:2])
         if self._adds_positions:
             at = caches.next_slots(first, ops.shape(x)[1], mask) if positions is None else positions
-            x = self.position.add(x, at)
+            x = self.position.add(x, zero_rows(at, mask))
         x, extended = self._normalized(self.input_norm, x, mask), []
         for block, own in zip(self.blocks, cache, strict=True):
             x, own = block.extend(x, own, mask, self._block_positions(positions))

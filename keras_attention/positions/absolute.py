@@ -1,5 +1,6 @@
 """Schemes that add a vector for each position to the inputs."""
 
+import math
 from typing import Any
 
 import keras
@@ -10,13 +11,20 @@ from keras_attention.core import backend, checks
 from keras_attention.core.configured import checked_seed, fresh_initializer, register
 from keras_attention.core.keras_masks import padding_of
 from keras_attention.core.layout import token_positions
-from keras_attention.core.tensors import fill, indices, wide_dtype
+from keras_attention.core.tensors import fill, indices, wide_dtype, zero_rows
 from keras_attention.core.types import Shape, Tensor
 from keras_attention.positions.scheme import PositionScheme
 
 
 class _Absolute(PositionScheme):
     """Can also be called on `[..., L, D]`, as a layer of its own."""
+
+    @backend.untransformed
+    def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x, real = backend.densify(x)
+        if real is not None and kwargs.get("mask") is None:
+            kwargs["mask"] = real
+        return super().__call__(x, *args, **kwargs)
 
     def build_for(self, size: int, head_count: int, head_size: int) -> None:
         if not self.built:
@@ -35,16 +43,17 @@ class _Absolute(PositionScheme):
         self, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
     ) -> Tensor:
         mask, shape = padding_of(x, mask), ops.shape(x)
+        if mask is not None:
+            checks.shape("mask", mask, "..., L", x.shape[:-1])
         if positions is not None:
             positions = checks.integers("positions", positions)
             checks.shape("positions", positions, "..., L", x.shape[:-1], broadcast=True)
         elif mask is None:
             positions = indices(shape[-2])
         else:
-            checks.shape("mask", mask, "..., L", x.shape[:-1])
-            rows = ops.reshape(mask, (-1, shape[-2])) if len(shape) != 3 else mask
+            rows = ops.reshape(mask, (math.prod(shape[:-2]), shape[-2]))
             positions = ops.reshape(token_positions(shape[-2], rows), shape[:-1])
-        return self.add(ops.cast(x, self.compute_dtype), positions)
+        return self.add(ops.cast(x, self.compute_dtype), zero_rows(positions, mask))
 
 
 @register
@@ -82,7 +91,7 @@ class Sinusoidal(_Absolute):
 class Learned(_Absolute):
     """Adds a trained vector for each position, held in the variable `embeddings`.
 
-    A position past the table is an error. Compiled code cannot raise one, and gives NaN there.
+    A position outside the table is an error. Compiled code cannot raise one, and gives NaN there.
 
     Args:
         max_length: the number of positions.
@@ -116,9 +125,11 @@ class Learned(_Absolute):
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
         checks.shape("x", x, "..., D", (*x.shape[:-1], self.embeddings.shape[1]))
-        inside = positions < self.max_length
+        inside = (positions >= 0) & (positions < self.max_length)
         backend.check(
-            inside, f"The sequence is longer than Learned's max_length={self.max_length}."
+            inside,
+            f"The sequence is longer than Learned's max_length={self.max_length}, "
+            "or a position is negative.",
         )
         rows = ops.take(self.embeddings, ops.clip(positions, 0, self.max_length - 1), axis=0)
         return x + ops.cast(fill(ops.expand_dims(inside, -1), rows, float("nan")), x.dtype)

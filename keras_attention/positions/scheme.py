@@ -8,7 +8,7 @@ from keras_attention.core.types import Tensor
 class PositionScheme(Configured):
     """The base of all position schemes. A subclass overrides one of `add`, `rotate` and `bias`.
 
-    Positions are `[B,L]` or `[1,L]` integers; padding may stand at -1.
+    Positions are `[B,L]` or `[1,L]` integers. Padding's is 0 in `add`, and else any number.
 
     Example:
         >>> class Ramp(ka.positions.PositionScheme):
