@@ -7,10 +7,11 @@ from tests.support import gradients, to_numpy
 
 # The documented attributes that hold a variable, a sublayer or a list of sublayers.
 PARTS = """
-    kernel bias gamma beta scale weight v table embeddings score position single_head_attention
+    kernel bias gamma beta scale weight v embeddings score position single_head_attention
     query_projection key_projection value_projection output_projection query_norm key_norm
     hidden_projection gate_projection attention attention_norm cross_attention cross_attention_norm
-    feed_forward feed_forward_norm blocks input_norm final_norm
+    feed_forward feed_forward_norm blocks input_norm final_norm encoder decoder
+    embedding token_type_embedding encoder_embedding decoder_embedding
 """.split()  # noqa: SIM905
 
 
@@ -33,7 +34,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 def randomize(layer, seed=0):
     """Give a built layer weights large enough that attention is far from uniform."""
     for index, variable in enumerate(layer.trainable_weights):
-        noise = normal(*variable.shape, seed=1000 * seed + index + 1)
+        noise = normal(*variable.shape, seed=1000 * seed + index + 3)
         if variable.name in ("gamma", "scale"):
             variable.assign(1 + 0.2 * noise)
         else:
@@ -103,7 +104,7 @@ def assert_matches(layer, reference, *arguments, call=None, real=..., differenti
     )
     names = [f"argument {i}" for i in range(len(arguments))] + [v.path for v in variables]
     for index, (name, gradient) in enumerate(zip(names, found, strict=True)):
-        direction, step = normal(*gradient.shape, seed=2).astype("float64"), 1e-6
+        direction, step = normal(*gradient.shape, seed=2).astype("float64"), 1e-7
         above, below = (
             expected(
                 [x + sign * step * direction if i == index else x for i, x in enumerate(point)]
@@ -112,4 +113,6 @@ def assert_matches(layer, reference, *arguments, call=None, real=..., differenti
         )
         slope = ((above - below) * upstream).sum() / (2 * step)
         error = abs((gradient * direction).sum() - slope)
-        assert error < 2e-5 * (1 + np.linalg.norm(gradient)), f"gradient of {name}"
+        assert error < 2e-5 * (1 + np.linalg.norm(gradient)), (
+            f"{name}: off by {error:.1e} of {slope:.1e}"
+        )

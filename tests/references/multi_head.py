@@ -18,7 +18,7 @@ def dot_score(w, query, key, scale=None, soft_cap=None):
 
 def additive_score(w, query, key):
     hidden = np.tanh(query[..., :, None, :] + key[..., None, :, :])  # [..., N, F, T, H]
-    return (hidden * w["score"]["v"].reshape(-1, 1, 1, query.shape[-1])).sum(-1)
+    return hidden @ w["score"]["v"]
 
 
 @dataclass

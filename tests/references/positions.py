@@ -35,7 +35,7 @@ class Sinusoidal(NoPosition):
 
 class Learned(NoPosition):
     def add(self, w, x, positions):
-        return x + w["table"][positions]
+        return x + w["embeddings"][positions]
 
 
 @dataclass
@@ -110,4 +110,4 @@ class RelativeBuckets(NoPosition):
     def bias(self, w, offsets, head_count, causal):
         bidirectional = not causal if self.bidirectional is None else self.bidirectional
         buckets = [[self.bucket(offset, bidirectional) for offset in row] for row in offsets]
-        return w["table"][np.array(buckets)].transpose(2, 0, 1)
+        return w["embeddings"][np.array(buckets)].transpose(2, 0, 1)
