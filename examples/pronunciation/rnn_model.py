@@ -52,6 +52,9 @@ class RecurrentPronouncer(TokenModel, Generative):
             )
             for _ in range(layer_count)
         ]
+        for encoder in self.encoders:  # Or Keras 3.16 warns that they drop their masks.
+            for layer in (encoder, encoder.forward_layer, encoder.backward_layer):
+                layer.supports_masking = True
         width = 2 * size
         self.decoder = ka.AttentionDecoder(
             [keras.layers.LSTMCell(width, dropout=dropout) for _ in range(decoder_layer_count)],

@@ -25,7 +25,9 @@ def load_splits(
         if train_path is None:
             train = {word: known for word, known in train.items() if word not in scored}
         elif seen := scored.keys() & train.keys():
-            print(f"Warning: {len(seen):,} test words are training words too, such as {min(seen)!r}.")
+            print(
+                f"Warning: {len(seen):,} test words are training words too, such as {min(seen)!r}."
+            )
     if validation_share is not None:
         train, scored = hold_out(train, validation_share, "validation")
     if not train or not scored:
