@@ -16,7 +16,7 @@ from keras_attention.core.types import Tensor
 
 IMPLEMENTATIONS = ("auto", "dense", "tiled")
 
-# The crossovers, from `python -m benchmarks.crossover`.
+# Measured with `python -m benchmarks.attention --only crossover`.
 TILE_SIZE = 256
 DENSE_PAIRS = 512 * 512  # Up to this many numbers for each head, all scores at once are faster.
 DENSE_SIDE = 64  # With so few queries or keys, all scores at once take linear memory anyway.
@@ -142,7 +142,8 @@ def solve(problem: Problem, implementation: str = "auto") -> Tensor:
         implementation = "tiled" if long else "dense"
     if implementation == "dense" or 0 in problem.static_lengths:
         return dense.context(problem)
-    return tiled.context(problem, min(TILE_SIZE, max(int(2 * TILE_SIZE / width**0.5), 1)))
+    rows = max(int(TILE_SIZE / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
+    return tiled.context(problem, rows, min(2 * rows, TILE_SIZE))
 
 
 def solve_weights(problem: Problem) -> Tensor:

@@ -24,10 +24,10 @@ from keras_attention.core.types import Tensor
 _Visit = Callable[[Tensor, Any, bool], Any]
 
 
-def context(problem: Problem, tile_size: int) -> Tensor:
-    """`[B,F,N,V]`, from tiles of at most `tile_size` queries and keys."""
-    queries = tiles.Axis.cut(problem.layout.source_length, tile_size)
-    keys = tiles.Axis.cut(problem.layout.target_length, tile_size)
+def context(problem: Problem, query_limit: int, key_limit: int) -> Tensor:
+    """`[B,F,N,V]`, from tiles of at most so many queries and keys."""
+    queries = tiles.Axis.cut(problem.layout.source_length, query_limit)
+    keys = tiles.Axis.cut(problem.layout.target_length, key_limit)
     operands = problem.operands()
     if not keys.is_exact:  # Hide the zeros that fill up the last tile.
         inside = Pairs(ops.reshape(indices(keys.count * keys.size) < keys.length, (1, 1, 1, -1)))
