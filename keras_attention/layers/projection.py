@@ -5,8 +5,23 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core.configured import fresh_initializer
+from keras_attention.core.configured import fresh_initializer, register
 from keras_attention.core.types import Tensor
+
+
+@register
+class Projection(keras.layers.Dense):
+    """A `Dense` whose LoRA can train on after it has been saved and loaded."""
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        if self.lora_enabled:
+            # Keras saves the update within the kernel and zeroes both factors, which leaves
+            # neither a gradient. With B still zero, a new A changes no output.
+            self.lora_kernel_a.assign(keras.initializers.HeUniform()(self.lora_kernel_a.shape))
+
+    def quantize(self, mode: str | None = None, type_check: bool = True, **options: Any) -> None:
+        super().quantize(mode, type_check=False, **options)  # Keras would skip a subclass.
 
 
 def new_projection(
@@ -17,12 +32,12 @@ def new_projection(
     bias_initializer: Any = None,
     **options: Any,
 ) -> keras.layers.Dense:
-    """A plain `Dense`, so that Keras's quantization and LoRA apply. Weights start as Swift's do."""
+    """A `Dense`, so that Keras's quantization and LoRA apply. Weights start as Swift's do."""
     if not options.get("use_bias", True) and bias_initializer not in (None, "zeros"):
         raise ValueError(f"With use_bias=False, {name} has no use for a bias initializer.")
     seed = getattr(parent, "seed", None)
     weights = weight_initializer or keras.initializers.TruncatedNormal(stddev=0.02)
-    return keras.layers.Dense(
+    return Projection(
         size,
         kernel_initializer=fresh_initializer(weights, f"{name}/weight", seed),
         bias_initializer=fresh_initializer(bias_initializer or "zeros", f"{name}/bias", seed),

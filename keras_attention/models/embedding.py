@@ -44,7 +44,7 @@ def logits(head: keras.Layer, states: Tensor) -> Tensor:
     if isinstance(head, keras.layers.Dense):
         rows = head(rows)
     elif head.quantization_mode:
-        rows = head(rows, reverse=True)
+        rows = head(rows, reverse=True) if len(states.shape) == 2 else _quantized_logits(head, rows)
     elif len(states.shape) == 2:
         # A decoding step has few rows. CPU kernels repack the right operand, so the table goes on
         # the left; the leading axis keeps XLA from swapping them back.
@@ -54,3 +54,14 @@ def logits(head: keras.Layer, states: Tensor) -> Tensor:
     else:  # The layer's own reverse call would copy the whole table to transpose it.
         rows = backend.matmul(rows, ops.cast(head.embeddings, rows.dtype), transpose_b=True)
     return widen(ops.reshape(rows, (*ops.shape(states)[:-1], rows.shape[-1])))
+
+
+def _quantized_logits(head: keras.Layer, rows: Tensor) -> Tensor:
+    """Keras's reverse call rounds `rows`, which stops their gradient: take it through the table."""
+    constants = head(ops.stop_gradient(rows), reverse=True), head(ops.arange(head.input_dim))
+    return backend.with_gradient(
+        lambda inputs, constants: (constants[0], ()),
+        lambda inputs, constants, saved, upstream: [ops.matmul(upstream, constants[1])],
+        [rows],
+        constants,
+    )

@@ -1,0 +1,251 @@
+"""LoRA and int8, through training, saving, loading and export."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_attention as ka
+from keras_attention.core.sublayers import all_layers
+from tests.support import gradients, to_numpy
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*quantiz")  # Keras lists the layers that it skips.
+
+X = np.random.default_rng(0).normal(size=(3, 5, 8)).astype("float32")
+TOKENS = np.array([[3, 4, 5, 6, 7], [8, 9, 10, 0, 0], [1, 5, 0, 0, 0]], "int32")
+PAIR = {"encoder_tokens": TOKENS, "decoder_tokens": TOKENS[:, :4]}
+
+
+def around(apply):
+    x = keras.Input((None, 8))
+    return keras.Model(x, keras.layers.Dense(3)(apply(x))), X
+
+
+def language_model():
+    return ka.LanguageModel(11, 8, 2, 1, tie_embeddings=True, position=ka.positions.Learned(9))
+
+
+def seq2seq():
+    return ka.Seq2SeqTransformer(
+        11,
+        11,
+        8,
+        2,
+        layer_count=1,
+        share_embeddings=True,
+        position=ka.positions.RelativeBuckets(),
+        norm=keras.layers.RMSNormalization(),
+        feed_forward=ka.FeedForward(8, gated=True),
+    )
+
+
+def recurrent(x):
+    heads = ka.MultiHeadedAttention(4, 8, 8, 2, ka.ConcatSoftAttention(3, 3, hidden_size=5))
+    return ka.AttentionDecoder(keras.layers.GRUCell(4), heads)(x, x)
+
+
+def classifier():
+    encoder = ka.TokenEncoder(11, 8, 2, 1, token_type_count=2)
+    tokens = keras.Input((None,), dtype="int32")
+    return keras.Sequential([tokens, encoder, keras.layers.GlobalAveragePooling1D()]), TOKENS
+
+
+# Each with its inputs, and its number of attention projections.
+MODELS = {
+    "attention": (lambda: around(ka.MultiHeadAttention(2, 3, score=ka.scores.Additive())), 3),
+    "shumai": (lambda: around(lambda x: ka.TransformerMultiheadAttention(8, 2)(x, x, x)), 4),
+    "recurrent": (lambda: around(recurrent), 4),
+    "block": (lambda: around(lambda x: ka.TransformerDecoderLayer(8, 2)(x, x)), 8),
+    "stack": (lambda: around(ka.TransformerEncoder(8, 2, 2)), 8),
+    "classifier": (classifier, 4),
+    "language model": (lambda: (language_model(), TOKENS), 4),
+    "seq2seq": (lambda: (seq2seq(), PAIR), 12),
+}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    """Rounding errors vary with the weights, so each test gets the same ones in any order."""
+    keras.utils.set_random_seed(0)
+
+
+def randomize(weights):
+    for weight in weights:
+        weight.assign(to_numpy(weight) + np.random.normal(scale=0.2, size=weight.shape))
+
+
+def made(name):
+    model, inputs = MODELS[name][0]()
+    model(inputs)
+    randomize(model.weights)
+    return model, inputs
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+def assert_near(actual, expected, share):
+    actual, expected = to_numpy(actual), to_numpy(expected)
+    assert np.linalg.norm(actual - expected) <= share * np.linalg.norm(expected)
+
+
+def layout(weights):
+    return sorted((weight.name, weight.dtype, tuple(weight.shape)) for weight in weights)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
+    model, inputs = made(name)
+    before = model(inputs)
+    ka.enable_lora(model, 2, alpha=3)
+    names = [weight.name for weight in model.trainable_weights]
+    assert names == ["lora_kernel_a", "lora_kernel_b"] * MODELS[name][1]
+    assert_near(model(inputs), before, 1e-6)
+
+    randomize(model.trainable_weights)
+    tuned = to_numpy(model(inputs))
+    assert np.abs(tuned - to_numpy(before)).max() > 0.01
+    again = reloaded(model, tmp_path)
+    assert_near(again(inputs), tuned, 1e-5)
+    assert layout(again.trainable_weights) == layout(model.trainable_weights)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_is_near_float_and_survives_saving(name, tmp_path):
+    model, inputs = made(name)
+    before = model(inputs)
+    model.quantize("int8")
+    tables = keras.layers.Dense, keras.layers.Embedding
+    assert {x.quantization_mode for x in all_layers(model) if isinstance(x, tables)} == {"int8"}
+    assert_near(model(inputs), before, 0.05)
+    again = reloaded(model, tmp_path)
+    np.testing.assert_array_equal(to_numpy(again(inputs)), to_numpy(model(inputs)))
+    assert layout(again.weights) == layout(model.weights)
+
+
+@pytest.mark.parametrize("name", ["attention", "language model"])
+@pytest.mark.parametrize("int8_first", [True, False])
+def test_both_in_either_order(name, int8_first, tmp_path):
+    model, inputs = made(name)
+    steps = [lambda: model.quantize("int8"), lambda: ka.enable_lora(model, 2)]
+    for step in steps if int8_first else steps[::-1]:
+        step()
+    assert len(model.trainable_weights) == 2 * MODELS[name][1]
+    randomize(model.trainable_weights)
+    again = reloaded(model, tmp_path)
+    assert_near(again(inputs), model(inputs), 0.05)  # Saving rounds the update into the codes.
+    assert layout(again.trainable_weights) == layout(model.trainable_weights)
+
+
+def test_the_update_is_alpha_over_rank_times_a_b():
+    layer, plain = ka.MultiHeadAttention(2, 3), ka.MultiHeadAttention(2, 3)
+    layer(X), plain(X)
+    randomize(layer.weights)
+    plain.set_weights(layer.get_weights())
+    layer.trainable = False
+    ka.enable_lora(layer, 2, alpha=5, projections=["value"])
+    randomize(layer.trainable_weights)
+    a, b = map(to_numpy, layer.trainable_weights)
+    np.testing.assert_array_equal(to_numpy(layer.value_weight), to_numpy(plain.value_weight))
+    plain.value_weight = to_numpy(plain.value_weight) + 2.5 * a @ b
+    assert_near(layer(X), plain(X), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["language model", "seq2seq"])
+def test_gradients_pass_through_int8_heads_whether_tied_or_not(name):
+    model, inputs = made(name)
+    ka.enable_lora(model, 2)
+    randomize(model.trainable_weights)
+    mixture = keras.ops.convert_to_tensor(np.random.normal(size=model(inputs).shape), "float32")
+
+    def gradient():
+        found = gradients(
+            lambda: keras.ops.sum(model(inputs) * mixture), [], model.trainable_weights
+        )
+        return np.concatenate([x.ravel() for x in found])
+
+    expected = gradient()
+    model.quantize("int8")
+    assert_near(gradient(), expected, 0.15)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_training_moves_only_the_updates_and_goes_on_after_loading(int8, tmp_path):
+    def train(model):
+        frozen = [to_numpy(weight) for weight in model.non_trainable_weights]
+        losses = model.fit(TOKENS[:, :-1], TOKENS[:, 1:], epochs=5, verbose=0).history["loss"]
+        assert losses[-1] < losses[0] - 0.01
+        for weight, value in zip(model.non_trainable_weights, frozen, strict=True):
+            np.testing.assert_array_equal(to_numpy(weight), value)
+
+    model, _ = made("language model")
+    if int8:
+        model.quantize("int8")
+    ka.enable_lora(model, 2)
+    model.compile(keras.optimizers.SGD(0.3), jit_compile=False)
+    train(model)
+    train(reloaded(model, tmp_path))
+
+
+def test_predict_and_generate_see_the_update_and_weights_load_merged(tmp_path):
+    model, _ = made("language model")
+    options = {"max_new_tokens": 3, "jit_compile": False}
+    model.predict(TOKENS, verbose=0), model.generate(TOKENS, **options)
+    ka.enable_lora(model, 2)
+    randomize(model.trainable_weights)
+    model.save_weights(tmp_path / "tuned.weights.h5")
+    merged = language_model()
+    merged.build()
+    merged.load_weights(tmp_path / "tuned.weights.h5")
+    assert_near(model.predict(TOKENS, verbose=0), merged(TOKENS), 1e-5)
+    scores = (x.generate(TOKENS, **options).scores for x in (model, merged))
+    assert_near(*scores, 1e-5)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("int8", [pytest.param(False, marks=pytest.mark.slow), True])
+def test_export(int8, tmp_path):
+    import tensorflow as tf
+
+    model, _ = made("language model")
+    if int8:
+        model.quantize("int8")
+    ka.enable_lora(model, 2)
+    randomize(model.trainable_weights)
+    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_new_tokens=3))
+    request = {"tokens": tf.constant(TOKENS), "lengths": tf.constant([5, 3, 2])}
+    logits = served.signatures["serving_default"](**request)["logits"].numpy()
+    assert_near(logits[TOKENS > 0], to_numpy(model(TOKENS))[TOKENS > 0], 1e-5)
+    expected = model.generate(TOKENS, max_new_tokens=3, jit_compile=int8)
+    np.testing.assert_array_equal(served.signatures["generate"](**request)["tokens"], expected[0])
+
+
+@pytest.mark.tensorflow
+def test_keras_export_of_a_layer_with_both(tmp_path):
+    import tensorflow as tf
+
+    model, inputs = made("attention")
+    ka.enable_lora(model, 2)
+    randomize(model.trainable_weights)
+    model.quantize("int8")
+    model.export(tmp_path, verbose=False)
+    served = tf.saved_model.load(tmp_path)
+    assert_near(served.serve(inputs), model(inputs), 1e-5)
+
+
+def test_mistakes_are_named_and_change_nothing():
+    model = language_model()
+    with pytest.raises(ValueError, match="must be built"):
+        ka.enable_lora(model, 2)
+    model.build()
+    for options in {"rank": 0}, {"alpha": -1}, {"projections": "query"}, {"projections": []}:
+        with pytest.raises(ValueError, match=next(iter(options))):
+            ka.enable_lora(model, **{"rank": 2, **options})
+    with pytest.raises(ValueError, match="has none"):
+        ka.enable_lora(model.decoder.blocks[0].feed_forward, 2)
+    assert not model.non_trainable_weights
+    ka.enable_lora(model, 2)
+    with pytest.raises(ValueError, match="already"):
+        ka.enable_lora(model, 2)
+    assert len(model.trainable_weights) == 8
