@@ -4,7 +4,7 @@ import keras_attention as ka
 """
 
 from keras_attention import decoding, positions
-from keras_attention.convert import from_huggingface
+from keras_attention.convert import from_huggingface, from_keras, from_torch
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
@@ -12,6 +12,7 @@ from keras_attention.inspection import attention_maps, plot_attention
 from keras_attention.layers.attention_input import AttentionInput
 from keras_attention.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.lora import enable_lora
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.recurrent_decoder import AttentionDecoder
 from keras_attention.layers.shumai_attention import (
@@ -57,8 +58,11 @@ __all__ = [
     "attend",
     "attention_maps",
     "decoding",
+    "enable_lora",
     "export_saved_model",
     "from_huggingface",
+    "from_keras",
+    "from_torch",
     "masks",
     "plot_attention",
     "positions",

@@ -49,6 +49,7 @@ def from_huggingface(
     """
     for option in options:
         checks.choice("An option of from_huggingface", option, "revision", "dropout", *_OPTIONS)
+    dropout = None if dropout is None else checks.probability("dropout", dropout)
     folder = Folder(name_or_directory, revision)
     config = Config(read_json(folder.require("config.json")), f"{folder.name}/config.json", dropout)
     architecture = ARCHITECTURES[config.choice("model_type", None, *ARCHITECTURES)]

@@ -19,6 +19,7 @@ class Source:
     bias: str
     third: int | None = None  # Which third of the outputs, where query, key and value are joined.
     inputs_first: bool = False  # A kernel is `[in, out]`, as Keras's is, not `[out, in]`.
+    is_joined: bool = True  # False where `third` is for the bias alone.
     scale: float = 1.0
 
 
@@ -61,15 +62,19 @@ class _Transfer:
         return self.variable.name == "kernel" and not self.source.inputs_first
 
     @property
+    def third(self) -> int | None:
+        return self.source.third if self.source.is_joined or self.variable.ndim == 1 else None
+
+    @property
     def stored_shape(self) -> tuple[int, ...]:
         *inputs, outputs = self.variable.shape
-        shape = *inputs, outputs * (1 if self.source.third is None else 3)
+        shape = *inputs, outputs * (1 if self.third is None else 3)
         return shape[::-1] if self.is_transposed else shape
 
     def run(self, stored: np.ndarray) -> None:
         value = stored.T if self.is_transposed else stored
-        if self.source.third is not None:
-            value = np.split(value, 3, axis=-1)[self.source.third]
+        if self.third is not None:
+            value = np.split(value, 3, axis=-1)[self.third]
         value = np.ascontiguousarray(value, self.variable.dtype)
         self.variable.assign(value if self.source.scale == 1 else value * self.source.scale)
 

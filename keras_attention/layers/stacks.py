@@ -57,8 +57,8 @@ class Stack(TransformerBase):
         init_sequence_length: int = 256,
         *,
         position: PositionScheme | str | None = "auto",
-        input_norm: bool = False,
-        final_norm: bool | None = None,
+        input_norm: bool | keras.Layer = False,
+        final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
         norm_first: bool = False,
         attention: MultiHeadAttention | None = None,
@@ -103,6 +103,8 @@ class Stack(TransformerBase):
             )
 
         def optional_norm(name: str, wanted: Any) -> keras.Layer | None:
+            if isinstance(wanted, keras.Layer):
+                return templates.new_norm(self, name, wanted)
             wanted = checks.choice(name, wanted, True, False)
             return templates.new_norm(self, name, norm) if wanted else None
 
@@ -200,7 +202,8 @@ class TransformerEncoder(Stack):
         position: the stack's one scheme, which all layers share: one of `ka.positions`, or None.
             `"auto"` is the attention template's scheme if it has one, else sinusoidal.
         input_norm: normalize after the positions are added, as BERT does.
-        final_norm: normalize the output; by default, if `norm_first`.
+        final_norm: normalize the output; by default, if `norm_first`. Either may be a template
+            of its own, in place of `norm`.
         dropout: on the input, and in each layer.
         norm_first, attention, feed_forward, norm, seed: as for `TransformerEncoderLayer`.
 

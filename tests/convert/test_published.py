@@ -1,0 +1,72 @@
+"""Published checkpoints against transformers in float32. With `-s`, the figures are printed."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import keras_attention as ka
+from tests.convert.peers import assert_same_continuations, relative_error, torch, transformers
+
+pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("ignore:.*pooler")]
+
+CHECKPOINTS = {
+    "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
+    "distilbert/distilgpt2": "AutoModelForCausalLM",
+    "google-t5/t5-small": "AutoModelForSeq2SeqLM",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "AutoModelForCausalLM",
+}
+TEXTS = [
+    "The river rose overnight, and by morning the old bridge to the market was under water, so",
+    "Hello!",
+    "translate English to German: A café on the corner sells 3 kinds of bread for $2.50 each.",
+]
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_outputs_and_greedy_continuations(name):
+    model = ka.from_huggingface(name)
+    peer = getattr(transformers, CHECKPOINTS[name]).from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = list(TEXTS)
+    if tokenizer.chat_template:  # Such a prompt holds the token that the config calls padding.
+        chat = [{"role": "user", "content": "Name a colour."}]
+        texts.append(
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        )
+    side = "left" if isinstance(model, ka.LanguageModel) else "right"
+    batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="np")
+    tokens, real = batch["input_ids"], batch["attention_mask"].astype(bool)
+    assert not np.isin(tokens[real], [model.pad_token]).any()
+
+    error = relative_error(model, peer, tokens, real)
+    print(f"\n{name}: relative error {error:.1e}")
+    assert error < 1e-4
+    if peer.can_generate():
+        assert_same_continuations(model, peer, tokens, real, count=24)
+
+
+MEASURE = """
+import re, sys
+import huggingface_hub.file_download, safetensors, keras_attention as ka
+
+def used(kind):
+    with open("/proc/self/status") as status:
+        return 1024 * int(re.search(kind + r":\\s*(\\d+)", status.read())[1])
+
+before = used("VmRSS")
+model = ka.from_huggingface(sys.argv[1])
+print(4 * model.count_params(), used("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_peak_memory_of_loading(name):
+    ka.from_huggingface(name)  # The download is not measured.
+    printed = subprocess.check_output([sys.executable, "-c", MEASURE, name], text=True)
+    weights, peak = map(int, printed.split()[-2:])
+    print(f"\n{name}: weights {weights / 1e6:.0f} MB, peak {peak / weights:.2f} times that")
+    assert peak <= 2.5 * weights
