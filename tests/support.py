@@ -2,6 +2,29 @@
 
 import keras
 import numpy as np
+import pytest
+
+# JAX compiles each operation anew for each shape, so it leaves the long sweeps to the others.
+NOT_ON_JAX = [pytest.mark.tensorflow, pytest.mark.torch]
+
+
+def sweep(argument, values, on_jax):
+    """Parametrize a test by `values`, of which JAX runs only those in `on_jax`."""
+    cases = [pytest.param(x, marks=[] if x in on_jax else NOT_ON_JAX, id=str(x)) for x in values]
+    return pytest.mark.parametrize(argument, cases)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def compile_quickly():
+    """On tiny inputs, JAX spends far longer optimizing than running. Import this to use it."""
+    if keras.backend.backend() != "jax":
+        yield
+        return
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def to_numpy(x):

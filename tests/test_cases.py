@@ -27,7 +27,11 @@ from tests.references.compare import (
 from tests.references.multi_head import CAUSAL, MultiHead
 from tests.references.positions import sinusoids
 from tests.references.transformer import Block
-from tests.support import gradients, to_numpy
+from tests.support import (
+    compile_quickly,  # noqa: F401
+    gradients,
+    to_numpy,
+)
 
 B, F, T = 2, 5, 7
 X, Y = normal(B, F, D), normal(B, T, D)

@@ -16,7 +16,12 @@ from tests.references import positions, soft_attention, transformer
 from tests.references.compare import assert_close, normal, randomize, weights_of
 from tests.references.multi_head import MultiHead
 from tests.references.transformer import Block
-from tests.support import gradients, to_numpy
+from tests.support import (
+    compile_quickly,  # noqa: F401
+    gradients,
+    sweep,
+    to_numpy,
+)
 
 X, Y = normal(B, F, D), normal(B, T, D)
 
@@ -73,7 +78,7 @@ LAYERS = {
         VARIANTS["sinusoidal"].reference(causal=True, cross=True),
     ),
 }
-every_layer = pytest.mark.parametrize("name", LAYERS)
+every_layer = sweep("name", LAYERS, on_jax=["decoder"])
 
 
 @functools.cache
@@ -190,7 +195,7 @@ def test_huge_scores_pick_the_best_allowed_key(implementation, size):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
-@every_layer
+@pytest.mark.parametrize("name", LAYERS)
 def test_ragged_batch_equals_each_row_alone(name, traced):
     import tensorflow as tf
 

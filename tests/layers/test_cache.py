@@ -9,7 +9,7 @@ from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, 
 from tests.references import positions
 from tests.references.compare import assert_close, each_document, normal, randomize, weights_of
 from tests.references.multi_head import CAUSAL, MultiHead
-from tests.support import to_numpy
+from tests.support import sweep, to_numpy
 
 X, MEMORY = normal(B, F, D), normal(B, T, D)
 PROMPT_THEN_STEPS = (3, 4, 5, 6)
@@ -41,14 +41,14 @@ def assert_cached_equals_reference(layer, reference, crosses=False, size=D, cuts
     assert_close(output[REAL], each_document(alone, size, REAL)[REAL])
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@sweep("name", VARIANTS, on_jax=["learned", "window", MODERN])
 def test_decoder_only_stack(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, cross_attention=False, **variant.options())
     assert_cached_equals_reference(stack, variant.reference(causal=True))
 
 
-@pytest.mark.parametrize("name", ["sinusoidal", "rotary", "relative buckets"])
+@sweep("name", ["sinusoidal", "rotary", "relative buckets"], on_jax=["relative buckets"])
 def test_stack_with_cross_attention(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, **variant.options())
@@ -72,7 +72,7 @@ def test_encoder_with_a_causal_template():
     assert_cached_equals_reference(stack, VARIANTS["sinusoidal"].reference(causal=True))
 
 
-@pytest.mark.parametrize("implementation", ["dense", "tiled"])
+@sweep("implementation", ["dense", "tiled"], on_jax=["dense"])
 def test_attention_layer(implementation):
     layer = attention(
         key_value_head_count=3,

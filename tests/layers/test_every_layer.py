@@ -17,7 +17,7 @@ import keras_attention as ka
 from tests.layers.test_soft_attention import DistanceAttention
 from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, D, H, N, attention
 from tests.references.compare import assert_close, normal, randomize
-from tests.support import gradients, to_numpy
+from tests.support import gradients, sweep, to_numpy
 
 VOCABULARY_SIZE = 19
 TOKENS = [
@@ -144,13 +144,17 @@ CASES = {
     "Alibi": (lambda: attention(position=ka.positions.Alibi(), implementation="tiled"), alone),
     "RelativeBuckets": (lambda: attention(position=ka.positions.RelativeBuckets(8, 7)), alone),
 }
-every_layer = pytest.mark.parametrize("name", CASES)
 
-# Compiling is the cost. These contain most of the others, so `make test` compiles only them.
+# Compiling is the cost. These contain most of the others, so JAX and `make test` compile only them.
 QUICK = ("MultiHeadedAttention", "LanguageModel", "Seq2SeqTransformer")
-every_layer_compiled = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in CASES]
-)
+every_layer = sweep("name", CASES, on_jax=QUICK)
+SLOW = [pytest.mark.slow, pytest.mark.tensorflow]
+
+
+def every_layer_compiled(*backends):
+    quick = [getattr(pytest.mark, backend) for backend in backends]
+    cases = [pytest.param(name, marks=quick if name in QUICK else SLOW) for name in CASES]
+    return pytest.mark.parametrize("name", cases)
 
 
 def host(layer, wire):
@@ -236,7 +240,7 @@ class MaskReader(keras.Layer):
         return ops.zeros_like(x[..., 0], "bool") if mask is None else ops.logical_and(mask, True)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if CASES[name][1] is not pooling])
+@sweep("name", [name for name in CASES if CASES[name][1] is not pooling], on_jax=QUICK)
 def test_the_keras_mask_flows_through(name):
     make, wire = CASES[name]
     output = wire(make(), *map(ops.convert_to_tensor, TOKENS))
@@ -254,14 +258,12 @@ def assert_fit_steps_down_the_eager_gradient(name, jit_compile):
         assert_close(old - to_numpy(variable), gradient)
 
 
-@every_layer_compiled
+@every_layer_compiled("tensorflow", "torch")  # On JAX, `fit` without XLA is eager.
 def test_fit(name):
     assert_fit_steps_down_the_eager_gradient(name, jit_compile=False)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.jax
-@every_layer_compiled
+@every_layer_compiled("tensorflow", "jax")
 def test_fit_under_xla(name):
     assert_fit_steps_down_the_eager_gradient(name, jit_compile=True)
 
@@ -293,8 +295,7 @@ def test_reload_from_a_keras_file(name, tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(feed(model)), output, 0)
 
 
-@pytest.mark.tensorflow
-@every_layer_compiled
+@every_layer_compiled("tensorflow")
 def test_reload_from_keras_export_takes_any_shape(name, tmp_path):
     import tensorflow as tf
 

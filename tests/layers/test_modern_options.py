@@ -26,6 +26,7 @@ from tests.references.basics import layer_norm
 from tests.references.compare import assert_matches, each_document, normal
 from tests.references.multi_head import CAUSAL, MultiHead
 from tests.references.transformer import Block, Stack
+from tests.support import sweep
 
 X, MEMORY = normal(B, F, D), normal(B, T, D)
 
@@ -42,7 +43,7 @@ def per_document(reference, document_ids=None, size=D):
     return run
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@sweep("name", VARIANTS, on_jax=["learned", "relative buckets", MODERN])
 def test_padded_packed_encoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
     stack = ka.TransformerEncoder(D, N, 2, H, **variant.options())
@@ -50,7 +51,7 @@ def test_padded_packed_encoder_equals_each_document_alone(name):
     assert_matches(stack, per_document(variant.reference(), DOCUMENT_IDS), X, call=call, real=REAL)
 
 
-@pytest.mark.parametrize("name", ["sinusoidal", "rotary", "relative buckets", "window"])
+@sweep("name", ["sinusoidal", "rotary", "relative buckets", "window"], on_jax=["window"])
 def test_padded_packed_decoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, **variant.options())
@@ -95,7 +96,7 @@ ATTENTIONS = {
 
 
 @pytest.mark.parametrize("implementation", ["dense", "tiled"])
-@pytest.mark.parametrize("name", ATTENTIONS)
+@sweep("name", ATTENTIONS, on_jax=["window, buckets, layer norm"])
 def test_padded_packed_attention_equals_each_document_alone(name, implementation):
     options, expected = ATTENTIONS[name]
     layer = attention(implementation=implementation, **options())

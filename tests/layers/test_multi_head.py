@@ -16,7 +16,7 @@ from tests.references.compare import (
     weights_of,
 )
 from tests.references.multi_head import MultiHead
-from tests.support import to_numpy
+from tests.support import sweep, to_numpy
 
 B, N, F, T, H, SOURCE_SIZE, TARGET_SIZE = 2, 3, 5, 7, 11, 13, 17
 SOURCE, TARGET = normal(B, F, SOURCE_SIZE), normal(B, T, TARGET_SIZE)
@@ -55,7 +55,7 @@ INPUT_FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", INPUT_FORMS)
+@sweep("form", INPUT_FORMS, on_jax=["rank 3", "tensor batch size", "a row per sequence"])
 def test_every_input_form_matches_reference(form):
     layer = ka.MultiHeadAttention(N, H, source_size=SOURCE_SIZE, target_size=TARGET_SIZE)
     wrap = INPUT_FORMS[form]
@@ -90,8 +90,10 @@ def test_separate_value_output_projection_and_no_bias():
     assert sorted(tuple(v.shape) for v in layer.weights) == sorted(shapes)
 
 
-@pytest.mark.parametrize(
-    "shape", [(1, F, T), (B, 1, T), (B, F, 1), (B, N, F, T), (1, N, 1, T), (B, 1, F, T)], ids=str
+@sweep(
+    "shape",
+    [(1, F, T), (B, 1, T), (B, F, 1), (B, N, F, T), (1, N, 1, T), (B, 1, F, T)],
+    on_jax=[(1, N, 1, T)],
 )
 def test_mask_and_bias_broadcast_along_axes_of_one(shape):
     layer, mask = built(), coin_flips(*shape)

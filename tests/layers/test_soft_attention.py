@@ -17,7 +17,7 @@ from tests.references.compare import (
     randomize,
     weights_of,
 )
-from tests.support import to_numpy
+from tests.support import sweep, to_numpy
 
 B, N, F, T, Q, K, V = 2, 3, 5, 7, 11, 13, 17
 
@@ -73,7 +73,7 @@ def inputs(layout, query_size, key_size):
     )
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@sweep("layout", LAYOUTS, on_jax=["batch first", "all broadcast"])
 @pytest.mark.parametrize("name", SCORES)
 def test_single_head_matches_reference(name, layout):
     (make, score), axis = SCORES[name], LAYOUTS[layout][0]
@@ -108,7 +108,7 @@ def test_multi_headed_matches_reference(name, layout):
     )
 
 
-@pytest.mark.parametrize("layout", ["batch first", "many queries, time first"])
+@sweep("layout", ["batch first", "many queries, time first"], on_jax=["batch first"])
 @pytest.mark.parametrize("name", SCORES)
 def test_attention_weights_have_the_shape_of_the_scores(name, layout):
     (make, score), axis = SCORES[name], LAYOUTS[layout][0]

@@ -20,13 +20,13 @@ from tests.references.compare import (
 from tests.references.multi_head import CAUSAL, MultiHead
 from tests.references.positions import sinusoids
 from tests.references.transformer import Block, Stack
-from tests.support import to_numpy
+from tests.support import sweep, to_numpy
 
 B, N, F, T, H, D, HIDDEN = 2, 3, 5, 7, 11, 13, 17
 X, MEMORY = normal(B, F, D), normal(B, T, D)
 ENCODER = Block(MultiHead(N))
 DECODER = Block(MultiHead(N, window=CAUSAL), MultiHead(N))
-batch_axes = pytest.mark.parametrize("batch", [(B,), (), (B, 19)], ids=str)
+batch_axes = sweep("batch", [(B,), (), (B, 19)], on_jax=[(B,)])
 
 
 @pytest.mark.parametrize("size", [1, 2, D])

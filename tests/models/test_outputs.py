@@ -15,7 +15,7 @@ from tests.references.compare import (
     weights_of,
 )
 from tests.references.models import Model
-from tests.support import to_numpy
+from tests.support import sweep, to_numpy
 
 V, ENCODER_V = 19, 23
 WORDS = np.random.default_rng(0).integers(1, V, REAL.shape).astype("int32")
@@ -62,7 +62,7 @@ SEQ2SEQ_INPUTS = {
 }
 
 
-@pytest.mark.parametrize("name", ["sinusoidal", "learned"])
+@sweep("name", ["sinusoidal", "learned"], on_jax=["learned"])
 def test_token_encoder_with_types_and_documents(name):
     variant, types = VARIANTS[name], WORDS % 2
     model = ka.TokenEncoder(V, D, N, 2, head_size=H, token_type_count=2, **variant.options())
@@ -120,7 +120,7 @@ def test_what_counts_as_padding(name):
     assert_matches(model, expected, call=lambda: model(inputs), real=real, differentiate=False)
 
 
-@pytest.mark.parametrize("name", ["sinusoidal", "learned", "relative buckets"])
+@sweep("name", ["sinusoidal", "learned", "relative buckets"], on_jax=["sinusoidal"])
 def test_seq2seq(name):
     model, expected = seq2seq(name, decoder_layer_count=2)
     assert_matches(model, expected, call=lambda: model(SEQ2SEQ_INPUTS), real=REAL)

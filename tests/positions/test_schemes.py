@@ -12,7 +12,7 @@ import keras_attention as ka
 from tests.references import positions as reference
 from tests.references.compare import assert_close, assert_matches, normal, randomize, weights_of
 from tests.references.multi_head import CAUSAL, MultiHead
-from tests.support import to_numpy
+from tests.support import sweep, to_numpy
 
 B, N, F, D, H = 2, 3, 7, 13, 16
 X = normal(B, F, D)
@@ -78,7 +78,7 @@ def test_reference_slopes_are_the_published_ones():
     assert reference.alibi_slopes(6).tolist() == [2.0**-i for i in (2, 4, 6, 8, 1, 3)]
 
 
-@pytest.mark.parametrize("head_count", [1, 3, 8, 12])
+@sweep("head_count", [1, 3, 8, 12], on_jax=[3])
 def test_alibi_for_any_head_count(head_count):
     layer = ka.MultiHeadAttention(head_count, 2, position=ka.positions.Alibi())
     expected = MultiHead(head_count, position=reference.Alibi())

@@ -1,0 +1,1 @@
+from tests.support import compile_quickly  # noqa: F401
