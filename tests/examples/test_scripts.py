@@ -26,7 +26,9 @@ def lexicon_path(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--buckets 1", "--model rnn --no-xla --dropout 0.02"])
+@pytest.mark.parametrize(
+    "flags", ["--buckets 1", "--model rnn --no-xla --buckets 1 --dropout 0.02"]
+)
 def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, tmp_path, capsys):
     import pronounce
     from pronunciation.export import ask_export

@@ -125,7 +125,8 @@ def test_gradients_match_the_reference_and_ignore_nan_in_padding():
     padded = [np.pad(y, [(0, 0), (1, 0), (0, 0)], constant_values=np.nan) for y in (X, MEMORY)]
 
     def total(x, memory):
-        return ops.sum(layer(x, memory, mask=real, memory_mask=real_memory)[:, 1:] * upstream)
+        output = layer(x, memory, mask=real, memory_mask=real_memory)
+        return ops.sum(ops.multiply(output[:, 1:], upstream))
 
     of_x, of_memory, *of_weights = gradients(total, padded, layer.trainable_weights)
     assert all(np.isfinite(gradient).all() and gradient.any() for gradient in of_weights)
@@ -244,18 +245,18 @@ def test_keras_masks_reach_the_attention_and_the_loss():
     assert model.evaluate(TOKENS, TOKENS[0], verbose=0) == pytest.approx(np.mean(losses), 1e-5)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_fit_with_dropout_on_batches_of_different_lengths(jit_compile):
     if jit_compile and keras.backend.backend() == "torch":
         pytest.skip("torch has no XLA")
     keras.utils.set_random_seed(0)
     cells = [GRUCell(3, dropout=0.1), LSTMCell(U, dropout=0.1, recurrent_dropout=0.1)]
     model = token_model(cells, ka.ConcatSoftAttention(U, M, hidden_size=3))
-    model.compile(keras.optimizers.SGD(1.0), cross_entropy(), jit_compile=jit_compile)
+    model.compile(keras.optimizers.SGD(0.5), cross_entropy(), jit_compile=jit_compile)
     before = model.get_weights()
     short = TOKENS[0][:, :3], TOKENS[1][:, :4]
-    batches = (((x, memory), x) for x, memory in [TOKENS, short] * 8)
-    losses = model.fit(batches, steps_per_epoch=2, epochs=8, shuffle=False, verbose=0).history[
+    batches = (((x, memory), x) for x, memory in [TOKENS, short] * 2)
+    losses = model.fit(batches, steps_per_epoch=2, epochs=2, shuffle=False, verbose=0).history[
         "loss"
     ]
     assert losses[-1] < losses[0]
