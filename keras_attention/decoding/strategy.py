@@ -33,7 +33,12 @@ class Progress(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """One step's decision. The loop disregards the token of a row that has finished."""
+    """One step's decision. The loop disregards the token of a row that has finished.
+
+    Example:
+        >>> ka.decoding.Choice(tokens=np.array([4, 7])).parents is None  # Each extends its own row.
+        True
+    """
 
     tokens: Tensor  # [R]
     parents: Tensor | None = None  # [R], the row that each token extends; None: its own
