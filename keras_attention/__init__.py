@@ -31,6 +31,7 @@ from keras_attention.layers.stacks import TransformerDecoder, TransformerEncoder
 from keras_attention.layers.weight_decay import unregularized_weights
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.models.sharding import layout_map
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
 
@@ -63,6 +64,7 @@ __all__ = [
     "from_huggingface",
     "from_keras",
     "from_torch",
+    "layout_map",
     "masks",
     "plot_attention",
     "positions",

@@ -142,6 +142,10 @@ class TokenModel(Configured, keras.Model):
 
     # Loss and metrics.
 
+    @property
+    def distribute_strategy(self) -> Any:
+        return backend.strategy_for_keras(super().distribute_strategy)
+
     def _counted(self, inputs: dict[str, Tensor], y: Tensor) -> Tensor | None:
         """`[B,L]`: the positions that count in the loss and the metrics."""
         return self.compute_mask(inputs)
@@ -173,21 +177,24 @@ class TokenModel(Configured, keras.Model):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         y, weight, counted = self._labels(x, y, y_pred, sample_weight)
         y_pred = with_mask(y_pred, counted)  # On JAX a model's own mask does not reach the loss.
-        is_sum = getattr(self.loss, "reduction", "mean") in ("sum", "none", None)
-        if counted is None or is_sum:
-            return super().compute_loss(x, y, y_pred, weight, training)
+        loss = super().compute_loss(x, y, y_pred, weight, training)
+        reduction, replicas = getattr(self.loss, "reduction", "mean"), backend.replica_count()
+        if reduction in ("sum", "none", None) or (counted is None and replicas == 1):
+            return loss
         # Keras averages each replica, then the replicas, as if all held equally many tokens.
-        replicas = backend.replica_count()
-        own = ops.sum(ops.cast(counted, "float32"))
+        sizes = ops.ones_like(y_pred[..., 0], "bool") if counted is None else counted
+        sizes = ops.cast(sizes, loss.dtype)  # [B, L]: what each token adds to the mean's divisor
+        if reduction == "mean_with_sample_weight" and weight is not None:
+            sizes = sizes * ops.cast(ops.reshape(weight, ops.shape(weight)[:2]), loss.dtype)
+        own = ops.sum(sizes)
         average = backend.replica_sum(own) / replicas
         if replicas > 1:
-            share = own / ops.maximum(average, 1 / replicas)
-            weight = ops.cast(counted if weight is None else weight, "float32") * share
-        loss = super().compute_loss(x, y, y_pred, weight, training)
+            penalty = sum(ops.sum(ops.cast(z, loss.dtype)) for z in self.losses) / replicas
+            loss = (loss - penalty) * ops.divide_no_nan(own, average) + penalty
         # Keras goes on to weigh this batch's reported loss by its rows. Make that its tokens.
         for tracker in self.metrics:
             if tracker.name == "loss":
-                rows = ops.cast(ops.shape(counted)[0], "float32")
+                rows = ops.cast(ops.shape(sizes)[0], loss.dtype)
                 tracker.update_state(ops.stop_gradient(loss) * replicas, average - rows)
         return loss
 

@@ -16,6 +16,7 @@ with_gradient(forward, backward, inputs, constants)   a function with a gradient
 fused_attention(...)               the vendor's kernel, or None where it does not apply
 replica_id(), replica_count()      this replica's index, and how many there are
 replica_sum(x)                     the sum of `x` over all replicas
+strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Keras's `fit` can use
 HASH_DTYPE                         a 32-bit integer type whose products wrap around
 """
 
@@ -47,6 +48,7 @@ replica_count = _active.replica_count
 replica_id = _active.replica_id
 replica_sum = _active.replica_sum
 softmax = _active.softmax
+strategy_for_keras = _active.strategy_for_keras
 untransformed = _active.untransformed
 vjp = _active.vjp
 with_gradient = _active.with_gradient

@@ -106,3 +106,7 @@ def replica_count() -> int:
 
 def replica_sum(x: Tensor) -> Tensor:
     return x
+
+
+def strategy_for_keras(strategy: Any) -> Any:
+    return strategy

@@ -123,3 +123,31 @@ def replica_count() -> int:
 def replica_sum(x: Tensor) -> Tensor:
     context = tf.distribute.get_replica_context()
     return context.all_reduce("sum", x) if context and context.num_replicas_in_sync > 1 else x
+
+
+class _ForKeras:
+    """A multi-worker strategy that takes the two calls of `reduce` on which Keras's `fit` fails."""
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._strategy, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # Keras gathers predictions only from an instance of this class.
+        return type(self._strategy)
+
+    def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
+        def local(x: Any) -> Tensor:
+            return self._strategy.experimental_local_results(x)[0]
+
+        if tf.nest.is_nested(value):  # Keras averages the first batch, only to read its shapes.
+            return tf.nest.map_structure(local, value)
+        is_scalar = local(value).shape.rank == 0  # Keras averages each metric over its axis 0.
+        return self._strategy.reduce(reduce_op, value, None if is_scalar else axis)
+
+
+def strategy_for_keras(strategy: Any) -> Any:
+    is_multi_worker = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return _ForKeras(strategy) if is_multi_worker else strategy
