@@ -1,7 +1,6 @@
 """Beam search."""
 
 import math
-from collections.abc import Hashable
 from typing import Any
 
 import keras
@@ -42,7 +41,7 @@ class Beam(Strategy):
     def settings(self) -> Settings:
         return {"length_penalty": ops.convert_to_tensor(self.length_penalty, "float32")}
 
-    def structure(self) -> Hashable:
+    def structure(self) -> object:
         return type(self), self.beam_size
 
     def choose(

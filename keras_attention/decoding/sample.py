@@ -1,7 +1,7 @@
 """Sampling, with noise that is a pure function of the seed, the prompt, the step and the token."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -78,7 +78,7 @@ class Sample(Strategy):
             settings["penalty"] = ops.convert_to_tensor(self.repetition_penalty, "float32")
         return settings
 
-    def structure(self) -> Hashable:
+    def structure(self) -> object:
         return type(self), self.top_k
 
     def start(self, settings: Settings, prompt: Prompt) -> Settings:

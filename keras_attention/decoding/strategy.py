@@ -3,7 +3,6 @@
 Shapes: B batch, K beams, R = B * K rows, P prompt length, L new tokens, V vocabulary.
 """
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import keras
@@ -64,8 +63,8 @@ class Strategy:
         """Return the values that reach a compiled loop as arguments, and so are free to change."""
         return {}
 
-    def structure(self) -> Hashable:
-        """Return a key that two strategies share only if one compiled loop serves both."""
+    def structure(self) -> object:
+        """Return a dict key that two strategies share only if one compiled loop serves both."""
         return self
 
     def start(self, settings: Settings, prompt: Prompt) -> Settings:
@@ -103,7 +102,7 @@ class Greedy(Strategy):
         [[5, 6, 7]]
     """
 
-    def structure(self) -> Hashable:
+    def structure(self) -> object:
         return type(self)
 
     def choose(

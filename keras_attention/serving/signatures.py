@@ -24,6 +24,7 @@ def trace(
     """Return a concrete function, from keyword arguments to a dict, for each signature's name."""
     given = None if input_signature is None else _as_specs(input_signature)
     text = None
+    specs: Any
     if preprocess is not None:  # Then the given specs are its input, and not the model's.
         text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
 

@@ -53,7 +53,8 @@ def forward(model: Any, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:
     compiled = tf.function(call, jit_compile=True) if jit_compile else call
 
     def run(request: Any) -> Any:
-        request, inputs, rules = _as_request(request, prefixes), {}, []
+        request, rules = _as_request(request, prefixes), []
+        inputs: dict[str, tf.Tensor] = {}
         for prefix in prefixes:
             name = f"{prefix}tokens"
             tokens, mask = _read(request, prefix)
