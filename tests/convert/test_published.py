@@ -65,7 +65,9 @@ print(4 * model.count_params(), used("VmHWM") - before)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_peak_memory_of_loading(name):
-    ka.from_huggingface(name)  # The download is not measured.
+    from huggingface_hub import hf_hub_download
+
+    hf_hub_download(name, "model.safetensors")  # The download is not measured.
     printed = subprocess.check_output([sys.executable, "-c", MEASURE, name], text=True)
     weights, peak = map(int, printed.split()[-2:])
     print(f"\n{name}: weights {weights / 1e6:.0f} MB, peak {peak / weights:.2f} times that")
