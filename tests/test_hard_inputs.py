@@ -161,22 +161,18 @@ def test_nan_in_padding_and_rows_of_nothing_else_reach_no_output_or_gradient(nam
     assert not found[0][~real].any() and not found[1][~memory_real].any()
 
 
-@pytest.fixture
-def float64():
-    if keras.backend.backend() != "jax":
-        yield
-        return
-    import jax
-
-    with jax.enable_x64():
-        yield
-
-
-@every_layer
-def test_float64_keeps_its_precision(name, float64):
+@pytest.mark.tensorflow  # Elsewhere Keras rounds float64 to float32 by default.
+@pytest.mark.parametrize("name", LAYERS)
+def test_float64_keeps_its_precision(name):
     _, call, reference = built(name, "float64")
     x, y = X.astype("float64") / 3, Y.astype("float64") / 3
     assert_close(call(x, y), reference(x, y), 1e-11)
+
+
+@every_layer
+def test_float64_arrays_enter_a_float32_layer(name):
+    _, call, reference = built(name)
+    assert_close(call(X.astype("float64"), Y.astype("float64")), reference(X, Y))
 
 
 @pytest.mark.parametrize("implementation", ["dense", "tiled"])

@@ -18,7 +18,7 @@ from keras_attention.positions import PositionScheme
 _PARTS = ("query", "key", "value", "output")
 
 
-class MultiHeadParts(Attention, NamedProjections):
+class MultiHeadParts(NamedProjections, Attention):
     def __init__(
         self,
         head_count: int = 1,

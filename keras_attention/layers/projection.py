@@ -96,6 +96,12 @@ class NamedProjections:
     output_weight = ProjectionVariable()
     output_bias = ProjectionVariable()
 
+    def __getattr__(self, name: str) -> Any:
+        """Read the variable again, since torch would put an error of its own in place of ours."""
+        if isinstance(variable := vars(NamedProjections).get(name), ProjectionVariable):
+            return variable.__get__(self)
+        return getattr(super(), "__getattr__", super().__getattribute__)(name)
+
 
 class _Unavailable(ValueError, AttributeError):
     """Also an `AttributeError`, since Keras and TensorFlow read every attribute when they save."""

@@ -15,7 +15,7 @@ from keras_attention.layers.soft_scores import fan_in_uniform
 
 
 @register
-class MultiHeadedAttention(GlobalSoftAttention, NamedProjections):
+class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
     """Projects the inputs to heads, runs one soft attention on each, joins and projects them.
 
     The variables are `query_weight` `[query_size, N * head's query_size]` and `query_bias`, and

@@ -129,7 +129,8 @@ def test_weights_start_truncated_normal_and_distinct_and_biases_zero():
     layer = built(head_size=101, output_size=19)
     for name in [*WEIGHTS, "output_weight"]:
         weight = to_numpy(getattr(layer, name))
-        assert np.abs(weight).max() <= 0.04 + 1e-7
+        # Uncut, 5% would lie outside. Keras on torch draws only four times, which leaves a few.
+        assert (np.abs(weight) > 0.04).mean() < 1e-3
         assert weight.std() == pytest.approx(0.02 * 0.8796, rel=0.05)  # Cut at two deviations.
     assert not np.allclose(to_numpy(layer.key_weight), to_numpy(layer.value_weight))
     assert not any(to_numpy(getattr(layer, name)).any() for name in [*BIASES, "output_bias"])

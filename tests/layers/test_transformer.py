@@ -150,7 +150,7 @@ def test_a_stack_has_its_layer_count_and_each_layer_starts_differently():
     stack(X, MEMORY)
     kernels = [to_numpy(v) for v in stack.weights if v.ndim == 2]
     assert len({kernel.flat[0] for kernel in kernels}) == len(kernels) == 3 * 10
-    assert max(np.abs(kernel).max() for kernel in kernels) <= 0.04 + 1e-7
+    assert np.concatenate(kernels, axis=None).std() == pytest.approx(0.02 * 0.8796, rel=0.05)
 
 
 @pytest.mark.parametrize("name", LAYERS)
