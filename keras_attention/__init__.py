@@ -3,7 +3,7 @@
 import keras_attention as ka
 """
 
-from keras_attention import decoding, positions
+from keras_attention import core, decoding, positions  # noqa: F401 (core checks Keras first)
 from keras_attention.convert import from_huggingface, from_keras, from_torch
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend

@@ -4,7 +4,7 @@ import os
 
 import keras
 
-# Everything imports this first, so that Keras 2 fails here and not on some missing attribute.
+# The package imports this first, so that Keras 2 fails here and not on some missing attribute.
 if int(keras.__version__.split(".")[0]) < 3:
     raise ImportError(f"keras_attention needs Keras 3. Found Keras {keras.__version__}.")
 if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):

@@ -1,6 +1,7 @@
 """Several devices or workers learn what one device learns.
 
 An engine's processes run once, inside one test, so that pytest-xdist cannot start them twice.
+Tracing is the cost, so the cases are shared out among the engines.
 """
 
 import functools
@@ -51,24 +52,24 @@ def assert_masks_differ(folder):  # keras 20611
 
 @pytest.mark.tensorflow
 def test_mirrored_strategy_matches_one_device_and_draws_a_mask_per_replica(tmp_path):
-    launch([*WORKER, "mirrored", tmp_path, *runs.CASES, "drop"], tmp_path)
-    for case in runs.CASES:
+    cases = ["language", "encoder", "unpadded"]
+    launch([*WORKER, "mirrored", tmp_path, *cases, "drop"], tmp_path)
+    for case in cases:
         assert_like_one_device(tmp_path, case)
     assert_masks_differ(tmp_path)
 
 
 @pytest.mark.tensorflow
 def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
-    first = [*WORKER, "workers", tmp_path, "language", "translator", "drop", "crash"]
+    first = [*WORKER, "workers", tmp_path, "translator", "drop", "crash"]
     launch(first, tmp_path, worker_count=2, expected_code=-signal.SIGKILL)
-    for case, index in itertools.product(["language", "translator"], range(2)):
-        assert_like_one_device(tmp_path, case, index)
+    for index in range(2):
+        assert_like_one_device(tmp_path, "translator", index)
     assert_masks_differ(tmp_path)
 
-    launch([*WORKER, "workers", tmp_path, "resume", "encoder"], tmp_path, worker_count=2)
+    launch([*WORKER, "workers", tmp_path, "resume"], tmp_path, worker_count=2)
     _, expected = on_one_device("language")
     for index in range(2):
-        assert_like_one_device(tmp_path, "encoder", index)
         for name, value in np.load(tmp_path / f"resume-{index}.npz").items():
             # The first epoch is not run again.
             wanted = expected[name] if name.startswith("weight") else expected[name][1:]
@@ -77,9 +78,9 @@ def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize("engine", ["data", "model"])
-def test_keras_distribution_matches_one_device_and_draws_a_mask_per_replica(engine, tmp_path):
-    cases = ["language", "translator", "encoder"]
+@pytest.mark.parametrize(("engine", "other"), [("data", "encoder"), ("model", "translator")])
+def test_jax_matches_one_device_and_draws_a_mask_per_replica(engine, other, tmp_path):
+    cases = ["language", other]
     launch([*WORKER, engine, tmp_path, *cases, "drop"], tmp_path)
     split = {}
     for case in cases:

@@ -1,0 +1,60 @@
+"""The manual's code runs, its links lead somewhere, and the API reference is current."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.distribution.processes import launch
+from tools import api_reference
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def program(page):
+    """The page's `python` blocks, each line where the page has it, so that tracebacks are right."""
+    text, code = read(page), ""
+    for block in FENCE.finditer(text):
+        if block[1] == "python":
+            code += "\n" * (text.count("\n", 0, block.start(2)) - code.count("\n")) + block[2]
+    return code
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    headings = re.findall(r"^#+ (.*)$", FENCE.sub("", read(page)), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in read(page)], ids=lambda page: page.name
+)
+def test_code_blocks_run(page, tmp_path):
+    # In a process of its own, since a page may set up devices or a global dtype policy.
+    script, empty = tmp_path / f"page_{page.stem}.py", tmp_path / "empty"
+    script.write_text(program(page), encoding="utf-8")
+    empty.mkdir()
+    launch([script], tmp_path, cwd=empty)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`]*`", "", FENCE.sub("", read(page)))
+    for path, anchor in re.findall(r"\]\((?!\w+:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), f"{path} does not exist."
+        if anchor and target.suffix == ".md":
+            assert anchor in anchors(target), f"{target.name} has no heading for #{anchor}."
+
+
+def test_the_api_reference_is_current():
+    is_current = read(api_reference.PAGE) == api_reference.page()
+    assert is_current, "Run `python -m tools.api_reference`."
