@@ -65,7 +65,6 @@ def from_huggingface(
     left_out = tensors.discard(_TASK_HEADS)
     kind, arguments, sources = architecture.recipe(config, tensors)
     model = kind(**{**arguments, **options})
-    model.build()
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")
     if left_out:
         warnings.warn(

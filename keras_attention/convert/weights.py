@@ -79,14 +79,46 @@ class _Transfer:
         self.variable.assign(value if self.source.scale == 1 else value * self.source.scale)
 
 
-def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
+def _sublayers(layer: keras.Layer, sources: Table) -> Iterator[tuple[keras.Layer, Source]]:
     for path, source in sources.items():
         child = layer
         for step in path.split("."):
             child = child[int(step)] if step.isdigit() else getattr(child, step, None)
-        for variable in child.weights if child else ():  # A table also lists optional sublayers.
+        if child:  # A table also lists optional sublayers.
+            yield child, source
+
+
+def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
+    for child, source in _sublayers(layer, sources):
+        for variable in child.weights:
             name = source.bias if variable.name in _BIASES else source.weight
             yield _Transfer(variable, name, source)
+
+
+def _build(
+    model: keras.Model,
+    sources: Table,
+    shapes: Mapping[str, tuple[int, ...]],
+    read: Callable[[str], np.ndarray],
+) -> set[str]:
+    """Build `model` with its embeddings already filled, and give their tensors' names.
+
+    An embedding can be half of the weights, and to assign one takes a second copy of it.
+    """
+    filled = [
+        (child, child.embeddings_initializer, source.weight)
+        for child, source in _sublayers(model, sources)
+        if isinstance(child, keras.layers.Embedding)
+        and shapes.get(source.weight) == (child.input_dim, child.output_dim)
+    ]
+    for child, _, name in filled:
+        child.embeddings_initializer = lambda shape, dtype, name=name: keras.ops.convert_to_tensor(
+            np.asarray(read(name), dtype)
+        )
+    model.build()
+    for child, initializer, _ in filled:
+        child.embeddings_initializer = initializer
+    return {name for _, _, name in filled}
 
 
 def fill(
@@ -97,6 +129,7 @@ def fill(
     origin: str,
 ) -> None:
     """Give every weight of `layer` its value, and use every tensor in `shapes`, or say why not."""
+    done = set() if layer.built else _build(layer, sources, shapes, read)
     transfers = list(_transfers(layer, sources))
     assert len(transfers) == len(layer.weights), "The table of names leaves a weight out."
     needed = {transfer.name: transfer.stored_shape for transfer in transfers}
@@ -112,4 +145,5 @@ def fill(
             )
     # One tensor is in memory at a time. The largest goes first, before freed ones pile up.
     for transfer in sorted(transfers, key=lambda transfer: -math.prod(transfer.stored_shape)):
-        transfer.run(read(transfer.name))
+        if transfer.name not in done:
+            transfer.run(read(transfer.name))
