@@ -1,5 +1,7 @@
 """Helpers for tests that run on every backend."""
 
+from functools import partial
+
 import keras
 import numpy as np
 import pytest
@@ -33,13 +35,18 @@ def to_numpy(x):
     return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
-def gradients(function, arguments, variables=()):
+def gradients(function, arguments, variables=(), jit=False):
     """Gradients of the scalar `function(*arguments)`, as one flat list of NumPy arrays.
 
     The list has an entry for each float array in `arguments`, then one for each of the Keras
-    `variables`. What the function does not depend on gets zeros.
+    `variables`. What the function does not depend on gets zeros. On JAX, `jit` compiles one
+    program, which costs less than compiling each operation alone.
     """
-    differentiate = {"tensorflow": _on_tensorflow, "jax": _on_jax, "torch": _on_torch}
+    differentiate = {
+        "tensorflow": _on_tensorflow,
+        "jax": partial(_on_jax, jit=jit),
+        "torch": _on_torch,
+    }
     tensors = [keras.ops.convert_to_tensor(argument) for argument in arguments]
     found = differentiate[keras.backend.backend()](function, tensors, list(variables))
     return [to_numpy(gradient) for gradient in found]
@@ -56,7 +63,7 @@ def _on_tensorflow(function, tensors, variables):
     return [tf.convert_to_tensor(gradient) for gradient in found]  # A gather's is sparse.
 
 
-def _on_jax(function, tensors, variables):
+def _on_jax(function, tensors, variables, jit):
     import jax
 
     def stateless(tensors, values):
@@ -64,7 +71,8 @@ def _on_jax(function, tensors, variables):
             return function(*tensors)
 
     values = [variable.value for variable in variables]
-    of_tensors, of_variables = jax.grad(stateless, argnums=(0, 1))(tensors, values)
+    gradient = jax.grad(stateless, argnums=(0, 1))
+    of_tensors, of_variables = (jax.jit(gradient) if jit else gradient)(tensors, values)
     return of_tensors + of_variables
 
 

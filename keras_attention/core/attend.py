@@ -140,7 +140,7 @@ def solve(problem: Problem, implementation: str = "auto") -> Tensor:
         if context is not None:
             return context
         implementation = "tiled" if long else "dense"
-    if implementation == "dense" or 0 in problem.static_lengths:
+    if implementation == "dense" or 0 in (problem.query.shape[0], *problem.static_lengths):
         return dense.context(problem)
     rows = max(int(TILE_SIZE / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
     return tiled.context(problem, rows, min(2 * rows, TILE_SIZE))

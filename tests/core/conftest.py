@@ -1,6 +1,7 @@
 import pytest
 
 from keras_attention.core import attend
+from tests.support import compile_quickly  # noqa: F401
 
 
 @pytest.fixture

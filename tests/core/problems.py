@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import keras
 import numpy as np
 
 import keras_attention as ka
@@ -10,6 +11,15 @@ import keras_attention as ka
 def normal(seed, *shapes):
     rng = np.random.default_rng(seed)
     return [rng.normal(size=shape).astype("float32") for shape in shapes]
+
+
+def compiled(function):
+    """On JAX, one compiled program costs far less than compiling each operation alone."""
+    if keras.backend.backend() != "jax":
+        return function
+    import jax
+
+    return jax.jit(function)
 
 
 def reference(query, key, value, allowed=True, bias=0.0, score=None):
@@ -46,7 +56,12 @@ class Drawn:
     expected: np.ndarray
 
     def attend(self, query, key, value, bias=None, **options):
-        return ka.attend(query, key, value, mask=self.mask, bias=bias, score=self.score, **options)
+        def run(query, key, value, bias):
+            return ka.attend(
+                query, key, value, mask=self.mask, bias=bias, score=self.score, **options
+            )
+
+        return compiled(run)(query, key, value, bias)
 
 
 def _draw_mask(rng, shape):

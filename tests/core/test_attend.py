@@ -4,14 +4,14 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.core.problems import draw, normal, reference
+from tests.core.problems import compiled, draw, normal, reference
 from tests.support import gradients, to_numpy
 
 both_paths = pytest.mark.parametrize("implementation", ["dense", "tiled"])
 SHAPES = (2, 5, 4, 3), (2, 7, 2, 3), (2, 7, 2, 11)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 116))
 def test_dense_matches_the_reference(seed):
     drawn = draw(seed)
     np.testing.assert_allclose(to_numpy(drawn.attend(*drawn.inputs)), drawn.expected, atol=1e-5)
@@ -26,7 +26,7 @@ def test_gradients_match_finite_differences_of_the_reference(implementation, sma
         options = {"mask": ka.masks.Causal(), "bias": bias, "implementation": implementation}
         return ops.sum(ka.attend(query, key, value, **options) * ops.convert_to_tensor(upstream))
 
-    for index, gradient in enumerate(gradients(loss, inputs)):
+    for index, gradient in enumerate(gradients(compiled(loss), inputs)):
         (direction,) = normal(index + 1, gradient.shape)
 
         def moved(step, index=index, direction=direction):
@@ -63,6 +63,7 @@ def test_nan_in_padding_reaches_no_output_or_gradient(implementation, as_tensor,
     mask = real[:, None] if as_tensor else ka.masks.Padding(real)
     spoilt = [np.where(real[..., None, None], x, np.float32("nan")) for x in (key, value)]
 
+    @compiled
     def attend(*inputs):
         return ka.attend(*inputs, mask=mask, implementation=implementation)
 

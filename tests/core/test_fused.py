@@ -6,7 +6,7 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.core import attend, backend
-from tests.core.problems import normal
+from tests.core.problems import compiled, normal
 from tests.support import gradients, to_numpy
 
 pytestmark = [pytest.mark.jax, pytest.mark.torch]
@@ -46,6 +46,7 @@ def test_auto_uses_a_kernel_only_for_the_same_function(name, used):
     inputs = normal(0, (2, 7, 4, 8), (2, 7, 2, 8), (2, 7, 2, 8))
 
     def results(implementation):
+        @compiled
         def run(*inputs):
             return ka.attend(*inputs, implementation=implementation, **options)
 

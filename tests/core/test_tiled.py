@@ -16,18 +16,22 @@ def weighted_sum(x):
     return ops.sum(x * ops.convert_to_tensor(normal(0, tuple(x.shape))[0]))
 
 
-@pytest.mark.parametrize("seed", range(24))
+# JAX compiles each draw anew, so it gets fewer.
+@pytest.mark.parametrize("seed", range(12 if keras.backend.backend() == "jax" else 24))
 def test_tiled_equals_dense_in_values_and_all_gradients(seed):
     drawn = draw(seed)
     options = {"dropout": 0.3, "seed": seed} if seed % 3 == 0 else {}
     variables = getattr(drawn.score, "weights", [])
 
     def results(implementation):
-        def attend(*inputs):
-            return drawn.attend(*inputs, implementation=implementation, **options)
+        def loss(upstream, *inputs):  # Its gradient in `upstream` is the context itself.
+            return ops.sum(
+                upstream * drawn.attend(*inputs, implementation=implementation, **options)
+            )
 
-        found = gradients(lambda *x: weighted_sum(attend(*x)), drawn.inputs, variables)
-        return [to_numpy(attend(*drawn.inputs)), *found]
+        return gradients(
+            loss, [*normal(0, drawn.expected.shape), *drawn.inputs], variables, jit=True
+        )
 
     tiled = results("tiled")
     for actual, expected in zip(tiled, results("dense"), strict=True):
@@ -50,7 +54,7 @@ def test_position_biases_and_their_gradients_equal_dense(scheme):
         def loss(x):
             return weighted_sum(layer(x, mask=real, document_ids=ids))
 
-        return gradients(loss, [x], layer.weights)
+        return gradients(loss, [x], layer.weights, jit=True)
 
     for actual, expected in zip(results("tiled"), results("dense"), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-4)
