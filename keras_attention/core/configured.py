@@ -26,6 +26,23 @@ class _Arguments:
     given: dict[str, Any]
 
 
+class Option:
+    """An object without weights that a layer takes as an argument, and so saves in its config."""
+
+    def get_config(self) -> dict[str, Any]:
+        if arguments := list(inspect.signature(type(self)).parameters):
+            # An empty config would load without complaint, as another object with the defaults.
+            raise ValueError(
+                f"{type(self).__name__} takes {arguments}, so to be saved it needs a get_config() "
+                "that returns them by name."
+            )
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls(**config)
+
+
 def _by_name(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
     """Name positional arguments. What a constructor takes as `*args` is named by its parent's."""
     names: list[str] = []
@@ -38,9 +55,13 @@ def _by_name(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(names, args, strict=False))
 
 
-def _serialize(value: Any) -> Any:
-    if isinstance(value, Shared):  # It comes back as a template, which must be unbuilt.
-        return {k: v for k, v in _serialize(value.layer).items() if k != "build_config"}
+def _serialize(value: Any, held: list[keras.Layer]) -> Any:
+    """An argument's config. A layer is either one of those `held` as given, or a template."""
+    is_template = isinstance(value, keras.Layer) and all(value is not x for x in held)
+    if is_template or isinstance(value, Shared):
+        # A template must come back unbuilt and on its own, even if it has been put to use since.
+        config = keras.saving.serialize_keras_object(value if is_template else value.layer)
+        return {k: v for k, v in config.items() if k not in ("build_config", "shared_object_id")}
     if any(isinstance(x, keras.Layer) for x in keras.tree.flatten(value)):
         # While saving, Keras marks a layer as shared when it meets it again, which is too late for
         # a config that it has copied by then. Meeting it twice here keeps one layer one on loading.
@@ -66,9 +87,10 @@ class Configured(keras.Layer):
         self.supports_masking = True
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: _serialize(value) for name, value in self._arguments.given.items()}
+        held = sublayers.all_layers(self)
+        config = {name: _serialize(value, held) for name, value in self._arguments.given.items()}
         if changes := sublayers.changes(self):
-            config["sublayers"] = _serialize(changes)
+            config["sublayers"] = keras.saving.serialize_keras_object(changes)
         return {**config, **keras.Layer.get_config(self)}
 
     @classmethod

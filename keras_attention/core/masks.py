@@ -12,12 +12,11 @@ import keras
 from keras import ops
 
 from keras_attention.core import checks
+from keras_attention.core.configured import Option, register
 from keras_attention.core.layout import Layout
 from keras_attention.core.types import Shape, Tensor
 
 __all__ = ["Causal", "Documents", "Mask", "Padding", "Range", "Window"]
-
-_register = keras.saving.register_keras_serializable(package="keras_attention")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Range:
     high: Tensor
 
 
-class Mask:
+class Mask(Option):
     """The base of all masks. A subclass needs `allows`; `bounds` lets long inputs skip tiles.
 
     Example:
@@ -73,13 +72,6 @@ class Mask:
         """From a `Range` per operand: whether a tile may allow some pair, and surely allows all."""
         return True, False
 
-    def get_config(self) -> dict[str, Any]:
-        return {}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Mask":
-        return cls(**config)
-
     def __and__(self, other: Any) -> "Mask":
         return And(self, as_mask(other))
 
@@ -100,7 +92,7 @@ def along_keys(x: Tensor) -> Tensor:
     return x[:, None, None, :]
 
 
-@_register
+@register
 class Causal(Mask):
     """A position sees itself and those before it.
 
@@ -124,7 +116,7 @@ class Causal(Mask):
         return key.low <= query.high, key.high <= query.low
 
 
-@_register
+@register
 class Window(Mask):
     """Position i sees `i - left … i + right` (https://arxiv.org/abs/2004.05150).
 
@@ -295,7 +287,7 @@ class _Combination(Mask):
         return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
 
 
-@_register
+@register
 class And(_Combination):
     """`first & second`."""
 
@@ -307,7 +299,7 @@ class And(_Combination):
         return self.first.is_causal or self.second.is_causal
 
 
-@_register
+@register
 class Or(_Combination):
     """`first | second`."""
 

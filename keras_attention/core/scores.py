@@ -6,14 +6,13 @@ import keras
 from keras import ops
 
 from keras_attention.core import backend, checks
+from keras_attention.core.configured import Option, register
 from keras_attention.core.types import Shape, Tensor
 
 __all__ = ["Additive", "Dot", "Score"]
 
-_register = keras.saving.register_keras_serializable(package="keras_attention")
 
-
-class Score:
+class Score(Option):
     """The base of all scores. A subclass needs `pairs`, which then runs on every path.
 
     A score with weights is also a Keras layer, and hands them over in `operands`.
@@ -44,15 +43,8 @@ class Score:
         """How many numbers `pairs` holds for each pair. Tiles shrink to match."""
         return head_size
 
-    def get_config(self) -> dict[str, Any]:
-        return {}
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Score":
-        return cls(**config)
-
-
-@_register
+@register
 class Dot(Score):
     """`scale * query·key`, optionally squeezed into ±`soft_cap` by a tanh.
 
@@ -89,7 +81,7 @@ class Dot(Score):
         return {"scale": self.scale, "soft_cap": self.soft_cap}
 
 
-@_register
+@register
 class Additive(keras.layers.Layer, Score):
     """`v · tanh(query + key)` (https://arxiv.org/abs/1409.0473). All heads share `v`, of size H.
 

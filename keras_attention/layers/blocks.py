@@ -33,18 +33,19 @@ class Block(TransformerBase):
         dropout: float = 0.0,
         norm_first: bool = False,
         attention: MultiHeadAttention | None = None,
+        cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        cross: Any = kwargs.pop("cross_attention", True) if self.causal else False
         super().__init__(model_size, head_count, dropout, norm_first, seed, **kwargs)
         template = templates.attention_template(attention, self.dropout)
         own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
         self.attention = templates.new_attention(self, "attention", template, head_size, **own)
         self.attention_norm = templates.new_norm(self, "attention_norm", norm)
 
+        cross: Any = self.causal if cross_attention is None else cross_attention
         self.has_cross_attention = cross is not False
         self.cross_attention = self.cross_attention_norm = None
         if self.has_cross_attention:
@@ -76,9 +77,10 @@ class Block(TransformerBase):
         """The one forward pass, for whole sequences and for decoding."""
 
         def residual(x: Tensor, step: _Step, norm: keras.Layer) -> Tensor:
-            if self.norm_first:
-                return x + self._drop(step(ops.cast(norm(x), x.dtype)), training)
-            return ops.cast(norm(x + self._drop(step(x), training)), x.dtype)
+            # The casts: layers inside a template, as in a Sequential, keep their own dtypes.
+            change = step(ops.cast(norm(x), x.dtype) if self.norm_first else x)
+            total = x + self._drop(ops.cast(change, x.dtype), training)
+            return total if self.norm_first else ops.cast(norm(total), x.dtype)
 
         x = residual(x, attend, self.attention_norm)
         if self.has_cross_attention:
@@ -173,7 +175,9 @@ class TransformerEncoderLayer(Block):
         dropout: on each sublayer's output, and on the weights of the default attention.
         norm_first: normalize each sublayer's input (pre-norm), not the sum after it.
         attention: a `MultiHeadAttention` template.
-        feed_forward: a `FeedForward` template, or any layer that keeps the width.
+        cross_attention: as for `TransformerDecoderLayer`, but False by default.
+        feed_forward: a `FeedForward` template, or any layer that keeps the width. It gets no
+            masks, so it must treat each token alone, as must `norm`.
         norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
         seed: for the initial weights and for dropout.
 
@@ -198,8 +202,8 @@ class TransformerDecoderLayer(Block):
     """Causal self-attention, attention to an encoder's output, then a feed-forward network.
 
     Args:
-        cross_attention: True for attention like the `attention` template's, without its position
-            and pattern; False for a decoder-only layer; or a template of its own.
+        cross_attention: True (the default) for attention like the `attention` template's, without
+            its position and pattern; False for a decoder-only layer; or a template of its own.
         The others: as for `TransformerEncoderLayer`. A template's pattern is made causal.
 
     Call arguments:

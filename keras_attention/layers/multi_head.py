@@ -99,12 +99,15 @@ class MultiHeadAttention(MultiHeadParts):
         target = source if same else form.sequences("target", target, self.target_size)
         value = None if value is None else form.sequences("value", value, self.value_size)
         mask = form.padding("mask", mask, source)
-        target_mask = form.padding("target_mask", both(target_mask, value_mask), target)
+        target_mask = form.padding("target_mask", target_mask, target)
         if same:  # One sequence has one padding, by whichever name it came.
             mask = target_mask if mask is None else mask
             target_mask = mask if target_mask is None else target_mask
+        target_mask = both(target_mask, form.padding("value_mask", value_mask, target))
         lengths = ops.shape(source)[1], ops.shape(target)[1]
         if flat_mask is not None:
+            if attention_mask is not None:
+                raise ValueError("flat_mask and attention_mask mean the same. Received both.")
             attention_mask = ops.reshape(flat_mask, (ops.shape(flat_mask)[0], *lengths))
         given = Conditions(
             mask, target_mask, attention_mask, attention_bias, document_ids, positions
@@ -137,7 +140,7 @@ class MultiHeadAttention(MultiHeadParts):
     ) -> tuple[Tensor, Tensor]:
         """`[B,T,K,H]` and `[B,T,K,V]`."""
         target, heads = self._enter(target, real, positions), self.key_value_head_count
-        value = target if value is None else self._enter(value, real, None)
+        value = target if value is None else self._enter(value, real, positions)
         key = project(self.key_projection, target, heads, self.head_size)
         value = project(self.value_projection, value, heads, self.value_head_size)
         return self._place(key, self.key_norm, positions), value
@@ -217,6 +220,11 @@ class MultiHeadAttention(MultiHeadParts):
             raise ValueError(
                 "Cross-attention with a pattern cannot be cached: a pattern places the queries "
                 "from the end of the sequence, which is not known while decoding."
+            )
+        if not self.built:
+            raise ValueError(
+                "prepare needs a built layer, since target does not tell the source's size. Call "
+                "the layer first, or build(source_shape, target_shape)."
             )
         target, target_mask = self.sequence(target, target_mask)
         checks.shape("target", target, "B, T, D", (None, None, self.target_size))

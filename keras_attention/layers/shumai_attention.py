@@ -222,14 +222,18 @@ class TransformerMultiheadAttention(_QueryKeyValue):
 
     def _attend(self, inputs: list[Tensor], given: Conditions, leading: LeadingAxes) -> Tensor:
         query, key, value = inputs
+        masks = [given.source_mask, given.target_mask]
+        if key is query and (masks[0] is None) != (masks[1] is None):
+            # Given one tensor twice, `attention` would apply the one mask to both sides.
+            masks = [ops.ones(ops.shape(key)[:2], "bool") if m is None else m for m in masks]
         with recording(enabled=is_recording()) as records:
             output = self.attention(
                 query,
                 key,
                 value=value,
                 attention_mask=given.attention_mask,
-                mask=given.source_mask,
-                target_mask=given.target_mask,
+                mask=masks[0],
+                target_mask=masks[1],
             )
         record(self, lambda: leading.unfold(records[0][1]))
         return output

@@ -107,9 +107,8 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
         self.value_projection.build((None, self.value_size))
         self.output_projection.build((None, self._context_size))
         head = self.single_head_attention
-        if (
-            not head.built
-        ):  # A symbolic call builds a user's subclass too, however it makes weights.
+        if not head.built:
+            # A symbolic call builds a user's subclass too, however it makes weights.
             rank = max(len(key_shape or ()), self.axis + 2)
             sizes = (head.query_size, rank - 1), (head.key_size, rank), (self.value_head_size, rank)
             shapes = [(*[None] * (count - 1), self.head_count, size) for size, count in sizes]

@@ -42,6 +42,11 @@ def _one_scheme(position: Any, attention: MultiHeadAttention) -> PositionScheme 
     return brought if position is None else position
 
 
+def _acts_in_attention(scheme: PositionScheme) -> bool:
+    kind = type(scheme)
+    return kind.rotate is not PositionScheme.rotate or kind.bias is not PositionScheme.bias
+
+
 class Stack(TransformerBase):
     """Positions, then `layer_count` blocks, with a norm before and after them if asked for."""
 
@@ -62,20 +67,24 @@ class Stack(TransformerBase):
         dropout: float = 0.0,
         norm_first: bool = False,
         attention: MultiHeadAttention | None = None,
+        cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        others = {"feed_forward": feed_forward, "norm": norm}
-        if self.block_class.causal:
-            others["cross_attention"] = kwargs.pop("cross_attention", True)
+        others = {"cross_attention": cross_attention, "feed_forward": feed_forward, "norm": norm}
         super().__init__(model_size, head_count, dropout, norm_first, seed, **kwargs)
         self.layer_count = checks.count("layer_count", layer_count)
         self.init_sequence_length = checks.count("init_sequence_length", init_sequence_length)
         attention = templates.attention_template(attention, self.dropout)
         scheme = _one_scheme(position, attention)
         self.position: Any = None if scheme is None else clone(scheme, self, "position")
+        if self._adds_positions and _acts_in_attention(self.position):
+            raise ValueError(
+                "A stack's position acts either once on the input or in each layer, but "
+                f"{type(scheme).__name__} overrides add and also rotate or bias."
+            )
         in_blocks = None if scheme is None or scheme.is_absolute else Shared(self.position)
         for argument, template in others.items():
             if isinstance(template, keras.Layer):
@@ -164,6 +173,18 @@ class Stack(TransformerBase):
         arguments = batch_size, max_length, encoder_output, encoder_output_mask
         return [block.new_cache(*arguments) for block in self.blocks]
 
+    def _cached_lengths(self, cache: StackCache, batch: int | None) -> Tensor:
+        """Check `cache`, and give the number of tokens in each of its rows."""
+        is_list = isinstance(cache, list | tuple) and len(cache) == self.layer_count
+        if not (is_list and isinstance(cache[0], dict) and "attention" in cache[0]):
+            raise ValueError(
+                f"cache must come from new_cache: a list with an entry for each of the "
+                f"{self.layer_count} layers. Received another {type(cache).__name__}."
+            )
+        first, attention = cache[0]["attention"], self.blocks[0].attention
+        caches.check(first, batch, attention.key_value_head_count, attention.head_size)
+        return first["length"]
+
     @backend.untransformed
     def extend(
         self,
@@ -174,15 +195,12 @@ class Stack(TransformerBase):
     ) -> tuple[Tensor, StackCache]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
         x, mask = self._new_tokens(x, mask)
-        if not (isinstance(cache, list | tuple) and len(cache) == self.layer_count):
-            raise ValueError(
-                f"cache must come from this stack's new_cache. Received {type(cache)}."
-            )
-        first, attention = cache[0]["attention"], self.blocks[0].attention
-        caches.check(first, x.shape[0], attention.key_value_head_count, attention.head_size)
+        lengths = self._cached_lengths(cache, x.shape[0])
         positions = token_numbers("positions", positions, *x.shape[:2])
         if self._adds_positions:
-            at = caches.next_slots(first, ops.shape(x)[1], mask) if positions is None else positions
+            at = positions
+            if at is None:
+                at = lengths[:, None] + token_positions(ops.shape(x)[1], mask)
             x = self.position.add(x, zero_rows(at, mask))
         x, extended = self._normalized(self.input_norm, x, mask), []
         for block, own in zip(self.blocks, cache, strict=True):
@@ -205,7 +223,8 @@ class TransformerEncoder(Stack):
         final_norm: normalize the output; by default, if `norm_first`. Either may be a template
             of its own, in place of `norm`.
         dropout: on the input, and in each layer.
-        norm_first, attention, feed_forward, norm, seed: as for `TransformerEncoderLayer`.
+        norm_first, attention, cross_attention, feed_forward, norm, seed: as for
+            `TransformerEncoderLayer`.
 
     Call arguments:
         As for `TransformerEncoderLayer`.

@@ -105,10 +105,10 @@ class TokenModel(Configured, keras.Model):
         if real is not None:
             checks.shape(mask_name, real, "B, L", tuple(tokens.shape))
         elif self.pad_token is not None:
-            real = self._unpadded(tokens, prefix)
+            real = self._unpadded(tokens, prefix, inputs)
         return tokens, real
 
-    def _unpadded(self, tokens: Tensor, prefix: str) -> Tensor:
+    def _unpadded(self, tokens: Tensor, prefix: str, inputs: dict[str, Tensor]) -> Tensor:
         return ops.not_equal(tokens, self.pad_token)
 
     def _new_tokens(self, tokens: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:

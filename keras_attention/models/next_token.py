@@ -26,6 +26,14 @@ def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
     return int(token)
 
 
+def _takes_probabilities(loss: Any) -> bool:
+    losses = keras.losses
+    loss = losses.get(loss) if isinstance(loss, str) else loss
+    if isinstance(loss, losses.SparseCategoricalCrossentropy | losses.CategoricalCrossentropy):
+        return not loss.get_config()["from_logits"]
+    return loss in (losses.sparse_categorical_crossentropy, losses.categorical_crossentropy)
+
+
 class NextTokenModel(TokenModel, Generative):
     decoder: TransformerDecoder
 
@@ -72,7 +80,8 @@ class NextTokenModel(TokenModel, Generative):
         """
         tokens, real = self._new_tokens(tokens, mask)
         if real is None and self.pad_token is not None:
-            real = self._unpadded_after(tokens, cache[0]["attention"]["length"])
+            lengths = self.decoder._cached_lengths(cache, tokens.shape[0])
+            real = self._unpadded_after(tokens, lengths)
         states, cache = self._extend_states(tokens, cache, real)
         return self._logits(states), cache
 
@@ -88,6 +97,11 @@ class NextTokenModel(TokenModel, Generative):
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         """Keras's `compile`. The loss defaults to cross-entropy, beside `token_accuracy`."""
+        if _takes_probabilities(loss):
+            raise ValueError(
+                f"{type(self).__name__} gives logits, but this loss takes probabilities. Leave "
+                f"loss out, or construct it with from_logits=True. Received loss={loss!r}."
+            )
         if loss is None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             if len(args) < 2 and kwargs.get("metrics") is None:

@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from keras_attention.core import backend, checks
-from keras_attention.core.configured import register
+from keras_attention.core.configured import clone, register
+from keras_attention.core.layout import token_positions
 from keras_attention.core.tensors import indices
 from keras_attention.core.types import Tensor
 from keras_attention.layers.multi_head import MultiHeadAttention
@@ -27,7 +28,7 @@ class Seq2SeqTransformer(NextTokenModel):
         model_size, head_count, layer_count, head_size, feed_forward_size: for both stacks.
         decoder_layer_count: by default `layer_count`.
         pad_token: the token that is padding; None if there is none. The decoder's first token is
-            real even if it is this one.
+            real even if it is this one, and so is a `start_token` that begins a packed pair.
         start_token: the decoder's first token in `generate`.
         end_token: the token, or tokens, at which `generate` stops; None for none.
         share_embeddings: one embedding for both vocabularies, which must be of one size.
@@ -93,6 +94,8 @@ class Seq2SeqTransformer(NextTokenModel):
         self.encoder = self._new_stack(
             TransformerEncoder, "encoder", head_count, layer_count, *sizes, **kwargs
         )
+        for name, x in kwargs.items():  # Or a seeded template would give both stacks one seed.
+            kwargs[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
         kwargs["cross_attention"] = cross_attention
         self.decoder = self._new_stack(
             TransformerDecoder, "decoder", head_count, depth, *sizes, **kwargs
@@ -113,11 +116,28 @@ class Seq2SeqTransformer(NextTokenModel):
     def _output_embedding(self) -> keras.layers.Embedding:
         return self.decoder_embedding
 
-    def _unpadded(self, tokens: Tensor, prefix: str) -> Tensor:
-        real = super()._unpadded(tokens, prefix)
+    def _unpadded(self, tokens: Tensor, prefix: str, inputs: dict[str, Tensor]) -> Tensor:
+        real = super()._unpadded(tokens, prefix, inputs)
         if prefix == "encoder_" or isinstance(tokens, keras.KerasTensor):
             return real
-        return real | (indices(ops.shape(tokens)[1]) < 1)
+        length = ops.shape(tokens)[1]
+        if self.start_token == self.pad_token and (paired := self._paired(inputs)) is not None:
+            ids = checks.integers("decoder_document_ids", inputs["decoder_document_ids"])
+            # Padding may have an id of its own, but no real token of the encoder shares that.
+            is_pair = ops.any(paired & self._tokens(inputs, "encoder_")[1][:, None], axis=2)
+            real = real | (is_pair & ops.equal(token_positions(length, None, ids), 0))
+        return real | (indices(length) < 1)
+
+    def _paired(self, inputs: dict[str, Tensor]) -> Tensor | None:
+        """`[B,L,T]`: whether two tokens belong to one packed pair; None without packing."""
+        encoder_ids, ids = (inputs.get(name) for name in self.optional_inputs)
+        if encoder_ids is None and ids is None:
+            return None
+        if encoder_ids is None or ids is None:
+            raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
+        checks.rows("encoder_document_ids", encoder_ids, "B, T", *inputs["encoder_tokens"].shape)
+        checks.shape("decoder_document_ids", ids, "B, L", tuple(inputs["decoder_tokens"].shape))
+        return ops.equal(ids[:, :, None], encoder_ids[:, None])
 
     def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
         slots = cached_length[:, None] + indices(ops.shape(tokens)[1])
@@ -131,20 +151,13 @@ class Seq2SeqTransformer(NextTokenModel):
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         inputs = self._named(inputs)
-        encoder_ids, ids = (inputs.get(name) for name in self.optional_inputs)
-        if (encoder_ids is None) != (ids is None):
-            raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
         encoded, encoder_real = self._encode(inputs, training)
         tokens, real = self._tokens(inputs, "decoder_")
-        paired = None
-        if ids is not None and encoder_ids is not None:
-            checks.shape("decoder_document_ids", ids, "B, L", tuple(tokens.shape))
-            paired = ops.equal(ids[:, :, None], encoder_ids[:, None])
         states = self.decoder(
             self._embed(self.decoder_embedding, "decoder_tokens", tokens, real),
             encoded,
-            document_ids=ids,
-            cross_attention_mask=paired,
+            document_ids=inputs.get("decoder_document_ids"),
+            cross_attention_mask=self._paired(inputs),
             mask=real,
             encoder_output_mask=encoder_real,
             training=training,

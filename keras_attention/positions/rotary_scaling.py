@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from keras_attention.core import checks
-from keras_attention.core.configured import register
+from keras_attention.core.configured import Option, register
 
 
 @dataclasses.dataclass(frozen=True)
-class Scaling:
+class Scaling(Option):
     factor: float
 
     def __post_init__(self) -> None:
         for name, value in self.get_config().items():
-            if value is not None:
+            if value is not None or name != "attention_factor":
                 checks.positive(name, value)
 
     def slowed_share(self, frequencies: np.ndarray, base: float) -> np.ndarray:
@@ -34,10 +34,6 @@ class Scaling:
 
     def get_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Scaling":
-        return cls(**config)
 
 
 @register

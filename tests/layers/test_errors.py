@@ -33,6 +33,11 @@ def soft(axis=1):
     return ka.DotProductSoftAttention(D, axis)
 
 
+class AddsAndRotates(ka.positions.Rotary):
+    def add(self, x, positions):
+        return x
+
+
 # name: (what the message must hold, the mistake)
 MISTAKES = {
     # Multi-head attention: construction.
@@ -115,6 +120,10 @@ MISTAKES = {
         "mask",
         lambda: attention()(ka.AttentionInput(X, Y, ones(B, T))),
     ),
+    "flat mask and attention mask": (
+        "flat_mask and attention_mask",
+        lambda: attention()(X, flat_mask=ones(B, F * F), attention_mask=ones(B, F, F)),
+    ),
     "score mask as mask": ("attention_mask", lambda: attention()(X, mask=ones(B, F, F))),
     "score mask as a block's mask": (
         "attention_mask",
@@ -138,6 +147,8 @@ MISTAKES = {
         "positions",
         lambda: attention(pattern=ka.masks.Causal())(X, positions=np.zeros((B, T), "int32")),
     ),
+    "target prepared before building": ("built", lambda: attention().prepare(Y)),
+    "scaling without a factor": ("factor", lambda: ka.positions.LinearScaling(None)),
     "unbuilt model's unregularized weights": (
         "buil",
         lambda: ka.unregularized_weights(keras.Sequential([attention()])),
@@ -227,6 +238,10 @@ MISTAKES = {
             position=ka.positions.Learned(F),
             attention=attention(position=ka.positions.Alibi()),
         ),
+    ),
+    "scheme of which a stack would use half": (
+        "add and also rotate",
+        lambda: ka.TransformerEncoder(D, N, 1, H, position=AddsAndRotates()),
     ),
     "missing encoder output": ("encoder_output", lambda: ka.TransformerDecoderLayer(D, N, H)(X)),
     "encoder output without cross-attention": (

@@ -265,3 +265,29 @@ def test_any_keras_layer_can_be_the_feed_forward_or_the_norm(tmp_path):
 def test_time_distributed_adds_a_leading_axis():
     block, x = ka.TransformerEncoderLayer(D, N, H), normal(B, 2, F, D)
     assert_close(keras.layers.TimeDistributed(block)(x), block(x))
+
+
+@pytest.mark.parametrize("template_first", [True, False])
+def test_a_template_that_is_also_used_as_a_layer_reloads(template_first, tmp_path):
+    norm = keras.layers.LayerNormalization()
+    layers = [ka.TransformerEncoderLayer(D, N, H, norm=norm), norm]
+    model = keras.Sequential([keras.Input((None, D)), *layers[:: -1 if template_first else 1]])
+    assert_close(reloaded(randomize(model), tmp_path)(X), model(X))
+
+
+@pytest.mark.parametrize(
+    ("argument", "base"), [("pattern", ka.masks.Mask), ("score", ka.scores.Score)]
+)
+def test_a_users_option_is_not_saved_without_its_arguments(argument, base):
+    class Strided(base):
+        def __init__(self, step=2):
+            self.step = step
+
+    with pytest.raises(ValueError, match=r"Strided.*step.*get_config"):
+        attention(**{argument: Strided(3)}).get_config()
+
+
+def test_a_sequential_template_leaves_the_blocks_dtype_alone():
+    template = keras.Sequential([keras.layers.Dense(D)])
+    options = {"feed_forward": template, "norm_first": True, "dtype": "mixed_float16"}
+    assert to_numpy(ka.TransformerEncoderLayer(D, N, H, **options)(X)).dtype == "float16"

@@ -16,6 +16,7 @@ from tests.references.compare import (
     weights_of,
 )
 from tests.references.multi_head import MultiHead
+from tests.references.positions import sinusoids
 from tests.support import sweep, to_numpy
 
 B, N, F, T, H, SOURCE_SIZE, TARGET_SIZE = 2, 3, 5, 7, 11, 13, 17
@@ -244,3 +245,27 @@ def test_attention_input_survives_export(functional, tmp_path):
     model.export(tmp_path, verbose=False)
     loaded = tf.saved_model.load(tmp_path)
     assert_close(loaded.serve(inputs), expected)
+
+
+@pytest.mark.parametrize("value", [None, TARGET], ids=["default", "given"])
+def test_absolute_positions_are_added_to_all_three_inputs(value):
+    layer = ka.MultiHeadAttention(N, H, position=ka.positions.Sinusoidal())
+    placed = [x + sinusoids(np.arange(x.shape[1]), x.shape[2]) for x in (SOURCE, TARGET)]
+    assert_matches(
+        layer,
+        lambda w: REFERENCE(w, *placed),
+        call=lambda: layer(SOURCE, TARGET, value=value),
+        differentiate=False,
+    )
+
+
+def test_in_self_attention_a_value_mask_hides_keys_on_top_of_the_padding():
+    layer, value = ka.MultiHeadAttention(N, H), normal(B, F, TARGET_SIZE)
+    real, has_value = (np.tile(np.arange(F) != gap, (B, 1)) for gap in (1, 3))
+    assert_matches(
+        layer,
+        lambda w: REFERENCE(w, SOURCE, value=value, allowed=(real & has_value)[:, None, None]),
+        call=lambda: layer(SOURCE, value=value, mask=real, value_mask=has_value),
+        real=real,
+        differentiate=False,
+    )

@@ -173,3 +173,22 @@ def test_clones_of_a_seeded_template_drop_different_weights():
     assert not template.built
     assert_close(first(X), second(X))
     assert not np.allclose(to_numpy(first(X, training=True)), to_numpy(second(X, training=True)))
+
+
+@pytest.mark.parametrize("side", ["query", "key"])
+def test_a_padding_mask_stays_on_its_side_when_one_tensor_is_all_three_inputs(side):
+    layer, x = ka.TransformerMultiheadAttention(D, N, H), keras.ops.convert_to_tensor(X)
+    real = np.tile(np.arange(F) != 1, (B, 1))
+    allowed = real[:, None, None] if side == "key" else True
+    assert_matches(
+        layer,
+        lambda w: MultiHead(N)(w["attention"], X, allowed=allowed),
+        call=lambda: layer(x, x, x, **{f"{side}_mask": real}),
+        real=... if side == "key" else real,
+        differentiate=False,
+    )
+
+
+def test_an_encoder_with_cross_attention_is_a_decoder_that_sees_ahead():
+    stack = ka.TransformerEncoder(D, N, 1, H, cross_attention=True)
+    assert_matches(stack, Stack(Block(MultiHead(N), MultiHead(N))), X, MEMORY, differentiate=False)

@@ -146,6 +146,31 @@ def test_seq2seq_keeps_packed_pairs_apart():
     )
 
 
+def test_each_packed_pair_may_start_with_the_pad_token():
+    model, _ = seq2seq(start_token=0)
+    stack = VARIANTS["sinusoidal"].reference
+    reference = Model(stack(), stack(causal=True, cross=True))
+    sources, tokens = np.array([[3, 4, 5, 6, 0]]), np.array([[0, 7, 0, 8, 0]])
+    ids = np.array([[1, 1, 2, 2, 0]])
+    inputs = {"encoder_tokens": sources, "encoder_document_ids": ids}
+    inputs |= {"decoder_tokens": tokens, "decoder_document_ids": ids}
+
+    def expected(w):
+        return each_document(
+            lambda *at: reference.seq2seq(w, sources[at], tokens[at]), V, ids > 0, ids
+        )
+
+    assert_matches(model, expected, call=lambda: model(inputs), real=ids > 0, differentiate=False)
+    assert to_numpy(model.compute_mask(inputs)).tolist() == (ids > 0).tolist()
+
+
+def test_a_seeded_template_starts_the_encoder_and_the_decoder_differently():
+    model = ka.Seq2SeqTransformer(V, V, D, N, 1, H, attention=ka.MultiHeadAttention(seed=1))
+    model.build()
+    first, second = (stack.blocks[0].attention for stack in (model.encoder, model.decoder))
+    assert not np.allclose(to_numpy(first.query_weight), to_numpy(second.query_weight))
+
+
 def test_seq2seq_with_one_table_for_everything():
     model, expected = seq2seq(encoder_vocabulary_size=V, share_embeddings=True, tie_embeddings=True)
     assert_matches(model, expected, call=lambda: model(SEQ2SEQ_INPUTS), real=REAL)
@@ -239,6 +264,12 @@ def encoder(**options):
             lambda: encoder(token_type_count=2)({"tokens": TOKENS, "token_types": TOKENS}),
         ),
         ("decoder_tokens", lambda: seq2seq()[0](TOKENS)),
+        ("cache", lambda: language_model()[0].extend(TOKENS, {})),
+        ("from_logits", lambda: language_model()[0].compile("sgd", "categorical_crossentropy")),
+        (
+            "from_logits",
+            lambda: seq2seq()[0].compile(loss=keras.losses.SparseCategoricalCrossentropy()),
+        ),
         ("max_length", lambda: encoder(position=ka.positions.Learned(F - 1))(TOKENS)),
     ],
 )
