@@ -27,7 +27,7 @@ def test_saved_files_give_their_outputs(name, tmp_path):
     arrays = np.load(tmp_path / "arrays.npz")
     loaded, rebuilt = keras.saving.load_model(tmp_path / "model.keras"), make(name)
     for weight in rebuilt.weights:
-        weight.assign(keras.ops.zeros_like(weight))
+        weight.assign(np.zeros(weight.shape))
     rebuilt.load_weights(tmp_path / "model.weights.h5")
 
     for model in (loaded, rebuilt):
