@@ -98,7 +98,7 @@ def _heads(weights: Tensor) -> np.ndarray:
 
 
 def _shown(
-    side: str, in_use: np.ndarray, labels: Iterable[Any] | None, mask: Tensor | None
+    side: str, in_use: Any, labels: Iterable[Any] | None, mask: Tensor | None
 ) -> tuple[np.ndarray, list[str]]:
     """The indices to draw along one axis, and their labels."""
     size = len(in_use)

@@ -119,7 +119,7 @@ class MultiHeadAttention(MultiHeadParts):
         queries_in_use, keys_in_use = tokens_in_use(allowed)
         placed = self.position is not None
         query_positions = layout.query_positions if placed else None
-        if placed and self.position.is_absolute and not layout.same:
+        if self.position is not None and self.position.is_absolute and not layout.same:
             query_positions = ops.maximum(query_positions, 0)  # A row may have too few real keys.
         query = self._query(source, queries_in_use, query_positions)
         key, value = self._key_value(

@@ -239,7 +239,8 @@ class AttentionDecoder(Attention):
 
     @property
     def _head_count(self) -> int:
-        return math.prod(self.attention._weights_shape(*self._symbolic_step())[2:])
+        heads: Any = self.attention._weights_shape(*self._symbolic_step())[2:]
+        return math.prod(heads)
 
     def _symbolic_step(self) -> tuple[keras.KerasTensor, keras.KerasTensor]:
         shapes = (None, self.attention.query_size), (None, None, self.attention.key_size)

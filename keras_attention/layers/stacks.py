@@ -42,7 +42,7 @@ def _one_scheme(position: Any, attention: MultiHeadAttention) -> PositionScheme 
     return brought if position is None else position
 
 
-def _acts_in_attention(scheme: PositionScheme) -> bool:
+def _acts_in_attention(scheme: Any) -> bool:
     kind = type(scheme)
     return kind.rotate is not PositionScheme.rotate or kind.bias is not PositionScheme.bias
 
