@@ -42,7 +42,7 @@ class Beam(Strategy):
         return {"length_penalty": ops.convert_to_tensor(self.length_penalty, "float32")}
 
     def structure(self) -> object:
-        return type(self), self.beam_size
+        return Beam if type(self) is Beam else super().structure(), self.beam_size
 
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings

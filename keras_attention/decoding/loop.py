@@ -133,7 +133,7 @@ def generate_candidates(
             "prompt and prompt_mask must both be [B, P], for start_tokens [B]. Received shapes "
             f"{tuple(prompt.shape)}, {tuple(mask.shape)} and {tuple(start_tokens.shape)}."
         )
-    asked = Prompt(prompt, ops.cast(mask, "bool"), is_continued=True)
+    asked = Prompt(prompt, checks.boolean("prompt_mask", mask), is_continued=True)
     return decode(step, state, start_tokens, asked, plan, plan.strategy.settings())
 
 
@@ -182,9 +182,8 @@ def decode(
         # A finished row is still fed the token chosen for it, which unlike padding is always valid.
         return _append(progress, tokens, gains, plan), tokens, state
 
-    progress = loop_while(is_running, advance, (progress, ops.cast(start_tokens, "int32"), state))[
-        0
-    ]
+    carried = progress, ops.cast(start_tokens, "int32"), state
+    progress, _, _ = loop_while(is_running, advance, carried)
     is_void = progress.scores == -math.inf
     tokens = ops.where(is_void[:, None], plan.pad_token, progress.tokens)
     return Generation(
@@ -216,8 +215,10 @@ def _append(progress: Progress, tokens: Tensor, gains: Tensor, plan: Plan) -> Pr
 def _checked_step(step: Step, tokens: Tensor, state: Any, plan: Plan) -> tuple[Tensor, Any]:
     """Take a step, and name a mistake that the backend's loop would report obscurely, or not."""
     before = _describe(state)  # Now, since a step may change a dict in place.
-    logits, state = step(tokens, state)
-    logits = ops.convert_to_tensor(logits)
+    result = step(tokens, state)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(f"step must return the pair (logits, state). Received {result!r}.")
+    logits, state = ops.convert_to_tensor(result[0]), result[1]
     if len(logits.shape) != 2 or _differ(logits.shape[:1], tokens.shape):
         raise ValueError(
             f"step must return logits [B, V] for tokens [B]. Received logits.shape="

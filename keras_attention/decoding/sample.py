@@ -79,7 +79,7 @@ class Sample(Strategy):
         return settings
 
     def structure(self) -> object:
-        return type(self), self.top_k
+        return Sample if type(self) is Sample else super().structure(), self.top_k
 
     def start(self, settings: Settings, prompt: Prompt) -> Settings:
         seed, batch_size = settings["seed"], prompt.tokens.shape[0]

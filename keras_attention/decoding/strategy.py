@@ -46,6 +46,9 @@ class Choice(NamedTuple):
 class Strategy:
     """Chooses the next token of every row. Subclass it and write `choose`.
 
+    A model compiles a loop for each object of your subclass, with its attributes as they are then.
+    Return a value that changes between calls from `settings`.
+
     Example:
         >>> class LeastLikely(ka.decoding.Strategy):
         ...     def choose(self, logits, progress, prompt, settings):
@@ -65,7 +68,7 @@ class Strategy:
 
     def structure(self) -> object:
         """Return a dict key that two strategies share only if one compiled loop serves both."""
-        return self
+        return id(self)  # The compiled loop keeps the strategy alive, so no other gets this id.
 
     def start(self, settings: Settings, prompt: Prompt) -> Settings:
         """Return the settings as `choose` will get them. Runs once, before the loop."""
@@ -103,7 +106,7 @@ class Greedy(Strategy):
     """
 
     def structure(self) -> object:
-        return type(self)
+        return Greedy if type(self) is Greedy else super().structure()
 
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings

@@ -33,8 +33,8 @@ def bucket_length(length: Any, max_length: int | None) -> Any:
 
 def read_prompts(tokens: Any, padding_mask: Any, pad_token: int | None) -> tuple[Any, Any]:
     """Return tokens and their mask, both `[B, P]`, as NumPy arrays unless they are symbolic."""
-    if isinstance(tokens, list | tuple) and all(np.ndim(row) == 1 for row in tokens):
-        tokens, extent = _stack_rows([ops.convert_to_numpy(row) for row in tokens])
+    if _is_rows(tokens):
+        tokens, extent = _stack_rows(tokens)
     elif isinstance(tokens, list | tuple | np.ndarray):
         tokens, extent = np.asarray(tokens), None
     elif hasattr(tokens, "shape"):
@@ -104,7 +104,13 @@ def prompt_rules(model: Any, tokens: Tensor, mask: Tensor, max_new_tokens: int) 
     return rules
 
 
-def _stack_rows(rows: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _is_rows(x: Any) -> bool:
+    return isinstance(x, list | tuple) and all(np.ndim(row) == 1 for row in x)
+
+
+def _stack_rows(rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return rows of any lengths as a matrix, padded with zeros, and which cells they fill."""
+    rows = [ops.convert_to_numpy(row) for row in rows]
     lengths = np.array([len(row) for row in rows], "int64")
     extent = np.arange(lengths.max(initial=0)) < lengths[:, None]
     values = np.concatenate([row for row in rows if len(row)] or [np.zeros(0, "int32")])
@@ -120,7 +126,7 @@ def _on_host(x: Any) -> Any:
 
 
 def _read_mask(padding_mask: Any, tokens: Any) -> Any:
-    mask = _on_host(padding_mask)
+    mask = _stack_rows(padding_mask)[0] if _is_rows(padding_mask) else _on_host(padding_mask)
     if isinstance(mask, np.ndarray) and not np.isin(mask, (0, 1)).all():
         raise ValueError(
             "padding_mask must be 1 or True at real tokens, and 0 or False at padding. "

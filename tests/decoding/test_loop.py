@@ -108,6 +108,8 @@ def test_half_precision_logits_are_scored_in_float32():
         ({"state": np.zeros((3, 2), "int32")}, "the batch, of 2, on axis 0"),
         ({"prompt": [[1, 2]]}, "prompt and prompt_mask must both be"),
         ({"prompt_mask": [[1], [1]]}, "prompt_mask needs a prompt"),
+        ({"prompt": [[1], [2]], "prompt_mask": [[0], [-1e9]]}, "prompt_mask must hold only 0"),
+        ({"step": lambda _, state: ops.zeros((2, 7))}, r"the pair \(logits, state\)"),
         ({"step": lambda _, state: (ops.zeros((2, 1, 7)), state)}, r"logits \[B, V\]"),
         ({"step": lambda _, state: (ops.zeros((2, 7)), ops.tile(state, 2))}, "keep the shapes"),
         ({"strategy": Sample(seed=[1, 2, 3])}, "one for each of the 2 rows"),

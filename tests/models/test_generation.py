@@ -1,5 +1,6 @@
 """`generate` against whole passes of the model, which use no cache and no loop."""
 
+import dataclasses
 import gc
 import itertools
 import weakref
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from keras_attention.decoding import Beam, Sample
+from keras_attention.decoding import Beam, Choice, Greedy, Sample, Strategy
 from keras_attention.models.prompts import bucket_length
 from tests.decoding.toy import arrays, rows
 from tests.models.tiny import language_model, shaken, translator
@@ -70,6 +71,7 @@ def test_every_way_to_give_prompts_means_the_same(model):
         (keras.ops.convert_to_tensor(right), None),
         (np.where(left, left, -99), (left > 0).astype("float32")),
         ([np.array(row) for row in PROMPTS], None),
+        ([[7, *row] for row in PROMPTS], [[0] + [1] * len(row) for row in PROMPTS]),
     ]
     if keras.backend.backend() == "tensorflow":
         import tensorflow as tf
@@ -111,6 +113,30 @@ def test_new_lengths_seeds_and_temperatures_do_not_compile_again(model, monkeypa
         strategy = Sample(temperature=length, top_k=3, top_p=1 / (1 + length), seed=length)
         model.generate([[3] * length], max_new_tokens=2, strategy=strategy)
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("base", [Strategy, Greedy, Sample, Beam])
+def test_objects_of_a_users_strategy_share_no_compiled_loop(base):
+    @dataclasses.dataclass  # Which makes it unhashable.
+    class Forced(base):
+        token: int
+        top_k = None
+
+    first, second = Forced(3), Forced(4)
+    assert len({first.structure(), first.structure(), second.structure()}) == 2
+
+
+def test_a_users_strategy_decodes_with_its_own_attributes(model):
+    class Forced(Greedy):
+        def __init__(self, token):
+            self.token = token
+
+        def choose(self, logits, *_):
+            return Choice(keras.ops.full_like(logits[:, 0], self.token, "int32"))
+
+    for token in (3, 4):
+        result = model.generate([[5]], max_new_tokens=1, strategy=Forced(token), jit_compile=False)
+        assert rows(result) == [[token]]
 
 
 def test_buckets():
