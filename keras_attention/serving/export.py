@@ -38,11 +38,11 @@ def export_saved_model(
     - `sample`, if the strategy is `Sample`: the same, with `temperature`, `top_k` (0 keeps all),
       `top_p` and `seed`, each `[B]`, as further inputs.
 
-    Any other Keras model gets `serving_default`, from its inputs to its outputs.
+    Any other Keras model gets `serving_default`, from its inputs to its outputs, at any batch size.
 
     `preprocess` and `postprocess` are written in TensorFlow, and run in the server. They wrap
     `generate` and `sample` if there are any, and otherwise `serving_default`. The lookup tables and
-    variables that they use are found and saved.
+    variables that they use, which are made outside them, are found and saved.
 
     Args:
         model: A built Keras model, on the TensorFlow backend.

@@ -51,4 +51,10 @@ def _find_resources(functions: Mapping[str, Any]) -> list[Any]:
     # A function knows only a table's handle, and nothing public leads from there to the table.
     kind = tf.saved_model.experimental.TrackableResource
     tables = [each for each in gc.get_objects() if kind in type(each).__mro__]
-    return [table for table in tables if id(table.resource_handle) in handles]
+    tables = [table for table in tables if id(table.resource_handle) in handles]
+    if handles - {id(table.resource_handle) for table in tables}:
+        raise ValueError(
+            "A lookup table must be made outside preprocess, postprocess and the model's call, so "
+            "that it can be saved. Received a function that uses one which no longer exists."
+        )
+    return tables

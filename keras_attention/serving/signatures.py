@@ -109,12 +109,13 @@ def _model_specs(model: keras.Model) -> Any:
         )
     specs = _as_specs(inputs if isinstance(model, keras.Sequential) else model.input)
 
-    def unname(spec: tf.TensorSpec) -> tf.TensorSpec:
+    def generalize(spec: tf.TensorSpec) -> tf.TensorSpec:
         # The names that Keras makes up would change from one version to the next.
         is_made_up = spec.name.startswith(("keras_tensor", "input_layer"))
-        return tf.TensorSpec(spec.shape, spec.dtype) if is_made_up else spec
+        # A Sequential with no Input keeps the size of the first batch that it saw.
+        return tf.TensorSpec([None, *spec.shape[1:]], spec.dtype, None if is_made_up else spec.name)
 
-    return tf.nest.map_structure(unname, specs)
+    return tf.nest.map_structure(generalize, specs)
 
 
 def _names(nest: Any, stem: str) -> list[str]:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention.decoding import Beam, Sample
-from tests.models.tiny import language_model, shaken
+from tests.models.tiny import language_model, shaken, translator
 
 X = np.random.default_rng(0).normal(size=(2, 5, 4)).astype("float32")
 REQUEST = {"tokens": np.int32([[3, 4, 5], [6, 6, 6]]), "lengths": np.int32([3, 1])}
@@ -27,6 +27,10 @@ def dense():
     return keras.Sequential([keras.Input([None, 4]), keras.layers.Dense(3)])
 
 
+def new_table():
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [2.0]), -1.0)
+
+
 def ask(directory, signature="serving_default", **inputs):
     loaded = tf.saved_model.load(directory)
     outputs = loaded.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
@@ -41,6 +45,15 @@ def test_a_sequential_model_keeps_its_free_lengths_and_turns_dropout_off(tmp_pat
         np.testing.assert_allclose(ask(directory, input=x)["output"], model(x), atol=1e-6)
 
 
+def test_a_model_that_was_built_by_one_batch_takes_any_other(tmp_path):
+    model = keras.Sequential([keras.layers.Dense(3)])
+    expected = model(X)[:1]
+    answer = ask(ka.export_saved_model(model, tmp_path), input=X[:1])
+    np.testing.assert_allclose(answer["output"], expected, atol=1e-6)
+    signature = tf.saved_model.load(str(tmp_path / "1")).signatures["serving_default"]
+    assert signature.structured_input_signature[1]["input"].shape[0] is None
+
+
 def test_inputs_and_outputs_are_named_after_their_keys(tmp_path):
     b, a = keras.Input([4], name="second"), keras.Input([4], name="first")
     by_key = keras.Model({"second": b, "first": a}, {"minus": a - b, "double": a * 2})
@@ -52,8 +65,7 @@ def test_inputs_and_outputs_are_named_after_their_keys(tmp_path):
 
 
 def test_processing_wraps_any_model_and_keeps_its_state(tmp_path):
-    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a"], [2.0]), -1.0)
-    shift = tf.Variable(10.0)
+    table, shift = new_table(), tf.Variable(10.0)
     directory = ka.export_saved_model(
         Applies(lambda x: x * 3),
         tmp_path,
@@ -73,6 +85,14 @@ def test_an_encoder_serves_states(tmp_path):
     specs = dict.fromkeys(inputs, tf.TensorSpec([None, None], tf.int32))
     states = ask(ka.export_saved_model(model, tmp_path, input_signature=specs), **inputs)["states"]
     np.testing.assert_allclose(states, model(inputs), atol=1e-5)
+
+
+def test_encoder_and_decoder_need_the_same_rows(tmp_path):
+    directory = ka.export_saved_model(translator(), tmp_path, warmup_requests={})
+    request = {f"encoder_{name}": x[:1] for name, x in REQUEST.items()}
+    request |= {f"decoder_{name}": x for name, x in REQUEST.items()}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="decoder_lengths must have one value"):
+        ask(directory, **request)
 
 
 def test_each_weight_is_stored_once_and_the_optimizer_not_at_all(tmp_path):
@@ -158,6 +178,7 @@ def test_what_a_server_could_not_run_is_refused(tmp_path, function, message):
         (dense, {"max_new_tokens": 3}, "needs a model that generates"),
         (dense, {"version": -1}, "version must be an integer"),
         (dense, {"base_path": "gs://bucket/model"}, "must be a local folder"),
+        (lambda: Applies(abs), {"preprocess": lambda text: new_table()[text]}, "made outside"),
         (language_model, {"strategy": Beam(2)}, "strategy needs max_new_tokens"),
         (language_model, {"preprocess": lambda text: text}, "preprocess must return integer"),
     ],

@@ -16,7 +16,10 @@ from tests.decoding.toy import arrays
 from tests.models.tiny import language_model, translator
 from tests.support import to_numpy
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names a Linux library")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="names a Linux library"),
+]
 
 PROMPTS = [[5, 3, 9, 4, 7, 11], [8], [12, 0, 6]]  # The 0 is real, since the lengths say so.
 BATCHES = [[0], [1], [2, 1, 0, 2]]
