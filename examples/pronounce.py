@@ -88,6 +88,10 @@ def report(answers: dict[str, Pronunciation], held_out: Lexicon, shown: list[str
 
 def main(argv: list[str] | None = None) -> None:
     options = parse_options(__doc__, argv)
+    if keras.backend.backend() != "tensorflow":  # Say so now, and not after the training.
+        sys.exit(
+            f"error: the export needs KERAS_BACKEND=tensorflow, not {keras.backend.backend()}."
+        )
     try:
         lexicon, held_out = load_splits(options.train, options.test, options.validation)
         options.output.mkdir(parents=True, exist_ok=True)

@@ -73,7 +73,8 @@ class RecurrentPronouncer(TokenModel, Generative):
             x = encoder(x, mask=real)
         return x
 
-    def call(self, inputs: dict[str, Tensor]) -> Tensor:
+    def call(self, inputs: dict[str, Tensor], training: bool | None = None) -> Tensor:
+        """`fit` turns dropout on only if this takes `training`, which Keras then hands down."""
         letters, phonemes = inputs["encoder_tokens"], inputs["decoder_tokens"]
         real_letters = inputs.get("encoder_padding_mask", letters != PAD)
         states = self.decoder(

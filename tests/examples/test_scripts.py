@@ -5,6 +5,7 @@ import json
 import re
 
 import keras
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.tensorflow
@@ -49,6 +50,24 @@ def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, 
     served = ask_export(str(tmp_path / "export" / "1"), ["BÉX", "bàd", "b-ad", ""])
     assert served["BÉX"] == ("B", "EY", "K", "S")
     assert served["bàd"] == served["b-ad"] == ("B", "AE", "D")
+
+
+def test_the_recurrent_model_trains_with_its_dropout():
+    from pronunciation.rnn_model import RecurrentPronouncer
+
+    model, tokens = RecurrentPronouncer(5, 5, 2, 1, 1, dropout=0.5), np.int32([[3, 4]])
+    model.build()
+    model.compile(keras.optimizers.SGD(0.0), "mse", run_eagerly=True)
+    batch = {"encoder_tokens": tokens, "decoder_tokens": tokens}, np.zeros((1, 2, 5), "float32")
+    assert model.train_on_batch(*batch) != pytest.approx(model.evaluate(*batch, verbose=0), 1e-4)
+
+
+def test_pronounce_refuses_another_backend_before_it_trains(monkeypatch):
+    import pronounce
+
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(SystemExit, match="KERAS_BACKEND=tensorflow, not jax"):
+        pronounce.main(["--train", "absent.txt"])
 
 
 def test_pronounce_names_a_bad_line_and_a_missing_file(lexicon_path, tmp_path):
