@@ -245,21 +245,28 @@ def test_keras_masks_reach_the_attention_and_the_loss():
     assert model.evaluate(TOKENS, TOKENS[0], verbose=0) == pytest.approx(np.mean(losses), 1e-5)
 
 
-@pytest.mark.parametrize("jit_compile", [pytest.param(False, marks=pytest.mark.slow), True])
-def test_fit_with_dropout_on_batches_of_different_lengths(jit_compile):
+@pytest.mark.parametrize(
+    ("kinds", "jit_compile"),
+    [
+        ((SimpleRNNCell, SimpleRNNCell), True),
+        # Each gate draws dropout masks of its own, which take long to compile.
+        pytest.param((GRUCell, LSTMCell), True, marks=pytest.mark.slow),
+        pytest.param((GRUCell, LSTMCell), False, marks=pytest.mark.slow),
+    ],
+)
+def test_fit_with_dropout_on_batches_of_different_lengths(kinds, jit_compile):
     if jit_compile and keras.backend.backend() == "torch":
         pytest.skip("torch has no XLA")
     keras.utils.set_random_seed(0)
-    cells = [GRUCell(3, dropout=0.1), LSTMCell(U, dropout=0.1, recurrent_dropout=0.1)]
+    cells = [kinds[0](3, dropout=0.1), kinds[1](U, dropout=0.1, recurrent_dropout=0.1)]
     model = token_model(cells, ka.ConcatSoftAttention(U, M, hidden_size=3))
     model.compile(keras.optimizers.SGD(0.5), cross_entropy(), jit_compile=jit_compile)
     before = model.get_weights()
-    short = TOKENS[0][:, :3], TOKENS[1][:, :4]
+    # A second shape makes TensorFlow trace with unknown lengths. JAX would only compile again.
+    short = TOKENS if keras.backend.backend() == "jax" else (TOKENS[0][:, :3], TOKENS[1][:, :4])
     batches = (((x, memory), x) for x, memory in [TOKENS, short] * 2)
-    losses = model.fit(batches, steps_per_epoch=2, epochs=2, shuffle=False, verbose=0).history[
-        "loss"
-    ]
-    assert losses[-1] < losses[0]
+    history = model.fit(batches, steps_per_epoch=2, epochs=2, shuffle=False, verbose=0).history
+    assert history["loss"][-1] < history["loss"][0]
     assert all((old != new).any() for old, new in zip(before, model.get_weights(), strict=True))
 
 
