@@ -50,10 +50,12 @@ def from_huggingface(
     for option in options:
         checks.choice("An option of from_huggingface", option, "revision", "dropout", *_OPTIONS)
     dropout = None if dropout is None else checks.probability("dropout", dropout)
+    weights.check_dtype(options.get("dtype"))
     folder = Folder(name_or_directory, revision)
     config = Config(read_json(folder.require("config.json")), f"{folder.name}/config.json", dropout)
     architecture = ARCHITECTURES[config.choice("model_type", None, *ARCHITECTURES)]
     config.require(auto_map={}, quantization_config=None, pruned_heads={}, per_layer_config={})
+    config.require(transformers_weights=None)  # It names another file of weights to read.
     if config.get("model_type") != "bert":
         config.require(is_causal=True)
         if path := folder.find("generation_config.json"):

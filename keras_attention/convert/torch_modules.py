@@ -33,6 +33,7 @@ _ACTIVATIONS = (
     "Softplus",
     "ELU",
 )
+_STEPS = ("forward", "_sa_block", "_mha_block", "_ff_block")  # The methods that compute an output.
 
 
 def from_torch(module: Any, *, dtype: Any = None, name: str | None = None) -> keras.Layer:
@@ -54,6 +55,7 @@ def from_torch(module: Any, *, dtype: Any = None, name: str | None = None) -> ke
         (2, 5, 8)
     """
     kind = _kind("module", module, *_KINDS)
+    weights.check_dtype(dtype)
     state = module.state_dict()
     stored = str(next(module.parameters()).dtype).removeprefix("torch.")
     common = {"dtype": dtype or stored, "name": name}
@@ -82,8 +84,16 @@ def _kind(argument: str, module: Any, *names: str) -> str:
     """Which of these classes of `torch.nn` computes `module`'s output."""
     nn = sys.modules.get("torch.nn")  # Whoever has a module has imported torch.
     for name in names if nn else ():
-        if getattr(type(module), "forward", None) is getattr(nn, name).forward:
-            return name
+        kind = getattr(nn, name)
+        if getattr(type(module), "forward", None) is not kind.forward:
+            continue
+        for step in _STEPS:
+            if step in vars(module) or getattr(type(module), step, 0) is not getattr(kind, step, 0):
+                raise ValueError(
+                    f"{argument} must compute what torch.nn.{name} does. "
+                    f"Received a {type(module).__name__} that replaces {step}."
+                )
+        return name
     hint = " Convert its encoder and its decoder, each by itself." * hasattr(module, "encoder")
     raise ValueError(
         f"{argument} must be one of torch.nn's {', '.join(names)}, with torch's own forward. "
@@ -113,7 +123,12 @@ def _attention_sources(attention: Any) -> Table:
 
 
 def _norm(norm: Any) -> keras.Layer:
-    if _kind("A norm", norm, "LayerNorm", "RMSNorm") == "RMSNorm":
+    kind = _kind("A norm", norm, "LayerNorm", "RMSNorm")
+    if len(norm.normalized_shape) != 1:
+        raise ValueError(f"A norm's normalized_shape must have one axis. Received {norm!r}.")
+    if kind == "RMSNorm":
+        if norm.weight is None:
+            raise ValueError(f"An RMSNorm must have elementwise_affine=True. Received {norm!r}.")
         torch = sys.modules["torch"]
         return keras.layers.RMSNormalization(epsilon=norm.eps or torch.finfo(torch.float32).eps)
     parts = {"center": norm.bias is not None, "scale": norm.weight is not None}
@@ -159,6 +174,8 @@ def _block(block: Any, kind: str) -> tuple[dict[str, Any], Table]:
     sources |= weights.table({f"{step}_norm": f"norm{index}" for index, step in steps.items()})
     for part in ("norm", "dropout"):
         _require_alike(f"A layer's {part}s", [getattr(block, f"{part}{index}") for index in steps])
+    for part in ("linear1", "linear2", "dropout", "dropout1"):
+        _kind(f"A layer's {part}", getattr(block, part), part.rstrip("12").title())
     size = block.linear1.in_features
     arguments.update(
         model_size=size,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -49,6 +49,16 @@ def blocks(entries: Mapping[str, Source | str], count: int, ours: str, theirs: s
 def listed(names: list[str], most: int = 6) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def check_dtype(dtype: Any) -> None:
+    """Stored floats cannot be assigned to integer codes."""
+    policy = keras.dtype_policies.get(dtype)
+    if dtype is not None and (policy.quantization_mode or "float" not in policy.variable_dtype):
+        raise ValueError(
+            "dtype must be a float policy; for int8, call the model's quantize afterwards. "
+            f"Received {dtype!r}."
+        )
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,8 @@ def _shown(
         return shown, [texts[index] for index in shown]
     if len(texts) == len(shown):
         return shown, texts
-    if mask is None and shown[-1] < len(texts) < size:  # Some real token has no weight at all.
+    # Some real token has no weight at all. Unless the first has some, padding may come before it.
+    if mask is None and shown[0] == 0 and shown[-1] < len(texts) < size:
         return np.arange(len(texts)), texts
     raise ValueError(
         f"{side}_labels must have a label for each of the {size} tokens, or for the {len(shown)} "

@@ -57,6 +57,8 @@ def enable_lora(
         )
     if any(getattr(layer, "lora_enabled", False) for layer in layers):
         raise ValueError(f"LoRA can be enabled once, and {name!r} already has it.")
+    for projection in chosen:  # Keras refuses the others only once the model is frozen.
+        checks.choice("LoRA's quantization", projection.quantization_mode, None, "int8", "int4")
 
     model_or_layer.trainable = True  # Nothing below a frozen layer trains.
     for weight in model_or_layer.weights:

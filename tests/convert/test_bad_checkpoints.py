@@ -48,6 +48,7 @@ def assert_refused(folder, message, **options):
         ("bert", {"hidden_size": "24"}, "hidden_size .* Received '24'"),
         ("bert", {"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ("bert", {"vocab_size": 32}, r"word_embeddings.weight .* \(32, 24\). Received \(31, 24\)"),
+        ("bert", {"transformers_weights": "tuned.safetensors"}, "transformers_weights"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),
         ("gpt2", {"n_layer": 1}, r"no use for the tensors h\.1\."),
         ("gpt2", {"n_layer": 3}, r"missing tensors: h\.2\."),
@@ -126,6 +127,8 @@ def test_arguments(originals):
     assert_refused(originals / "gpt2", "revision", revision="main")
     assert_refused(originals / "gpt2", "trust_remote_code", trust_remote_code=True)
     assert_refused(originals / "gpt2", "^dropout must", dropout=2)
+    for dtype in ("int8", "int8_from_float32"):
+        assert_refused(originals / "gpt2", "^dtype must", dtype=dtype)
 
 
 def test_the_missing_extra_is_named(originals, monkeypatch):

@@ -148,13 +148,24 @@ def test_what_is_not_supported_is_named():
         def forward(self, x):
             return 2 * super().forward(x, x, x)[0]
 
-    unlike, extended = encoder(), encoder()
+    class Halved(nn.TransformerEncoderLayer):
+        def _ff_block(self, x):
+            return super()._ff_block(x) / 2
+
+    unlike, extended, patched, stripped = (encoder() for _ in range(4))
+    patched.layers[1].self_attn.forward = print
+    stripped.layers[0].dropout = nn.Identity()
     unlike.layers[1].norm_first = True
     extended.gain = nn.Parameter(torch.ones(12))
     cases = {
         "add_bias_kv": nn.MultiheadAttention(12, 4, add_bias_kv=True),
         "add_zero_attn": nn.MultiheadAttention(12, 4, add_zero_attn=True),
         "Received Doubled": Doubled(12, 4),
+        "Halved that replaces _ff_block": Halved(12, 4, 9),
+        "replaces forward": patched.layers[1],
+        "dropout must be .* Received Identity": stripped.layers[0],
+        "normalized_shape": encoder(nn.LayerNorm((5, 12), elementwise_affine=False)),
+        "elementwise_affine=True": encoder(nn.RMSNorm(12, elementwise_affine=False)),
         "Received str": "model.pt",
         "Received <function": encoder(activation=lambda x: x),
         r"Received ELU\(alpha=2": encoder(activation=nn.ELU(2.0)),
@@ -165,3 +176,5 @@ def test_what_is_not_supported_is_named():
     for message, module in cases.items():
         with pytest.raises(ValueError, match=message):
             ka.from_torch(module)
+    with pytest.raises(ValueError, match="dtype must be a float"):
+        ka.from_torch(encoder(), dtype="int8_from_float32")

@@ -73,6 +73,7 @@ def test_labels_are_plain_text():
         ((REAL * 0,), {}, "nothing to draw"),
         ((REAL, "xyz", "AB"), {}, "source_labels .* Received 3"),
         ((REAL, "AB", "xy"), {}, "target_labels .* Received 2"),
+        (([[0, 0.5, 0.5, 0, 0]], "A", "wxyz"), {}, "target_mask can say"),  # Padded on which side?
         ((REAL,), {"target_mask": [1, 1]}, "target_mask must have shape"),
         ((REAL,), {"column_count": 0}, "column_count"),
     ],

@@ -249,3 +249,12 @@ def test_mistakes_are_named_and_change_nothing():
     with pytest.raises(ValueError, match="already"):
         ka.enable_lora(model, 2)
     assert len(model.trainable_weights) == 8
+
+
+def test_float8_is_refused_before_anything_is_frozen():
+    model, _ = around(ka.MultiHeadAttention(2, 3))
+    model.quantize("float8")
+    count = len(model.trainable_weights)
+    with pytest.raises(ValueError, match="quantization must .* Received 'float8'"):
+        ka.enable_lora(model, 2)
+    assert len(model.trainable_weights) == count > 0
