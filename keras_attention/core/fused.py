@@ -15,6 +15,7 @@ def context(problem: Problem, long: bool) -> Tensor | None:
     if (
         type(score) is not Dot
         or score.soft_cap
+        or score.scale_for(head_size) <= 0  # A kernel may scale the -inf of its mask.
         or problem.dropout  # A kernel would drop other weights than the other paths do.
         or problem.position_bias
         or problem.bias is not None

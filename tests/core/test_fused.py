@@ -18,6 +18,7 @@ OPTIONS = {  # with the backends on which a kernel takes them
     "scale": ({"score": ka.scores.Dot(0.2)}, "jax torch"),
     "padding": ({"mask": ka.masks.Padding(REAL)}, "torch"),
     "causal padding": ({"mask": ka.masks.Causal() & ka.masks.Padding(REAL)}, ""),
+    "negative scale": ({"mask": ka.masks.Causal(), "score": ka.scores.Dot(-0.5)}, ""),
     "window": ({"mask": ka.masks.Window(2, 0)}, ""),
     "soft cap": ({"score": ka.scores.Dot(soft_cap=1.0)}, ""),
     "dropout": ({"dropout": 0.5, "seed": 1}, ""),

@@ -140,6 +140,35 @@ def test_a_second_derivative_is_refused_not_wrong():
         outer.gradient(penalty, x)
 
 
+@pytest.mark.torch
+def test_a_second_derivative_is_refused_on_torch_too():
+    import torch
+
+    x = torch.tensor(normal(4, (1, 6, 1, 2))[0], requires_grad=True)
+    with pytest.raises(RuntimeError, match="dense"):
+        torch.autograd.grad(ka.attend(x, x, x, implementation="tiled").sum(), x, create_graph=True)
+
+
+def test_a_scalar_weight_of_a_score_gets_its_gradient():
+    temperature = keras.Variable(np.float32(0.5))
+
+    class Tempered(ka.scores.Dot):
+        def operands(self, head_size):
+            return (temperature,)
+
+        def pairs(self, query, key, weight):
+            return super().pairs(query, key) * weight
+
+    def gradient(implementation):
+        def loss(x):
+            return weighted_sum(ka.attend(x, x, x, score=Tempered(), implementation=implementation))
+
+        return gradients(loss, normal(5, (1, 6, 2, 3)), [temperature], jit=True)[1]
+
+    assert abs(gradient("dense")) > 0.01
+    np.testing.assert_allclose(gradient("tiled"), gradient("dense"), rtol=1e-4)
+
+
 @pytest.mark.jax
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_a_training_step_lowers_for_accelerators(platform):

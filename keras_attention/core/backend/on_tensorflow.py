@@ -97,7 +97,7 @@ def with_gradient(
             gradients = backward(values, constants, saved, tf.stop_gradient(upstream))
             # A second derivative would come out as zero. Tie in a term that refuses it instead.
             refusal = tf.raw_ops.PreventGradient(
-                input=tf.add_n([tf.reduce_sum(x[:0]) for x in (upstream, *watched)]),
+                input=tf.add_n([tf.reduce_sum(x[None][:0]) for x in (upstream, *watched)]),
                 message='Second derivatives of attention need implementation="dense".',
             )
             return [x + refusal for x in gradients]

@@ -77,8 +77,9 @@ class _WithGradient(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled():  # create_graph=True
+            raise RuntimeError('Second derivatives of attention need implementation="dense".')
         _, backward, constants = context.rules
         kept, count = context.saved_tensors, context.input_count
         return None, *backward(list(kept[:count]), constants, kept[count:], upstream)
