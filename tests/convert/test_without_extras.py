@@ -11,6 +11,13 @@ from tests.convert.peers import TOKENS, random_peer, torch
 
 SCRIPT = """
 import sys
+
+class Uninstalled:  # Keras itself imports some of these if it finds them.
+    def find_spec(name, *_):
+        if name in ("torch", "transformers", "huggingface_hub"):
+            raise ModuleNotFoundError(name, name=name)
+
+sys.meta_path.insert(0, Uninstalled)
 import keras, numpy as np, keras_attention as ka
 
 kinds = sys.argv[1:]
