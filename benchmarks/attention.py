@@ -1,10 +1,11 @@
 """Attention's time and memory, forward and backward in float32, beside Keras's and torch's.
 
     pip install torch matplotlib
-    python -m benchmarks.attention [--only time memory lengths crossover]
+    python -m benchmarks.attention [--only memory lengths time crossover]
 
 It prints Markdown tables, and draws docs/performance.png. Times are medians of turns taken in one
-process, whose outputs must agree. Memory is measured in a fresh process for each figure.
+process, whose outputs must agree. Memory is measured in a fresh process for each figure, and
+needs Linux.
 """
 
 import argparse
@@ -106,7 +107,7 @@ def length_table(known: Measured) -> None:
 
 def crossover_table(rounds: int) -> None:
     header("Dense time / tiled time", "Mask", *OURS)
-    for length in (128, 256, 512, 1024):
+    for length in (128, 256, 384, 512, 1024):
         for causal in (0, 1):
             ratios = []
             for mode in OURS:
@@ -124,17 +125,18 @@ def crossover_table(rounds: int) -> None:
 def main() -> None:
     known: Measured = {}
     tables = {
-        "time": lambda: time_table(arguments.rounds),
         "memory": lambda: memory_table(known),
         "lengths": lambda: length_table(known),
+        "time": lambda: time_table(arguments.rounds),
         "crossover": lambda: crossover_table(arguments.rounds),
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    for name in arguments.only:
-        tables[name]()
+    for name, table in tables.items():  # Fresh processes go first, while this one is still small.
+        if name in arguments.only:
+            table()
 
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def core(length: int, window: int | None = None, document_count: int = 1) -> Cas
 
 
 def forced(implementation: str, length: int, causal: int) -> Case:
-    """One path of `attend`, on 2,048 tokens in all."""
+    """One path of `attend`, on about 2,048 tokens in all."""
     options = {"mask": ka.masks.Causal() if causal else None, "implementation": implementation}
 
     def ours() -> Contender:

@@ -4,13 +4,13 @@ As a script, this measures one contender's memory in a process of its own, and p
 """
 
 import json
-import resource
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -132,8 +132,8 @@ def in_fresh_process(name: str, mode: str) -> dict[str, float]:
 
 
 def _peak_bytes() -> int:
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    """Linux only. `ru_maxrss` would start at the peak of the process that started this one."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def _measure(name: str, mode: str) -> dict[str, float]:
@@ -143,11 +143,10 @@ def _measure(name: str, mode: str) -> dict[str, float]:
     before = _peak_bytes()
     compiling = seconds(step.compile)
     first = seconds(step.train)
+    warm = first if first > 20 else seconds(step.train)  # Warming up is lost in a long step.
     return {
         "compile": compiling,
-        "seconds": first
-        if first > 20
-        else seconds(step.train),  # Warming up is lost in a long one.
+        "seconds": warm,
         "added": _peak_bytes() - before,
         "peak": _peak_bytes(),
     }
