@@ -7,7 +7,12 @@ import keras
 from keras import ops
 
 from keras_attention.core import backend, checks, dense, fused, tiled
-from keras_attention.core.mask_analysis import layout_of, tokens_in_use
+from keras_attention.core.mask_analysis import (
+    layout_of,
+    reads_positions,
+    tokens_in_use,
+    window_width,
+)
 from keras_attention.core.masks import Mask, Pairs, as_mask
 from keras_attention.core.problem import Problem
 from keras_attention.core.scores import Dot, Score
@@ -121,13 +126,20 @@ def _with_bias_as_mask(problem: Problem) -> Problem:
     return dataclasses.replace(problem, bias=bias, mask=mask)
 
 
-def _is_long(problem: Problem, width: int) -> bool:
+def _is_long(problem: Problem, width: int, limit: int) -> bool:
     """Whether all scores at once would be slower than tiles, or might not fit in memory."""
     source_length, target_length = problem.static_lengths
     known = [length for length in (source_length, target_length) if length is not None]
     if any(length <= max(DENSE_SIDE // width, 1) for length in known):
         return False
-    return len(known) < 2 or known[0] * known[1] * width > DENSE_PAIRS
+    return len(known) < 2 or known[0] * known[1] * width > limit
+
+
+def _tile_shape(mask: Mask | None, width: int) -> tuple[int, int]:
+    # Full tiles would lie half outside a narrow window.
+    side = TILE_SIZE // 2 if window_width(mask) <= TILE_SIZE + 1 else TILE_SIZE
+    rows = max(int(TILE_SIZE / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
+    return min(rows, side), min(2 * rows, side)
 
 
 def solve(problem: Problem, implementation: str = "auto") -> Tensor:
@@ -135,15 +147,15 @@ def solve(problem: Problem, implementation: str = "auto") -> Tensor:
     problem = _with_bias_as_mask(problem)
     width = problem.score.width(problem.query.shape[-1])
     if implementation == "auto":
-        long = _is_long(problem, width)
-        context = fused.context(problem, long)
+        context = fused.context(problem, _is_long(problem, width, DENSE_PAIRS))
         if context is not None:
             return context
-        implementation = "tiled" if long else "dense"
+        # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
+        limit = DENSE_PAIRS // 2 if reads_positions(problem.mask) else DENSE_PAIRS
+        implementation = "tiled" if _is_long(problem, width, limit) else "dense"
     if implementation == "dense" or 0 in (problem.query.shape[0], *problem.static_lengths):
         return dense.context(problem)
-    rows = max(int(TILE_SIZE / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
-    return tiled.context(problem, rows, min(2 * rows, TILE_SIZE))
+    return tiled.context(problem, *_tile_shape(problem.mask, width))
 
 
 def solve_weights(problem: Problem) -> Tensor:

@@ -5,7 +5,7 @@ from functools import reduce
 from keras import ops
 
 from keras_attention.core.layout import Layout
-from keras_attention.core.masks import And, Documents, Mask, Or, Padding, Pairs
+from keras_attention.core.masks import And, Documents, Mask, Or, Padding, Pairs, Window
 from keras_attention.core.tensors import both
 from keras_attention.core.types import Tensor
 
@@ -17,10 +17,16 @@ def conjuncts(mask: Mask | None) -> list[Mask]:
     return [] if mask is None else [mask]
 
 
-def _reads_positions(mask: Mask | None) -> bool:
+def reads_positions(mask: Mask | None) -> bool:
     if isinstance(mask, And | Or):
-        return _reads_positions(mask.first) or _reads_positions(mask.second)
+        return reads_positions(mask.first) or reads_positions(mask.second)
     return not (mask is None or isinstance(mask, Padding | Pairs))
+
+
+def window_width(mask: Mask | None) -> float:
+    """The most positions that a query may see; infinite without a window."""
+    windows = [part for part in conjuncts(mask) if isinstance(part, Window)]
+    return min((window.left + window.right + 1 for window in windows), default=float("inf"))
 
 
 def _real_tokens(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
@@ -47,7 +53,7 @@ def layout_of(
         document_ids=documents[0] if documents else None,
         positions=positions,
         same=same,
-        aligned=_reads_positions(mask),
+        aligned=reads_positions(mask),
     )
 
 

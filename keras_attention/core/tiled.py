@@ -18,6 +18,7 @@ from keras_attention.core import backend, dropout, tiles
 from keras_attention.core.checks import dtype_of
 from keras_attention.core.masks import Pairs
 from keras_attention.core.problem import Problem, grouped, stack_groups
+from keras_attention.core.scores import Dot
 from keras_attention.core.tensors import both, fill, indices, widen
 from keras_attention.core.types import Tensor
 
@@ -108,20 +109,14 @@ class _Pass:
 
             def visit(row: Tensor, state: tuple[Any, ...], masked: bool) -> Any:
                 d_key, d_value, (d_query, d_tables, d_bias) = state
-                scores, pull_back = backend.vjp(
-                    lambda *inputs: self._scores(row, column, *inputs),
-                    [self.query[row], key, *self.tables],
-                )
+                scores, pull_back = self._scores_and_pull_back(row, column, key)
                 weights = ops.exp(self._bias_and_mask(scores, row, column, masked) - peak[row])
                 d_context = upstream[row]
                 d_weights = self._times(d_context, value, transpose_b=True)
                 kept, d_weights = self._drop(row, column, weights, d_weights)
                 d_scores = weights * (d_weights - mean_pull[row])
                 to_query, to_key, *to_tables = pull_back(d_scores)
-                to_value = backend.matmul(
-                    *(stack_groups(x, self.group_count) for x in (kept, d_context)),
-                    transpose_a=True,
-                )
+                to_value = self._onto_keys(kept, d_context)
                 shared = (
                     backend.add_tile(d_query, row, to_query),
                     [x + y for x, y in zip(d_tables, to_tables, strict=True)],
@@ -129,11 +124,11 @@ class _Pass:
                 )
                 return d_key + to_key, d_value + to_value, shared
 
-            start = ops.zeros_like(key), ops.zeros_like(value), results[2]
+            start = ops.zeros_like(_flip(key)), ops.zeros_like(_flip(value)), results[2]
             d_key, d_value, shared = visit_strip(column, visit, start)
             return (
-                backend.add_tile(results[0], column, d_key),
-                backend.add_tile(results[1], column, d_value),
+                backend.add_tile(results[0], column, _flip(d_key)),
+                backend.add_tile(results[1], column, _flip(d_value)),
                 shared,
             )
 
@@ -179,6 +174,24 @@ class _Pass:
         positions = self._operands("positions", row, column)
         return self.problem.scores(query, key, tables, {"positions": positions})
 
+    def _scores_and_pull_back(
+        self, row: Tensor, column: Tensor, key: Tensor
+    ) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+        """Scores, and a function from their gradient to the query's, flipped key's and tables'."""
+        query, score = self.query[row], self.problem.score
+        if type(score) is Dot and score.soft_cap is None and not self.tables:
+            scores = self._scores(row, column, query, key)
+            return scores, lambda d: (self._times(d, key), self._onto_keys(d, query))
+        scores, pull_back = backend.vjp(
+            lambda *inputs: self._scores(row, column, *inputs), [query, key, *self.tables]
+        )
+
+        def flipped(d_scores: Tensor) -> Sequence[Tensor]:
+            to_query, to_key, *to_tables = pull_back(d_scores)
+            return to_query, _flip(to_key), *to_tables
+
+        return scores, flipped
+
     def _bias_and_mask(self, scores: Tensor, row: Tensor, column: Tensor, masked: bool) -> Tensor:
         if self.bias is not None:
             scores = scores + tiles.operand_tile(self.bias, row, column)
@@ -198,6 +211,19 @@ class _Pass:
         return grouped(
             lambda rows: backend.matmul(rows, value, transpose_b=transpose_b), x, self.group_count
         )
+
+    def _onto_keys(self, pairs: Tensor, x: Tensor) -> Tensor:
+        """`[B,N,f,t]` and `[B,N,f,H]`, summed over the queries, to `[B,K,H,t]`.
+
+        It is flipped because XLA's fast CPU kernel does not take a transposed left factor, and `x`
+        is the smaller one to copy.
+        """
+        pairs, x = (stack_groups(y, self.group_count) for y in (pairs, x))
+        return backend.matmul(_flip(x), pairs)
+
+
+def _flip(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, 1, 3, 2))
 
 
 def _flat_shape(bias: Tensor) -> tuple[Tensor, ...]:
