@@ -40,7 +40,8 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state:
         return index + 1, new
 
     start = tf.convert_to_tensor(start, tf.int32)
-    return tf.while_loop(lambda index, _: index < stop, step, (start, state))[1]
+    # Each iteration under way holds its tiles. Two keep the cores as busy as the default ten.
+    return tf.while_loop(lambda i, _: i < stop, step, (start, state), parallel_iterations=2)[1]
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
