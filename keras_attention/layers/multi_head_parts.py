@@ -170,10 +170,13 @@ class MultiHeadParts(NamedProjections, Attention):
     def regularization_value(self) -> dict[str, Tensor]:
         """For each projection variable, by name: the weight itself, or zeros for a bias."""
         names = [f"{part}_{kind}" for part in _PARTS for kind in ("weight", "bias")]
-        return {
-            name: ops.convert_to_tensor(x) if name.endswith("weight") else ops.zeros_like(x)
+        values = {
+            name: ops.convert_to_tensor(x)
             for name in names
             if (x := getattr(self, name)) is not None
+        }
+        return {
+            name: x if name.endswith("weight") else ops.zeros_like(x) for name, x in values.items()
         }
 
 
