@@ -108,7 +108,7 @@ class Sample(Strategy):
         logits = logits - ops.max(logits, axis=-1, keepdims=True)  # So that none overflows upward.
         logits = logits / ops.where(is_greedy, 1.0, settings["temperature"])
         if self.top_k is not None or "top_k" in settings or "top_p" in settings:
-            logits = ops.where(logits >= self._lowest_kept(logits, settings), logits, -math.inf)
+            logits = ops.where(self._kept(logits, settings), logits, -math.inf)
 
         # The largest logit plus Gumbel noise is a draw from the softmax. Unlike a search of the
         # cumulative sum, it is hardly ever changed by the rounding that differs between batches.
@@ -117,12 +117,12 @@ class Sample(Strategy):
         noise = ops.where(is_greedy, 0.0, -ops.log(-ops.log(uniform)))
         return Choice(largest(logits + noise))
 
-    def _lowest_kept(self, logits: Tensor, settings: Settings) -> Tensor:
-        """Return the smallest logit that passes `top_k` and `top_p`: `[B, V] -> [B, 1]`."""
-        count = ops.shape(logits)[1]
+    def _kept(self, logits: Tensor, settings: Settings) -> Tensor:
+        """Return which tokens pass `top_k` and `top_p`: `[B, V]`."""
+        count = vocabulary_size = ops.shape(logits)[1]
         if self.top_k is not None and "top_k" not in settings:
             count = (min if isinstance(count, int) else ops.minimum)(count, self.top_k)
-        best = ops.top_k(logits, count)[0]  # [B, count], in falling order
+        best, tokens = ops.top_k(logits, count)  # [B, count], in falling order
         kept = best > -math.inf
         if "top_k" in settings:
             top_k = settings["top_k"]
@@ -131,7 +131,11 @@ class Sample(Strategy):
             shares = ops.softmax(ops.where(kept, best, -math.inf), axis=-1)
             is_needed = ops.cumsum(shares, axis=-1) - shares < settings["top_p"]
             kept = ops.logical_and(kept, ops.logical_or(is_needed, settings["top_p"] >= 1))
-        return ops.min(ops.where(kept, best, 0.0), axis=-1, keepdims=True)  # The largest is 0.
+        lowest = ops.min(ops.where(kept, best, math.inf), axis=-1, keepdims=True)
+        # The comparison only adds the ties. XLA may compute `logits` twice and round the copies
+        # differently, so that the token at the cut would fall short of its own value.
+        passing = _members(ops.where(kept, ops.cast(tokens, "int32"), -1), vocabulary_size)
+        return ops.logical_or(passing, logits >= lowest)
 
     def get_config(self) -> dict[str, Any]:
         names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
@@ -165,12 +169,18 @@ def _count_earlier_equals(values: Tensor) -> Tensor:
 def _seen(progress: Progress, prompt: Prompt, vocabulary_size: Tensor) -> Tensor:
     """Return which tokens are in each row's text so far: `[B, V]`."""
     is_written = ops.arange(ops.shape(progress.tokens)[1]) < progress.index
-    text = ops.where(is_written, progress.tokens, vocabulary_size)  # One spare column.
+    text = ops.where(is_written, progress.tokens, -1)
     if prompt.is_continued:
-        text = ops.concatenate([ops.where(prompt.mask, prompt.tokens, vocabulary_size), text], 1)
-    text = ops.where(ops.logical_and(text >= 0, text < vocabulary_size), text, vocabulary_size)
-    batch_size = ops.shape(text)[0]
-    cells = text + ops.arange(batch_size, dtype="int32")[:, None] * (vocabulary_size + 1)
+        text = ops.concatenate([ops.where(prompt.mask, prompt.tokens, -1), text], 1)
+    return _members(text, vocabulary_size)
+
+
+def _members(tokens: Tensor, vocabulary_size: Tensor) -> Tensor:
+    """Return which tokens of the vocabulary each row holds: `[B, n] -> [B, V]`."""
+    is_known = ops.logical_and(tokens >= 0, tokens < vocabulary_size)
+    tokens = ops.where(is_known, tokens, vocabulary_size)  # The others go to a spare column.
+    batch_size = ops.shape(tokens)[0]
+    cells = tokens + ops.arange(batch_size, dtype="int32")[:, None] * (vocabulary_size + 1)
     cells = ops.reshape(cells, (-1, 1))
     marks = ops.zeros((batch_size * (vocabulary_size + 1),), "int32")
     marks = ops.scatter_update(marks, cells, ops.ones_like(cells[:, 0], "int32"))

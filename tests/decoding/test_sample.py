@@ -90,9 +90,12 @@ def test_without_a_seed_calls_differ_and_follow_the_global_seed():
     assert (first != second).any()
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 1e-20}, {"top_k": 1}])
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0}, {"temperature": 1e-20}, {"top_k": 1}, {"top_p": 1e-9}], ids=str
+)
 def test_the_limits_are_greedy(options):
-    arguments = Chain(7).arguments([(0, 1), (4, 2)])
+    # These logits end in a product, which XLA rounds in one use and fuses unrounded into another.
+    arguments = Chain(7).arguments(list(np.ndindex(7, 7)))
     sampled = generate(*arguments, max_new_tokens=6, strategy=Sample(**options))
     assert rows(sampled) == rows(generate(*arguments, max_new_tokens=6))
 
