@@ -146,6 +146,9 @@ def solve(problem: Problem, implementation: str = "auto") -> Tensor:
     """The context `[B,F,N,V]` of a checked problem."""
     problem = _with_bias_as_mask(problem)
     width = problem.score.width(problem.query.shape[-1])
+    if not all(isinstance(length, int | None) for length in problem.static_lengths):
+        # JAX's symbolic sizes, in shape inference and export, cannot be compared with a limit.
+        return dense.context(problem)
     if implementation == "auto":
         context = fused.context(problem, _is_long(problem, width, DENSE_PAIRS))
         if context is not None:

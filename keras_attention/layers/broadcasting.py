@@ -34,6 +34,8 @@ def _broadcast_size(sizes: Sequence[Tensor]) -> Tensor:
     if known or not unknown:
         return known[0] if known else 1
     size = unknown[0]
+    if not ops.is_tensor(size):  # JAX's symbolic sizes broadcast only if they are equal.
+        return size
     for other in unknown[1:]:
         size = ops.where(ops.equal(size, 1), other, size)
     return size

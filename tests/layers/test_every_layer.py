@@ -157,14 +157,18 @@ def every_layer_compiled(*backends):
     return pytest.mark.parametrize("name", cases)
 
 
-def host(layer, wire):
-    """A model around `layer`, with random weights, that gives zeros at padding."""
+def wired(layer, wire):
+    """A model around `layer` that gives zeros at padding."""
     first, second = (keras.Input((None,), dtype="int32", name=name) for name in ("a", "b"))
     output = ops.cast(wire(layer, first, second), "float32")
     if len(output.shape) == 3:
         output = ops.where(ops.expand_dims(ops.not_equal(first, 0), -1), output, 0.0)
     inputs = [first] if wire in (alone, from_tokens) else [first, second]
-    return randomize(keras.Model({x.name: x for x in inputs}, output))
+    return keras.Model({x.name: x for x in inputs}, output)
+
+
+def host(layer, wire):
+    return randomize(wired(layer, wire))
 
 
 def fresh(name):
@@ -221,6 +225,24 @@ def test_config_round_trips_through_json(name):
 def test_symbolic_call_gives_the_shape_of_a_real_one(name):
     model, output, *_ = eager(name)
     assert model.output.shape == (None,) * (output.ndim - 1) + output.shape[-1:]
+
+
+class UsersLayer(keras.Layer):
+    """Having no `compute_output_shape`, it makes Keras trace the call with unknown sizes."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def call(self, inputs):
+        return self.model(inputs)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_keras_infers_the_shape_through_a_users_layer(name):
+    make, wire = CASES[name]
+    model = wired(make(), wire)
+    assert UsersLayer(model)(model.input).shape == model.output.shape
 
 
 @every_layer
