@@ -1,23 +1,34 @@
-"""Shared by the tests and by the package's doctests: backend marks and the doctests' names."""
+"""Shared by the tests and by the package's doctests: backend marks and the doctests' names.
 
+Keras is imported late, so that pytest-xdist's own process, which runs no test, does without it.
+"""
+
+import gc
+import os
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import pytest
+
+# On tiny inputs, tracing and compiling are the cost. Tracing makes millions of objects, which
+# the collector would walk again and again. `XLA_FLAGS=""` brings back optimized machine code.
+gc.set_threshold(100_000, 20, 100)
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 BACKENDS = ("tensorflow", "jax", "torch")
 SERVING = Path(__file__).parent / "keras_attention" / "serving"
 
 
-def pytest_report_header() -> str:
-    return f"keras {keras.__version__} on {keras.backend.backend()}"
+def pytest_collection_finish() -> None:
+    gc.freeze()  # What has been imported stays, so no collection need look at it.
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects, so that it sees the marks added here.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Skip a test that has backend marks, unless one of them names the running backend."""
+    import keras
+
     for item in items:
         if SERVING in item.path.parents:  # A doctest cannot carry a mark of its own.
             item.add_marker(pytest.mark.tensorflow)
@@ -30,6 +41,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 def _prepare_doctest(request: pytest.FixtureRequest, doctest_namespace: dict[str, Any]) -> None:
     """Give a doctest `ka`, `keras` and `np`, and an empty folder to write in."""
     if isinstance(request.node, pytest.DoctestItem):
+        import keras
+
         import keras_attention
 
         doctest_namespace.update(ka=keras_attention, keras=keras, np=np)

@@ -30,6 +30,7 @@ from tests.references.transformer import Block
 from tests.support import (
     compile_quickly,  # noqa: F401
     gradients,
+    sweep,
     to_numpy,
 )
 
@@ -220,7 +221,7 @@ QUANTIZED = {
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
-@pytest.mark.parametrize("name", QUANTIZED)
+@sweep("name", QUANTIZED, on_jax=["attention", "untied model"])
 def test_int8_model_reloads(name, lora, tmp_path):  # keras-hub 1705
     model, x = QUANTIZED[name](), np.arange(1, 11).reshape(B, F)
     if not isinstance(model, keras.Model):

@@ -6,7 +6,7 @@ import pytest
 
 import keras_attention as ka
 from keras_attention.core.sublayers import all_layers
-from tests.support import gradients, to_numpy
+from tests.support import gradients, sweep, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantiz")  # Keras lists the layers that it skips.
 
@@ -94,7 +94,7 @@ def layout(weights):
     return sorted((weight.name, weight.dtype, tuple(weight.shape)) for weight in weights)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@sweep("name", MODELS, on_jax=["recurrent", "language model"])
 def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     model, inputs = made(name)
     before = model(inputs)
@@ -111,7 +111,7 @@ def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     assert layout(again.trainable_weights) == layout(model.trainable_weights)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@sweep("name", MODELS, on_jax=["attention", "language model"])
 def test_int8_is_near_float_and_survives_saving(name, tmp_path):
     model, inputs = made(name)
     before = model(inputs)
