@@ -114,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
         "strategy": ka.decoding.Beam(options.beam_size, length_penalty=0.0),
     }
     answers = pronounce(model, vocabulary, held_out, **decoding)
-    sample = random.Random(0).sample(list(held_out), min(CHECKED_WORD_COUNT, len(held_out)))
+    sample = random.Random(3).sample(list(held_out), min(CHECKED_WORD_COUNT, len(held_out)))
     report(answers, held_out, sample[:SHOWN_WORD_COUNT])
 
     version_path = export(model, vocabulary, options.output / "export", **decoding)

@@ -38,14 +38,14 @@ def parse_options(description: str | None, argv: list[str] | None) -> argparse.N
 
     model = parser.add_argument_group("model")
     add(model, "--model", str, "transformer", "its kind", choices=["transformer", "rnn"])
-    add(model, "--size", COUNT, 128, "the model's width; for rnn, that of each direction")
+    add(model, "--size", COUNT, 64, "the model's width; for rnn, that of each direction")
     add(model, "--layers", COUNT, 2, "the encoder's depth")
     add(model, "--decoder-layers", COUNT, None, "by default 2 for transformer, and 1 for rnn")
     add(model, "--dropout", SHARE, 0.0, "worth having in a long run")
     add(model, "--beam-size", COUNT, 4, "1 decodes greedily")
 
     training = parser.add_argument_group("training")
-    add(training, "--epochs", COUNT, 3, "passes over the training words")
+    add(training, "--epochs", COUNT, 2, "passes over the training words")
     add(training, "--learning-rate", POSITIVE, 0.008, "its peak")
     add(training, "--weight-decay", SHARE, 0.1, "decoupled")
     add(training, "--batch-tokens", COUNT, 2048, "letters in a batch, padding included")
