@@ -19,6 +19,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 BACKENDS = ("tensorflow", "jax", "torch")
 SERVING = Path(__file__).parent / "keras_attention" / "serving"
 
+# A backend's module imports its framework, which may not be installed. They have no doctests.
+collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]
+
 
 def pytest_collection_finish() -> None:
     gc.freeze()  # What has been imported stays, so no collection need look at it.

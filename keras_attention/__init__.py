@@ -3,37 +3,44 @@
 import keras_attention as ka
 """
 
-from keras_attention import core, decoding, positions  # noqa: F401 (core checks Keras first)
+from keras_attention import backend, decoding, positions  # noqa: F401 (backend checks Keras first)
 from keras_attention.convert import from_huggingface, from_keras, from_torch
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
 from keras_attention.inspection import attention_maps, plot_attention
-from keras_attention.layers.attention_input import AttentionInput
-from keras_attention.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.lora import enable_lora
-from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.recurrent_decoder import AttentionDecoder
-from keras_attention.layers.shumai_attention import (
-    TransformerDotProductAttention,
-    TransformerMultiheadAttention,
-    TransformerPositionalEncoding,
-)
-from keras_attention.layers.soft_attention import GlobalSoftAttention
-from keras_attention.layers.soft_multi_headed import MultiHeadedAttention
-from keras_attention.layers.soft_scores import (
+from keras_attention.layers.multi_head import AttentionInput, MultiHeadAttention
+from keras_attention.layers.soft.attention import GlobalSoftAttention
+from keras_attention.layers.soft.multi_headed import MultiHeadedAttention
+from keras_attention.layers.soft.recurrent_decoder import AttentionDecoder
+from keras_attention.layers.soft.scores import (
     ConcatSoftAttention,
     DotProductSoftAttention,
     GeneralizedDotProductSoftAttention,
 )
-from keras_attention.layers.stacks import TransformerDecoder, TransformerEncoder
+from keras_attention.layers.transformer.attention import (
+    TransformerDotProductAttention,
+    TransformerMultiheadAttention,
+    TransformerPositionalEncoding,
+)
+from keras_attention.layers.transformer.blocks import (
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+)
+from keras_attention.layers.transformer.stacks import TransformerDecoder, TransformerEncoder
 from keras_attention.layers.weight_decay import unregularized_weights
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.sharding import layout_map
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
+from keras_attention.support import old_paths
+
+__version__ = "0.1.0"
+
+old_paths.install()
 
 __all__ = [
     "AttentionDecoder",

@@ -14,7 +14,19 @@ from tests.compatibility.public import public_objects
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "keras_attention"
-ORDER = ["core", "positions", "layers", "decoding", "models", "convert", "serving", "inspection"]
+ORDER = [
+    "backend",
+    "support",
+    "core",
+    "positions",
+    "cache",
+    "layers",
+    "decoding",
+    "models",
+    "convert",
+    "serving",
+    "inspection",
+]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE]
 
 
@@ -50,7 +62,7 @@ def test_a_folder_imports_only_from_those_before_it():
         if top == "keras_attention":
             folder = path.parts[0]
             # Decoding knows no layer.
-            allowed = ["core"] if folder == "decoding" else ORDER[: ORDER.index(folder)]
+            allowed = ORDER[:3] if folder == "decoding" else ORDER[: ORDER.index(folder)]
             assert rest.split(".")[0] in [*allowed, folder], f"{path} imports {name}."
 
 
@@ -62,9 +74,9 @@ def test_only_public_apis_are_used():
 
 def test_frameworks_are_imported_only_where_backends_differ():
     places = {
-        "tensorflow": ("core/backend/", "serving/"),
-        "jax": ("core/backend/",),
-        "torch": ("core/backend/", "convert/"),
+        "tensorflow": ("backend/", "serving/"),
+        "jax": ("backend/",),
+        "torch": ("backend/", "convert/"),
     }
     anywhere = {"keras", "keras_attention", "numpy", *sys.stdlib_module_names}
     for path, name in IMPORTS:

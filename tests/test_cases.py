@@ -14,6 +14,12 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
+from tests.helpers import (
+    compile_quickly,  # noqa: F401
+    gradients,
+    sweep,
+    to_numpy,
+)
 from tests.layers.variants import VARIANTS, D, H, N, attention
 from tests.references import soft_attention
 from tests.references.compare import (
@@ -27,12 +33,6 @@ from tests.references.compare import (
 from tests.references.multi_head import CAUSAL, MultiHead
 from tests.references.positions import sinusoids
 from tests.references.transformer import Block
-from tests.support import (
-    compile_quickly,  # noqa: F401
-    gradients,
-    sweep,
-    to_numpy,
-)
 
 B, F, T = 2, 5, 7
 X, Y = normal(B, F, D), normal(B, T, D)

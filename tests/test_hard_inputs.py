@@ -11,17 +11,17 @@ from hypothesis.extra.numpy import arrays
 from keras import ops
 
 import keras_attention as ka
-from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N, T, attention
-from tests.references import positions, soft_attention, transformer
-from tests.references.compare import assert_close, normal, randomize, weights_of
-from tests.references.multi_head import MultiHead
-from tests.references.transformer import Block
-from tests.support import (
+from tests.helpers import (
     compile_quickly,  # noqa: F401
     gradients,
     sweep,
     to_numpy,
 )
+from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N, T, attention
+from tests.references import positions, soft_attention, transformer
+from tests.references.compare import assert_close, normal, randomize, weights_of
+from tests.references.multi_head import MultiHead
+from tests.references.transformer import Block
 
 X, Y = normal(B, F, D), normal(B, T, D)
 

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 import keras_attention as ka
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
 from keras_attention.models.base import TokenModel
 from keras_attention.models.generation import Generative
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from keras_attention.core.extras import import_extra
+from keras_attention.support.extras import import_extra
 
 from .lexicon import Lexicon, hold_out, parse_lexicon, read_lexicon
 

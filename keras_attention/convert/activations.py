@@ -2,8 +2,8 @@
 
 import keras
 
-from keras_attention.core.configured import register
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
+from keras_attention.support.configured import register
 
 
 @register

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_attention.convert.activations import tanh_gelu
-from keras_attention.core import checks
+from keras_attention.support import checks
 
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
 _ACTIVATIONS = {

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention.core.extras import import_extra
+from keras_attention.support.extras import import_extra
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 
 from keras_attention.convert import weights
-from keras_attention.convert.architectures import ARCHITECTURES
 from keras_attention.convert.config import Config
+from keras_attention.convert.families import FAMILIES
 from keras_attention.convert.files import Folder, Tensors, read_json
-from keras_attention.core import checks
+from keras_attention.support import checks
 
 _OPTIONS = ("dtype", "name", "pad_token", "end_token", "seed")
 _TASK_HEADS = (
@@ -53,7 +53,7 @@ def from_huggingface(
     weights.check_dtype(options.get("dtype"))
     folder = Folder(name_or_directory, revision)
     config = Config(read_json(folder.require("config.json")), f"{folder.name}/config.json", dropout)
-    architecture = ARCHITECTURES[config.choice("model_type", None, *ARCHITECTURES)]
+    family = FAMILIES[config.choice("model_type", None, *FAMILIES)]
     config.require(auto_map={}, quantization_config=None, pruned_heads={}, per_layer_config={})
     config.require(transformers_weights=None)  # It names another file of weights to read.
     if config.get("model_type") != "bert":
@@ -62,10 +62,10 @@ def from_huggingface(
             stated = {key: x for key, x in read_json(path).items() if x is not None}
             config.values.update({key: stated[key] for key in _SPECIAL_TOKENS if key in stated})
 
-    tensors = Tensors(folder, architecture.prefix)
-    tensors.discard(architecture.strays)
+    tensors = Tensors(folder, family.prefix)
+    tensors.discard(family.strays)
     left_out = tensors.discard(_TASK_HEADS)
-    kind, arguments, sources = architecture.recipe(config, tensors)
+    kind, arguments, sources = family.recipe(config, tensors)
     model = kind(**{**arguments, **options})
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")
     if left_out:

@@ -3,10 +3,10 @@
 import keras
 from keras import ops
 
-from keras_attention.core import sublayers
 from keras_attention.core.masks import Causal, Mask, Window
-from keras_attention.core.tensors import both
 from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.support import sublayers
+from keras_attention.support.tensors import both
 
 _KINDS = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
 _PARTS = {"query": "query", "key": "key", "value": "value", "output": "attention_output"}

@@ -9,10 +9,13 @@ import keras
 from keras_attention.convert import weights
 from keras_attention.convert.activations import tanh_gelu
 from keras_attention.convert.weights import Source, Table
-from keras_attention.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.stacks import TransformerDecoder, TransformerEncoder
+from keras_attention.layers.transformer.blocks import (
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+)
+from keras_attention.layers.transformer.stacks import TransformerDecoder, TransformerEncoder
 
 _KINDS = {
     "MultiheadAttention": MultiHeadAttention,

@@ -1,14 +1,5 @@
-"""`attend()`, its paths, and the masks and scores that it takes."""
+"""`attend()`, its paths, and the scope, masks and scores that it takes."""
 
-import os
+from keras_attention.support import old_paths
 
-import keras
-
-# The package imports this first, so that Keras 2 fails here and not on some missing attribute.
-if int(keras.__version__.split(".")[0]) < 3:
-    raise ImportError(f"keras_attention needs Keras 3. Found Keras {keras.__version__}.")
-if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
-    raise ImportError(
-        "keras_attention needs Keras 3, but TF_USE_LEGACY_KERAS makes tf.keras the legacy Keras 2, "
-        "whose models cannot hold its layers. Unset TF_USE_LEGACY_KERAS."
-    )
+__getattr__ = old_paths.attribute_reader(__name__)

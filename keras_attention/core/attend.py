@@ -1,4 +1,4 @@
-"""`attend()`: the one attention function, and its choice of path."""
+"""`attend()`: the one attention function."""
 
 import dataclasses
 from typing import Any
@@ -6,25 +6,17 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import backend, checks, dense, fused, tiled
-from keras_attention.core.mask_analysis import (
-    layout_of,
-    reads_positions,
-    tokens_in_use,
-    window_width,
-)
-from keras_attention.core.masks import Mask, Pairs, as_mask
-from keras_attention.core.problem import Problem
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core import arguments
+from keras_attention.core.call import AttentionCall
+from keras_attention.core.masks import Mask, as_mask
+from keras_attention.core.paths import dense
+from keras_attention.core.paths.choose import IMPLEMENTATIONS, choose
+from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, Score
-from keras_attention.core.tensors import both, zero_rows
-from keras_attention.core.types import Tensor
-
-IMPLEMENTATIONS = ("auto", "dense", "tiled")
-
-# Measured with `python -m benchmarks.attention --only crossover`.
-TILE_SIZE = 256
-DENSE_PAIRS = 512 * 512  # Up to this many numbers for each head, all scores at once are faster.
-DENSE_SIDE = 64  # With so few queries or keys, all scores at once take linear memory anyway.
+from keras_attention.support import checks
+from keras_attention.support.tensors import zero_rows
 
 
 @backend.untransformed
@@ -72,21 +64,19 @@ def attend(
     if mask is not None:
         mask = as_mask(mask)
         mask.check(sizes)
-    if bias is not None:
-        bias = checks.bias("bias", bias, sizes, "bias[:, None]")
-    queries, keys = tokens_in_use(mask)
-    problem = Problem(
+    bias = arguments.checked_bias("bias", bias, sizes)
+    scope = Scope(ops.shape(query)[1], ops.shape(key)[1], mask, bias=bias)
+    queries, keys = scope.tokens_in_use
+    call = AttentionCall(
         zero_rows(query, queries),
         zero_rows(key, keys),
         zero_rows(value, keys),
-        layout_of(mask, ops.shape(query)[1], ops.shape(key)[1]),
-        mask=mask,
-        bias=bias,
+        scope,
         score=checked_score(score),
         dropout=checks.probability("dropout", dropout),
         seed=seed,
     )
-    return solve(problem, checks.choice("implementation", implementation, *IMPLEMENTATIONS))
+    return context_of(call, checks.choice("implementation", implementation, *IMPLEMENTATIONS))
 
 
 def checked_score(score: Any) -> Score:
@@ -117,50 +107,16 @@ def _checked_inputs(*inputs: Tensor) -> list[Tensor]:
     return [ops.cast(x, dtype) for x in (query, key, value)]
 
 
-def _with_bias_as_mask(problem: Problem) -> Problem:
-    """Make -inf in the bias a mask, so that a row of it gives zeros rather than NaN."""
-    if problem.bias is None:
-        return problem
-    bias = ops.cast(problem.bias, problem.dtype)
-    mask = both(problem.mask, Pairs(ops.not_equal(bias, float("-inf"))))
-    return dataclasses.replace(problem, bias=bias, mask=mask)
+def context_of(call: AttentionCall, implementation: str = "auto") -> Tensor:
+    """The context `[B,F,N,V]`, by the path that suits the call."""
+    call = _with_bias_as_mask(call)
+    return choose(call, implementation).context(call)
 
 
-def _is_long(problem: Problem, width: int, limit: int) -> bool:
-    """Whether all scores at once would be slower than tiles, or might not fit in memory."""
-    source_length, target_length = problem.static_lengths
-    known = [length for length in (source_length, target_length) if length is not None]
-    if any(length <= max(DENSE_SIDE // width, 1) for length in known):
-        return False
-    return len(known) < 2 or known[0] * known[1] * width > limit
+def weights_of(call: AttentionCall) -> Tensor:
+    """The weights `[B,N,F,T]`."""
+    return dense.weights(_with_bias_as_mask(call))
 
 
-def _tile_shape(mask: Mask | None, width: int) -> tuple[int, int]:
-    # Full tiles would lie half outside a narrow window.
-    side = TILE_SIZE // 2 if window_width(mask) <= TILE_SIZE + 1 else TILE_SIZE
-    rows = max(int(TILE_SIZE / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
-    return min(rows, side), min(2 * rows, side)
-
-
-def solve(problem: Problem, implementation: str = "auto") -> Tensor:
-    """The context `[B,F,N,V]` of a checked problem."""
-    problem = _with_bias_as_mask(problem)
-    width = problem.score.width(problem.query.shape[-1])
-    if not all(isinstance(length, int | None) for length in problem.static_lengths):
-        # JAX's symbolic sizes, in shape inference and export, cannot be compared with a limit.
-        return dense.context(problem)
-    if implementation == "auto":
-        context = fused.context(problem, _is_long(problem, width, DENSE_PAIRS))
-        if context is not None:
-            return context
-        # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
-        limit = DENSE_PAIRS // 2 if reads_positions(problem.mask) else DENSE_PAIRS
-        implementation = "tiled" if _is_long(problem, width, limit) else "dense"
-    if implementation == "dense" or 0 in (problem.query.shape[0], *problem.static_lengths):
-        return dense.context(problem)
-    return tiled.context(problem, *_tile_shape(problem.mask, width))
-
-
-def solve_weights(problem: Problem) -> Tensor:
-    """The weights `[B,N,F,T]` of a checked problem."""
-    return dense.weights(_with_bias_as_mask(problem))
+def _with_bias_as_mask(call: AttentionCall) -> AttentionCall:
+    return dataclasses.replace(call, scope=call.scope.with_bias_as_mask(call.dtype))

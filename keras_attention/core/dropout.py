@@ -11,9 +11,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import backend
-from keras_attention.core.tensors import fill, indices
-from keras_attention.core.types import Tensor
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.support.remat_draws import same_when_recomputed
+from keras_attention.support.tensors import fill, indices
 
 _LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
 
@@ -41,11 +42,13 @@ def draw_key(seed: Any) -> Tensor:
 
     Call this outside loops and custom gradients, which would draw again.
     """
-    if isinstance(seed, keras.random.SeedGenerator):
-        pair = seed.next()
-    else:
-        pair = keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
-    pair = ops.cast(pair, backend.HASH_DTYPE)
+
+    def draw() -> Tensor:
+        if isinstance(seed, keras.random.SeedGenerator):
+            return seed.next()
+        return keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
+
+    pair = ops.cast(same_when_recomputed(draw), backend.HASH_DTYPE)
     replica = ops.cast(backend.replica_id(), backend.HASH_DTYPE)
     return mix(mix(pair[0] + replica * word(0x9E3779B9)) + pair[1])
 

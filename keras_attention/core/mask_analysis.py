@@ -1,13 +1,13 @@
-"""What a combined mask says of single tokens: which are real, and where each stands."""
+"""Taking a combined mask apart: which tokens are real, and what kind of rule it is."""
 
 from functools import reduce
+from typing import Any
 
 from keras import ops
 
-from keras_attention.core.layout import Layout
-from keras_attention.core.masks import And, Documents, Mask, Or, Padding, Pairs, Window
-from keras_attention.core.tensors import both
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
+from keras_attention.core.masks import And, Causal, Documents, Mask, Or, Padding, Pairs, Window
+from keras_attention.support.tensors import both
 
 
 def conjuncts(mask: Mask | None) -> list[Mask]:
@@ -23,46 +23,41 @@ def reads_positions(mask: Mask | None) -> bool:
     return not (mask is None or isinstance(mask, Padding | Pairs))
 
 
+def rule_of(pattern: Mask) -> Any:
+    """A key that is equal for patterns with one rule; None if each use may have its own."""
+    if type(pattern) in (And, Or):
+        parts = rule_of(pattern.first), rule_of(pattern.second)  # type: ignore[attr-defined]
+        return None if None in parts else (type(pattern), *parts)
+    if type(pattern) in (Causal, Window):
+        return type(pattern), *pattern.get_config().values()
+    # A mask's own `operands` may draw random numbers.
+    return id(pattern) if type(pattern).operands is Mask.operands else None
+
+
 def window_width(mask: Mask | None) -> float:
     """The most positions that a query may see; infinite without a window."""
-    windows = [part for part in conjuncts(mask) if isinstance(part, Window)]
+    windows = [part for part in conjuncts(mask) if type(part) is Window]
     return min((window.left + window.right + 1 for window in windows), default=float("inf"))
 
 
-def _real_tokens(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
+def real_tokens(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
+    """The padding masks of the queries, `[B,F]`, and of the keys, `[B,T]`."""
     paddings = [part for part in conjuncts(mask) if isinstance(part, Padding)]
     queries = reduce(both, (padding.query_mask for padding in paddings), None)
     return queries, reduce(both, (padding.mask for padding in paddings), None)
 
 
-def layout_of(
-    mask: Mask | None,
-    source_length: Tensor,
-    target_length: Tensor,
-    positions: Tensor | None = None,
-    same: bool = False,
-) -> Layout:
-    """The positions that the padding and documents in `mask` imply."""
-    query_mask, key_mask = _real_tokens(mask)
-    documents = [part.ids for part in conjuncts(mask) if isinstance(part, Documents)]
-    return Layout(
-        source_length,
-        target_length,
-        query_mask=query_mask,
-        key_mask=key_mask,
-        document_ids=documents[0] if documents else None,
-        positions=positions,
-        same=same,
-        aligned=reads_positions(mask),
-    )
+def document_ids(mask: Mask | None) -> Tensor | None:
+    return next((part.ids for part in conjuncts(mask) if isinstance(part, Documents)), None)
+
+
+def pair_mask(mask: Mask | None) -> Tensor | None:
+    return reduce(both, (x.allowed for x in conjuncts(mask) if isinstance(x, Pairs)), None)
 
 
 def tokens_in_use(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
-    """Which queries `[B,F]` and keys `[B,T]` take part; None for all.
-
-    The others must be zeroed before any product, since a weight of 0 does not remove their NaN.
-    """
-    queries, keys = _real_tokens(mask)
+    """The real queries and keys that no mask tensor hides altogether."""
+    queries, keys = real_tokens(mask)
     for part in conjuncts(mask):
         if isinstance(part, Pairs):
             queries = both(queries, ops.any(part.allowed, axis=(1, 3)))

@@ -6,15 +6,18 @@ side alike.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.configured import Option, register
-from keras_attention.core.layout import Layout
-from keras_attention.core.types import Shape, Tensor
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core import arguments
+from keras_attention.support import checks
+from keras_attention.support.configured import Option, register
+
+if TYPE_CHECKING:
+    from keras_attention.core.scope import Scope
 
 __all__ = ["Causal", "Documents", "Mask", "Padding", "Range", "Window"]
 
@@ -36,6 +39,9 @@ class Range:
 class Mask(Option):
     """The base of all masks. A subclass needs `allows`; `bounds` lets long inputs skip tiles.
 
+    A subclass that overrides `allows` does not inherit `bounds`. It does inherit `is_causal`, by
+    which a decoder takes it as it is.
+
     Example:
         >>> class SameParity(ka.masks.Mask):
         ...     def allows(self, query, key):
@@ -46,6 +52,13 @@ class Mask(Option):
     """
 
     __array_ufunc__ = None  # So that `array & mask` comes to `__rand__`.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Inherited `bounds` would skip tiles by the parent's rule, so a new rule goes without."""
+        super().__init_subclass__(**options)
+        nearest = next(vars(x) for x in cls.__mro__ if {"allows", "bounds"} & set(vars(x)))
+        if "bounds" not in nearest:
+            cls.bounds = Mask.bounds  # type: ignore[method-assign]
 
     @property
     def is_pattern(self) -> bool:
@@ -60,8 +73,12 @@ class Mask(Option):
     def check(self, sizes: Shape) -> None:
         """Raise a `ValueError` if the mask's tensors do not fit (B, N, F, T)."""
 
-    def operands(self, layout: Layout) -> tuple[Any, ...]:
-        """The tensors that `allows` reads. Each broadcasts to `[B,N,F,T]`."""
+    def operands(self, layout: "Scope") -> tuple[Any, ...]:
+        """The tensors that `allows` reads. Each broadcasts to `[B,N,F,T]`.
+
+        `layout` has `source_length`, `target_length`, `query_positions` `[B,F]`, `key_positions`
+        `[B,T]`, and `of_queries(x)`, which reads `[B,T]` at the keys where the queries stand.
+        """
         return along_queries(layout.query_positions), along_keys(layout.key_positions)
 
     def allows(self, *operands: Any) -> Tensor:
@@ -200,7 +217,7 @@ class Padding(_Flags):
         if self.query_mask is not None:
             checks.rows("query_mask", self.query_mask, "B, F", sizes[0], sizes[2])
 
-    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
+    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
         sides = (along_keys, self.mask), (along_queries, self.query_mask)
         return tuple(spread(mask) for spread, mask in sides if mask is not None)
 
@@ -219,12 +236,12 @@ class Documents(_Data):
     """
 
     def __init__(self, ids: Tensor) -> None:
-        self.ids = checks.integers("ids", ids)
+        self.ids = arguments.checked_ids("ids", ids)
 
     def check(self, sizes: Shape) -> None:
         checks.rows("ids", self.ids, "B, T", sizes[0], sizes[3])
 
-    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
+    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
         return along_queries(layout.of_queries(self.ids)), along_keys(self.ids)
 
     def allows(self, *operands: Tensor) -> Tensor:
@@ -241,12 +258,12 @@ class Pairs(_Flags):
 
     def __init__(self, allowed: Tensor) -> None:
         self._given = checks.boolean("mask", allowed)
-        self.allowed = checks.pairwise("mask", self._given, (None,) * 4, "masks.Padding(mask)")
+        self.allowed = arguments.pairwise("mask", self._given, (None,) * 4, "masks.Padding(mask)")
 
     def check(self, sizes: Shape) -> None:
-        checks.pairwise("mask", self._given, sizes, "masks.Padding(mask)")
+        arguments.pairwise("mask", self._given, sizes, "masks.Padding(mask)")
 
-    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
+    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
         return (self.allowed,)
 
 
@@ -269,7 +286,7 @@ class _Combination(Mask):
         self.first.check(sizes)
         self.second.check(sizes)
 
-    def operands(self, layout: Layout) -> tuple[Any, ...]:
+    def operands(self, layout: "Scope") -> tuple[Any, ...]:
         return self.first.operands(layout), self.second.operands(layout)
 
     def allows(self, *operands: Any) -> Tensor:

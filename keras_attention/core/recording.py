@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import keras
 
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
 
 
 class _State(threading.local):

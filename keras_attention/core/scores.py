@@ -5,9 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import backend, checks
-from keras_attention.core.configured import Option, register
-from keras_attention.core.types import Shape, Tensor
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.support import checks
+from keras_attention.support.configured import Option, register
 
 __all__ = ["Additive", "Dot", "Score"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
+from keras_attention.support import checks
 
 
 @keras.saving.register_keras_serializable(package="keras_attention")

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.backend.compilation import loop_while
-from keras_attention.core.types import Tensor
+from keras_attention.backend.compilation import loop_while
+from keras_attention.backend.types import Tensor
 from keras_attention.decoding.strategy import Progress, Prompt, Settings, Strategy, as_strategy
+from keras_attention.support import checks
 
 Step: TypeAlias = Callable[[Tensor, Any], tuple[Tensor, Any]]
 StopTokens: TypeAlias = int | Iterable[int] | None
+
+MOST_NEW_TOKENS = 2**28  # A gibibyte of int32 for each row, before any cache.
 
 
 class Generation(NamedTuple):
@@ -50,8 +52,13 @@ def make_plan(
     """Check a caller's options."""
     if not isinstance(stop_tokens, Iterable):
         stop_tokens = [] if stop_tokens is None else [stop_tokens]
+    if checks.count("max_new_tokens", max_new_tokens) > MOST_NEW_TOKENS:
+        raise ValueError(
+            f"max_new_tokens must be at most {MOST_NEW_TOKENS}, and should be no more than you "
+            f"need: room for that many is set aside at the start. Received {max_new_tokens}."
+        )
     return Plan(
-        checks.count("max_new_tokens", max_new_tokens),
+        int(max_new_tokens),
         as_strategy(strategy),
         tuple(sorted({checks.count("stop_tokens", token, 0) for token in stop_tokens})),
         checks.count("pad_token", pad_token, -(2**31)),

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.backend import HASH_DTYPE
+from keras_attention.backend import HASH_DTYPE
+from keras_attention.backend.types import Tensor
 from keras_attention.core.dropout import mix, word
-from keras_attention.core.types import Tensor
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy, largest
+from keras_attention.support import checks
 
 
 @keras.saving.register_keras_serializable(package="keras_attention")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import keras
 from keras import ops
 
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
 
 Settings: TypeAlias = dict[str, Tensor]
 

@@ -8,8 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention.core import backend, sublayers
+from keras_attention import backend
 from keras_attention.core.recording import recording
+from keras_attention.support import sublayers
 
 
 def attention_maps(

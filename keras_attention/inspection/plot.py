@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.extras import import_extra
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
+from keras_attention.support import checks
+from keras_attention.support.extras import import_extra
 
 _CELL_INCHES, _LARGEST_PANEL_INCHES, _FONT_POINTS = 0.26, 10.0, 9.0
 _PLAIN_TEXT = {"parse_math": False, "usetex": False}

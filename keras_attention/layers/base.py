@@ -1,16 +1,18 @@
 """What all layers share: ragged inputs, explicit padding masks, and `attention_weights`."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from keras_attention.core import backend, checks
-from keras_attention.core.configured import Configured, register
-from keras_attention.core.keras_masks import padding_of
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import recording
-from keras_attention.core.tensors import wide_dtype
-from keras_attention.core.types import Shape, Tensor
+from keras_attention.support import checks
+from keras_attention.support.configured import Configured, register
+from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.tensors import wide_dtype
 
 
 class Layer(Configured):
@@ -47,9 +49,21 @@ class Layer(Configured):
             if mask is not None:
                 kwargs[mask_name] = checks.boolean(mask_name, mask)
         for name, value in kwargs.items():
-            if isinstance(value, list) and not _holds_tensor(value):
+            if name in ("document_ids", "positions") and value is not None:
+                kwargs[name] = checks.as_exact_tensor(name, value)  # Before Keras converts it.
+            elif isinstance(value, list) and not _holds_tensor(value):
                 kwargs[name] = ops.convert_to_tensor(value)
         return args, kwargs
+
+    def _recomputed(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if (scope := kwargs.pop("scope", None)) is None:
+            return super()._recomputed(function, *args, **kwargs)
+
+        def in_own_scope(bias: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
+            return function(*args, scope=scope.replace(bias=bias), **kwargs)
+
+        # The bias is the one tensor of a scope that has a gradient, so it must be an input.
+        return super()._recomputed(in_own_scope, scope.bias, *args, **kwargs)
 
     def sequence(self, x: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """An input and its padding mask, for a method that does not go through `__call__`."""

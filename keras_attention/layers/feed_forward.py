@@ -5,14 +5,14 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.configured import checked_seed, clone, register
+from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.dropout import dropout as drop
-from keras_attention.core.keras_masks import padding_of
-from keras_attention.core.tensors import zero_rows
-from keras_attention.core.types import Shape, Tensor
 from keras_attention.layers.base import Layer
 from keras_attention.layers.projection import new_projection
+from keras_attention.support import checks
+from keras_attention.support.configured import checked_seed, clone, register
+from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.tensors import zero_rows
 
 
 @register

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import keras
 
-from keras_attention.core import checks, sublayers
 from keras_attention.layers.projection import NamedProjections
+from keras_attention.support import checks, sublayers
 
 _PARTS = ("query", "key", "value", "output")
 

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core.configured import fresh_initializer, register
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
+from keras_attention.support.configured import fresh_initializer, register
 
 
 @register

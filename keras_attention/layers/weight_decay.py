@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_attention.core import sublayers
+from keras_attention.support import sublayers
 
 
 def unregularized_weights(model: keras.Layer) -> list[keras.Variable]:

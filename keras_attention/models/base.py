@@ -1,4 +1,4 @@
-"""What the three models share: their inputs, and keeping padding out of loss and metrics."""
+"""What the three models share: their parts, and reading their inputs."""
 
 import numbers
 from typing import Any, ClassVar
@@ -6,28 +6,18 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_attention.core import backend, checks, sublayers
-from keras_attention.core.configured import Configured, checked_seed, derive_seed
-from keras_attention.core.keras_masks import padding_of, with_mask
-from keras_attention.core.tensors import zero_rows
-from keras_attention.core.types import Tensor
-from keras_attention.layers.stacks import Stack
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.models.embedding import embed
+from keras_attention.models.objective import TokenObjective
 from keras_attention.positions import Sinusoidal
-
-_STACK_OPTIONS = (
-    "position",
-    "input_norm",
-    "final_norm",
-    "dropout",
-    "norm_first",
-    "attention",
-    "feed_forward",
-    "norm",
-)
+from keras_attention.support import checks, sublayers
+from keras_attention.support.configured import checked_seed, derive_seed
+from keras_attention.support.keras_masks import padding_of
 
 
-class TokenModel(Configured, keras.Model):
+class TokenModel(TokenObjective):
     """A model whose input is tokens `[B,L]`, or a dict that holds them."""
 
     prefixes: ClassVar[tuple[str, ...]] = ("",)  # Of each token input; the last gives the output.
@@ -36,8 +26,7 @@ class TokenModel(Configured, keras.Model):
     def __init__(
         self, model_size: int, pad_token: int | None, seed: int | None, kwargs: dict[str, Any]
     ) -> None:
-        """Takes Keras's own arguments out of `kwargs`, and leaves those for the stacks."""
-        super().__init__(**{k: kwargs.pop(k) for k in list(kwargs) if k not in _STACK_OPTIONS})
+        super().__init__(**kwargs)
         self.model_size = checks.count("model_size", model_size)
         self.seed = checked_seed(seed)
         if isinstance(pad_token, bool) or not isinstance(pad_token, numbers.Integral | None):
@@ -62,7 +51,8 @@ class TokenModel(Configured, keras.Model):
         """Make all weights. The constructor's sizes are enough, so no shape is needed."""
         for _, child in sublayers.children(self):
             if not child.built:
-                child.build((None, None, self.model_size))
+                takes_tokens = isinstance(child, keras.layers.Embedding)
+                child.build((None, None) if takes_tokens else (None, None, self.model_size))
 
     def get_build_config(self) -> dict[str, Any] | None:
         frozen = sublayers.frozen_weights(self)
@@ -90,7 +80,7 @@ class TokenModel(Configured, keras.Model):
         for name, x in inputs.items():
             if x is not None:
                 x, real = backend.densify(x)
-                named[name] = x if ops.is_tensor(x) else checks.as_tensor(x)
+                named[name] = x if ops.is_tensor(x) else checks.as_exact_tensor(name, x)
                 mask_name = name.replace("tokens", "padding_mask")
                 if real is not None and name in required and inputs.get(mask_name) is None:
                     named[mask_name] = real
@@ -140,70 +130,5 @@ class TokenModel(Configured, keras.Model):
             kwargs["input_signature"] = [specs.get("tokens", specs)]
         return super().export(filepath, *args, **kwargs)
 
-    # Loss and metrics.
-
-    @property
-    def distribute_strategy(self) -> Any:
-        return backend.strategy_for_keras(super().distribute_strategy)
-
-    def _counted(self, inputs: dict[str, Tensor], y: Tensor) -> Tensor | None:
-        """`[B,L]`: the positions that count in the loss and the metrics."""
-        return self.compute_mask(inputs)
-
-    def _labels(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
-        """The dense labels, the weight of each token, and which of them count."""
-        y, weight = (None if z is None else backend.densify(z)[0] for z in (y, weight))
-        y = None if y is None else ops.convert_to_tensor(y)
-        counted = self._counted(self._named(x), y)
-        if counted is not None and y is not None:
-            checks.shape("y", y, "B, L, ...", (*counted.shape, *y.shape[2:]))
-            y = zero_rows(y, counted)  # A label that does not count may be anything, such as -100.
-        if weight is not None and len(weight.shape) == 1:
-            weight = ops.convert_to_tensor(weight)[:, None] * ops.ones_like(
-                y_pred[..., 0], weight.dtype
-            )
-        return y, weight, counted
-
-    def compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Tensor | None = None,
-        training: bool = True,
-    ) -> Tensor:
-        """The compiled loss, averaged over the tokens that count in the global batch."""
-        if x is None:
-            return super().compute_loss(x, y, y_pred, sample_weight, training)
-        y, weight, counted = self._labels(x, y, y_pred, sample_weight)
-        y_pred = with_mask(y_pred, counted)  # On JAX a model's own mask does not reach the loss.
-        loss = super().compute_loss(x, y, y_pred, weight, training)
-        reduction, replicas = getattr(self.loss, "reduction", "mean"), backend.replica_count()
-        if reduction in ("sum", "none", None) or (counted is None and replicas == 1):
-            return loss
-        # Keras averages each replica, then the replicas, as if all held equally many tokens.
-        sizes = ops.ones_like(y_pred[..., 0], "bool") if counted is None else counted
-        sizes = ops.cast(sizes, loss.dtype)  # [B, L]: what each token adds to the mean's divisor
-        if reduction == "mean_with_sample_weight" and weight is not None:
-            sizes = sizes * ops.cast(ops.reshape(weight, ops.shape(weight)[:2]), loss.dtype)
-        own = ops.sum(sizes)
-        average = backend.replica_sum(own) / replicas
-        if replicas > 1:
-            penalty = sum(ops.sum(ops.cast(z, loss.dtype)) for z in self.losses) / replicas
-            loss = (loss - penalty) * ops.divide_no_nan(own, average) + penalty
-        # Keras goes on to weigh this batch's reported loss by its rows. Make that its tokens.
-        for tracker in self.metrics:
-            if tracker.name == "loss":
-                rows = ops.cast(ops.shape(sizes)[0], loss.dtype)
-                tracker.update_state(ops.stop_gradient(loss) * replicas, average - rows)
-        return loss
-
-    def compute_metrics(
-        self, x: Any, y: Any, y_pred: Any, sample_weight: Tensor | None = None
-    ) -> dict[str, Tensor]:
-        y, weight, counted = self._labels(x, y, y_pred, sample_weight)
-        if counted is not None:
-            # A metric weighs by the mask and averages each row, so that a token would count for
-            # less in a batch that is padded longer. The length as its weight undoes that.
-            counted = ops.cast(counted, "float32") * ops.cast(ops.shape(counted)[1], "float32")
-        return super().compute_metrics(x, y, with_mask(y_pred, counted), weight)
+    def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
+        return self.compute_mask(x)

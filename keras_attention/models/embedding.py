@@ -3,10 +3,10 @@
 import keras
 from keras import ops
 
-from keras_attention.core import backend
-from keras_attention.core.configured import fresh_initializer
-from keras_attention.core.tensors import fill, widen
-from keras_attention.core.types import Tensor
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.support.configured import fresh_initializer
+from keras_attention.support.tensors import fill, widen
 
 
 def new_embedding(

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_attention.core.backend import check, is_concrete
-from keras_attention.core.backend.compilation import TRACES, compile_function
-from keras_attention.core.types import Tensor
+from keras_attention.backend import check, is_concrete
+from keras_attention.backend.compilation import TRACES, compile_function
+from keras_attention.backend.types import Tensor
 from keras_attention.decoding.loop import (
     Generation,
     Plan,

@@ -5,14 +5,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.configured import register
-from keras_attention.core.layout import token_positions
-from keras_attention.core.tensors import fill
-from keras_attention.core.types import Tensor
-from keras_attention.layers.stacks import StackCache, TransformerDecoder
+from keras_attention.backend.types import Tensor
+from keras_attention.core.token_positions import token_positions
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
 from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel
+from keras_attention.positions import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import register
+from keras_attention.support.tensors import fill
 
 
 @register
@@ -20,7 +22,8 @@ class LanguageModel(NextTokenModel):
     """An `embedding` and a causal `decoder`: tokens `[B,L]` to next-token logits `[B,L,V]`.
 
     The caller shifts the labels. A label that is padding or negative, or whose input is padding,
-    counts in neither loss nor metrics.
+    counts in neither loss nor metrics. If `pad_token` is also an `end_token`, the first one after
+    a text is a label.
 
     Args:
         vocabulary_size: V.
@@ -32,12 +35,13 @@ class LanguageModel(NextTokenModel):
         scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
         logit_scale: multiplies the logits.
         seed: for the initial weights and for dropout.
-        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm:
-            as for `TransformerDecoder`.
+        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm,
+            recompute: as for `TransformerDecoder`.
 
     Call arguments:
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
-            `pad_token`), `document_ids` and `positions`, each `[B,L]`.
+            `pad_token`), `document_ids` and `positions`, each `[B,L]`. Positions that start again
+            mark packed documents, as `document_ids` do.
         training: whether dropout acts.
 
     Example:
@@ -64,6 +68,15 @@ class LanguageModel(NextTokenModel):
         tie_embeddings: bool = False,
         scale_embeddings: bool | None = None,
         logit_scale: float = 1.0,
+        position: PositionScheme | str | None = "auto",
+        input_norm: bool | keras.Layer = False,
+        final_norm: bool | keras.Layer | None = None,
+        dropout: float = 0.0,
+        norm_first: bool = False,
+        attention: MultiHeadAttention | None = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -72,7 +85,19 @@ class LanguageModel(NextTokenModel):
         self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
         sizes = head_count, layer_count, head_size, feed_forward_size
         self.decoder = self._new_stack(
-            TransformerDecoder, "decoder", *sizes, cross_attention=False, **kwargs
+            TransformerDecoder,
+            "decoder",
+            *sizes,
+            cross_attention=False,
+            position=position,
+            input_norm=input_norm,
+            final_norm=final_norm,
+            dropout=dropout,
+            norm_first=norm_first,
+            attention=attention,
+            feed_forward=feed_forward,
+            norm=norm,
+            recompute=recompute,
         )
         self._choose_scale(scale_embeddings, self.decoder)
         self.embedding = new_embedding(

@@ -6,14 +6,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import backend, checks
-from keras_attention.core.tensors import both, wide_dtype
-from keras_attention.core.types import Tensor
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
 from keras_attention.layers.projection import new_projection
-from keras_attention.layers.stacks import StackCache, TransformerDecoder
+from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import logits
 from keras_attention.models.generation import Generative
+from keras_attention.models.token_metrics import token_accuracy
+from keras_attention.support import checks
+from keras_attention.support.tensors import both, wide_dtype
 
 EndToken = int | Sequence[int] | None
 
@@ -32,6 +34,12 @@ def _takes_probabilities(loss: Any) -> bool:
     if isinstance(loss, losses.SparseCategoricalCrossentropy | losses.CategoricalCrossentropy):
         return not loss.get_config()["from_logits"]
     return loss in (losses.sparse_categorical_crossentropy, losses.categorical_crossentropy)
+
+
+def _with_token_accuracy(metrics: Any) -> Any:
+    return keras.tree.map_structure(
+        lambda x: token_accuracy if isinstance(x, str) and x == "token_accuracy" else x, metrics
+    )
 
 
 class NextTokenModel(TokenModel, Generative):
@@ -96,7 +104,10 @@ class NextTokenModel(TokenModel, Generative):
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        """Keras's `compile`. The loss defaults to cross-entropy, beside `token_accuracy`."""
+        """Keras's `compile`. The loss defaults to cross-entropy, beside `token_accuracy`.
+
+        With any other loss or metrics, `"token_accuracy"` can be asked for by name.
+        """
         if _takes_probabilities(loss):
             raise ValueError(
                 f"{type(self).__name__} gives logits, but this loss takes probabilities. Leave "
@@ -106,17 +117,13 @@ class NextTokenModel(TokenModel, Generative):
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             if len(args) < 2 and kwargs.get("metrics") is None:
                 kwargs["metrics"] = [keras.metrics.SparseCategoricalAccuracy("token_accuracy")]
+        args = tuple(map(_with_token_accuracy, args))
+        kwargs = {name: _with_token_accuracy(value) for name, value in kwargs.items()}
         super().compile(optimizer, loss, *args, **kwargs)
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        """Keras would load a model that has its own `compile` uncompiled, with no optimizer."""
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.built:
-            self.optimizer.build(self.trainable_variables)
-
-    def _counted(self, inputs: dict[str, Tensor], y: Tensor) -> Tensor | None:
+    def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         """Where the input is real and the label is neither padding nor negative."""
-        tokens, real = self._tokens(inputs, self.prefixes[-1])
+        tokens, real = self._tokens(self._named(x), self.prefixes[-1])
         if y is None or (len(y.shape) == 3 and y.shape[-1] != 1):  # distributions, not tokens
             return real
         y = y[..., 0] if len(y.shape) == 3 else y
@@ -124,8 +131,22 @@ class NextTokenModel(TokenModel, Generative):
         y = ops.cast(y, "int32")
         counted = y >= 0
         if self.pad_token is not None:
-            # A padding mask can make `pad_token` real, and then it is real as a label too.
-            is_real_pad = real & ops.equal(tokens, self.pad_token)
-            next_is = ops.concatenate([is_real_pad[:, 1:], ops.zeros_like(real[:, :1])], axis=1)
-            counted = counted & (ops.not_equal(y, self.pad_token) | next_is)
+            counted = counted & (
+                ops.not_equal(y, self.pad_token) | self._pad_is_label(tokens, real)
+            )
         return both(counted, real)
+
+    def _pad_is_label(self, tokens: Tensor, real: Tensor) -> Tensor:
+        """`[B,L]`: where a label that is `pad_token` stands for a token, and not for padding."""
+        is_pad = ops.equal(tokens, self.pad_token)
+        # A padding mask can make `pad_token` real, and then it is real as a label too.
+        is_label = _next(real & is_pad, last=False)
+        ends = self.end_token if isinstance(self.end_token, tuple) else (self.end_token,)
+        if self.pad_token in ends:  # The first one after a text ends it, and teaches to stop.
+            is_label = is_label | (~is_pad & _next(is_pad | ~real, last=True))
+        return is_label
+
+
+def _next(flags: Tensor, last: bool) -> Tensor:
+    """For each token, the flag of the one after it; `last` where the row ends."""
+    return ops.concatenate([flags[:, 1:], ops.full_like(flags[:, :1], last)], axis=1)

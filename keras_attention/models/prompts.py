@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from keras_attention.core.backend import densify, is_concrete
-from keras_attention.core.types import Tensor
+from keras_attention.backend import densify, is_concrete
+from keras_attention.backend.types import Tensor
 
 STRIDE = 256
 SHORT_BUCKETS = (128, 64, 32, 16)

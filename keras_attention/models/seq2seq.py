@@ -5,15 +5,22 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention.core import backend, checks
-from keras_attention.core.configured import clone, register
-from keras_attention.core.layout import token_positions
-from keras_attention.core.tensors import indices
-from keras_attention.core.types import Tensor
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.arguments import checked_ids
+from keras_attention.core.token_positions import token_positions
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.stacks import StackCache, TransformerDecoder, TransformerEncoder
+from keras_attention.layers.transformer.stacks import (
+    StackCache,
+    TransformerDecoder,
+    TransformerEncoder,
+)
 from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel, checked_token
+from keras_attention.positions import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import clone, register
+from keras_attention.support.tensors import indices
 
 
 @register
@@ -34,8 +41,8 @@ class Seq2SeqTransformer(NextTokenModel):
         share_embeddings: one embedding for both vocabularies, which must be of one size.
         tie_embeddings, scale_embeddings, logit_scale, seed: as for `LanguageModel`.
         cross_attention: True, or a template, as for `TransformerDecoder`.
-        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm:
-            as for `TransformerEncoder`; each stack gets its own clones.
+        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm,
+            recompute: as for `TransformerEncoder`; each stack gets its own clones.
 
     Call arguments:
         inputs: a dict of `encoder_tokens` `[B,T]` and `decoder_tokens` `[B,L]`. It may also hold
@@ -73,6 +80,15 @@ class Seq2SeqTransformer(NextTokenModel):
         scale_embeddings: bool | None = None,
         logit_scale: float = 1.0,
         cross_attention: MultiHeadAttention | bool = True,
+        position: PositionScheme | str | None = "auto",
+        input_norm: bool | keras.Layer = False,
+        final_norm: bool | keras.Layer | None = None,
+        dropout: float = 0.0,
+        norm_first: bool = False,
+        attention: MultiHeadAttention | None = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -91,14 +107,25 @@ class Seq2SeqTransformer(NextTokenModel):
             raise ValueError("cross_attention must be True or a template. Use a LanguageModel.")
         depth = checks.optional_count("decoder_layer_count", decoder_layer_count) or layer_count
         sizes = head_size, feed_forward_size
+        options: dict[str, Any] = {
+            "position": position,
+            "input_norm": input_norm,
+            "final_norm": final_norm,
+            "dropout": dropout,
+            "norm_first": norm_first,
+            "attention": attention,
+            "feed_forward": feed_forward,
+            "norm": norm,
+            "recompute": recompute,
+        }
         self.encoder = self._new_stack(
-            TransformerEncoder, "encoder", head_count, layer_count, *sizes, **kwargs
+            TransformerEncoder, "encoder", head_count, layer_count, *sizes, **options
         )
-        for name, x in kwargs.items():  # Or a seeded template would give both stacks one seed.
-            kwargs[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
-        kwargs["cross_attention"] = cross_attention
+        for name, x in options.items():  # Or a seeded template would give both stacks one seed.
+            options[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
+        options["cross_attention"] = cross_attention
         self.decoder = self._new_stack(
-            TransformerDecoder, "decoder", head_count, depth, *sizes, **kwargs
+            TransformerDecoder, "decoder", head_count, depth, *sizes, **options
         )
         self._choose_scale(scale_embeddings, self.decoder)
         scaled = self.scale_embeddings
@@ -122,7 +149,7 @@ class Seq2SeqTransformer(NextTokenModel):
             return real
         length = ops.shape(tokens)[1]
         if self.start_token == self.pad_token and (paired := self._paired(inputs)) is not None:
-            ids = checks.integers("decoder_document_ids", inputs["decoder_document_ids"])
+            ids = checked_ids("decoder_document_ids", inputs["decoder_document_ids"])
             # Padding may have an id of its own, but no real token of the encoder shares that.
             is_pair = ops.any(paired & self._tokens(inputs, "encoder_")[1][:, None], axis=2)
             real = real | (is_pair & ops.equal(token_positions(length, None, ids), 0))

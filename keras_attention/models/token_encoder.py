@@ -1,16 +1,21 @@
 """A Transformer encoder from tokens to states."""
 
+import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.configured import register
-from keras_attention.core.types import Tensor
-from keras_attention.layers.stacks import TransformerEncoder
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.token_positions import restarts
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.transformer.stacks import TransformerEncoder
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import embed, new_embedding
+from keras_attention.positions import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import register
 
 
 @register
@@ -27,8 +32,8 @@ class TokenEncoder(TokenModel):
         token_type_count: adds a `token_type_embedding` of this many types.
         scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
         seed: for the initial weights and for dropout.
-        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm:
-            as for `TransformerEncoder`.
+        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm,
+            recompute: as for `TransformerEncoder`.
 
     Call arguments:
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
@@ -55,6 +60,15 @@ class TokenEncoder(TokenModel):
         pad_token: int | None = 0,
         token_type_count: int | None = None,
         scale_embeddings: bool | None = None,
+        position: PositionScheme | str | None = "auto",
+        input_norm: bool | keras.Layer = False,
+        final_norm: bool | keras.Layer | None = None,
+        dropout: float = 0.0,
+        norm_first: bool = False,
+        attention: MultiHeadAttention | None = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -63,7 +77,20 @@ class TokenEncoder(TokenModel):
         self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
         self.token_type_count = checks.optional_count("token_type_count", token_type_count)
         sizes = head_count, layer_count, head_size, feed_forward_size
-        self.encoder = self._new_stack(TransformerEncoder, "encoder", *sizes, **kwargs)
+        self.encoder = self._new_stack(
+            TransformerEncoder,
+            "encoder",
+            *sizes,
+            position=position,
+            input_norm=input_norm,
+            final_norm=final_norm,
+            dropout=dropout,
+            norm_first=norm_first,
+            attention=attention,
+            feed_forward=feed_forward,
+            norm=norm,
+            recompute=recompute,
+        )
         self._choose_scale(scale_embeddings, self.encoder)
         self.embedding = new_embedding(self, "embedding", vocabulary_size, self.scale_embeddings)
         self.token_type_embedding = token_type_count and new_embedding(
@@ -83,7 +110,23 @@ class TokenEncoder(TokenModel):
         elif "token_types" in inputs:
             raise ValueError("Received token_types, but this model has no token_type_count.")
         placing = {name: inputs.get(name) for name in TokenModel.optional_inputs}
-        return self.encoder(x, mask=real, training=training, **placing)
+        states = self.encoder(x, mask=real, training=training, **placing)
+        if placing["positions"] is not None and placing["document_ids"] is None:
+            self._warn_of_packing(checks.integers("positions", placing["positions"]), real)
+        return states
+
+    def _warn_of_packing(self, positions: Tensor, real: Tensor | None) -> None:
+        """Without a causal pattern, positions that start again may well be meant for one text."""
+        pattern = self.encoder.blocks[0].attention.pattern
+        if pattern is not None and pattern.is_causal:
+            return
+        start_again = ops.any(restarts(positions, real))
+        if backend.is_concrete(start_again) and start_again:
+            warnings.warn(
+                "positions start again, but an encoder's tokens all see each other. If these are "
+                "packed documents, pass document_ids; if not, pass document_ids of zeros.",
+                stacklevel=2,
+            )
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)

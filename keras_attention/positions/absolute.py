@@ -7,13 +7,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention.core import backend, checks
-from keras_attention.core.configured import checked_seed, fresh_initializer, register
-from keras_attention.core.keras_masks import padding_of
-from keras_attention.core.layout import token_positions
-from keras_attention.core.tensors import fill, indices, wide_dtype, zero_rows
-from keras_attention.core.types import Shape, Tensor
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.token_positions import token_positions
 from keras_attention.positions.scheme import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import checked_seed, fresh_initializer, register
+from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.tensors import fill, indices, wide_dtype, zero_rows
 
 
 class _Absolute(PositionScheme):

@@ -6,12 +6,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.configured import checked_seed, fresh_initializer, register
-from keras_attention.core.problem import PositionBias
-from keras_attention.core.tensors import wide_dtype
-from keras_attention.core.types import Shape, Tensor
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.position_bias import PositionBias
 from keras_attention.positions.scheme import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import checked_seed, fresh_initializer, register
+from keras_attention.support.tensors import wide_dtype
 
 
 @register

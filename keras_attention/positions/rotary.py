@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_attention.core import checks
-from keras_attention.core.configured import register
-from keras_attention.core.tensors import widen
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
+from keras_attention.core.scope import Scope
 from keras_attention.positions.rotary_scaling import Scaling
 from keras_attention.positions.scheme import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import register
+from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.tensors import wide_dtype, widen
 
 
 @register
@@ -69,12 +71,27 @@ class Rotary(PositionScheme):
         self.built = True
 
     def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        x, frequencies = widen(heads), self.frequencies(heads.shape[-1])
-        count = len(frequencies)
-        angles = ops.cast(positions, x.dtype)[:, :, None, None]
-        angles = angles * ops.convert_to_tensor(frequencies, checks.dtype_of(x))  # [B, L, 1, R/2]
+        return self._turn(heads, *self._cos_and_sin(heads, positions))
+
+    def _rotate_in(self, scope: Scope, heads: Tensor, positions: Tensor) -> Tensor:
+        if not keeps_our(self, "rotate", "frequencies", "add"):
+            return self.rotate(heads, positions)
+        name = "rotary", "keys" if positions is scope.key_positions else "queries"
+        given = id(self), heads.shape[-1], checks.dtype_of(heads)
+        return self._turn(
+            heads, *scope.shared(name, lambda: self._cos_and_sin(heads, positions), given)
+        )
+
+    def _cos_and_sin(self, heads: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Each `[B,L,1,R/2]`."""
+        dtype = wide_dtype(checks.dtype_of(heads))
+        frequencies = ops.convert_to_tensor(self.frequencies(heads.shape[-1]), dtype)
+        angles = ops.cast(positions, dtype)[:, :, None, None] * frequencies
         magnitude = self.scaling.magnitude if self.scaling else 1.0
-        cos, sin = ops.cos(angles) * magnitude, ops.sin(angles) * magnitude
+        return ops.cos(angles) * magnitude, ops.sin(angles) * magnitude
+
+    def _turn(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        x, count = widen(heads), cos.shape[-1]
         if self.pairing == "half":
             first, second = x[..., :count], x[..., count : 2 * count]
         else:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_attention.core import checks
-from keras_attention.core.configured import Option, register
+from keras_attention.support import checks
+from keras_attention.support.configured import Option, register
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """The three places at which a position scheme can act."""
 
-from keras_attention.core.configured import Configured
-from keras_attention.core.problem import PositionBias
-from keras_attention.core.types import Tensor
+from keras_attention.backend.types import Tensor
+from keras_attention.core.position_bias import PositionBias
+from keras_attention.core.scope import Scope
+from keras_attention.support.configured import Configured
+from keras_attention.support.subclasses import keeps_our
 
 
 class PositionScheme(Configured):
@@ -41,6 +43,17 @@ class PositionScheme(Configured):
     def bias(self, head_count: int, causal: bool) -> PositionBias | None:
         """A term for the scores."""
         return None
+
+    # Attention asks through these two, so that the layers of a call can share the work.
+
+    def _rotate_in(self, scope: Scope, heads: Tensor, positions: Tensor) -> Tensor:
+        return self.rotate(heads, positions)
+
+    def _bias_in(self, scope: Scope, head_count: int, causal: bool) -> PositionBias | None:
+        if not keeps_our(self, "bias"):  # A user's may differ from layer to layer.
+            return self.bias(head_count, causal)
+        given = id(self), head_count, causal
+        return scope.shared("position scheme", lambda: self.bias(head_count, causal), given)
 
     def call(self, x: Tensor) -> Tensor:
         raise ValueError(

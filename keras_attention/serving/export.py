@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 
-from keras_attention.core import checks
 from keras_attention.decoding.loop import StopTokens
 from keras_attention.decoding.strategy import Strategy
 from keras_attention.models.generation import Generative, plan_for
 from keras_attention.serving.versions import new_version
+from keras_attention.support import checks
 
 
 def export_saved_model(
@@ -92,7 +92,7 @@ def export_saved_model(
             f"export_saved_model needs the tensorflow backend, not {keras.backend.backend()}. Save "
             "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
         )
-    from keras_attention.serving import saved_model, signatures, warmup
+    from keras_attention.serving import resources, saved_model, signatures, warmup
 
     if not isinstance(model, keras.Layer) or not model.built:
         raise ValueError(f"model must be a built Keras model: call or fit it. Received {model!r}.")
@@ -118,5 +118,6 @@ def export_saved_model(
         )
         saved_model.check_operations(functions, allow_xla=jit_compile)
         warmup.write(functions, warmup_requests, draft.path)
-        saved_model.write(functions, draft.path)
+        tables = resources.used_by(functions.values(), [preprocess, postprocess, model])
+        saved_model.write(functions, tables, draft.path)
     return str(draft.path)

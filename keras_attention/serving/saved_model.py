@@ -1,6 +1,5 @@
 """Writes traced signatures, with exactly the state that they read."""
 
-import gc
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,31 +29,11 @@ def check_operations(functions: Mapping[str, Any], allow_xla: bool) -> None:
                 )
 
 
-def write(functions: Mapping[str, Any], path: Path) -> None:
+def write(functions: Mapping[str, Any], resources: list[Any], path: Path) -> None:
     """Save the functions. The model is not tracked: that would bring its optimizer along."""
     root = tf.Module()
     variables = {id(each): each for function in functions.values() for each in function.variables}
     root.weights = list(variables.values())
-    root.resources = _find_resources(functions)
+    root.resources = resources
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(root, str(path), signatures=dict(functions), options=options)
-
-
-def _find_resources(functions: Mapping[str, Any]) -> list[Any]:
-    """Return the lookup tables that the functions use."""
-    handles = set()
-    for function in functions.values():
-        captured = {id(each) for each in function.captured_inputs if each.dtype == tf.resource}
-        handles |= captured - {id(variable.handle) for variable in function.variables}
-    if not handles:
-        return []
-    # A function knows only a table's handle, and nothing public leads from there to the table.
-    kind = tf.saved_model.experimental.TrackableResource
-    tables = [each for each in gc.get_objects() if kind in type(each).__mro__]
-    tables = [table for table in tables if id(table.resource_handle) in handles]
-    if handles - {id(table.resource_handle) for table in tables}:
-        raise ValueError(
-            "A lookup table must be made outside preprocess, postprocess and the model's call, so "
-            "that it can be saved. Received a function that uses one which no longer exists."
-        )
-    return tables

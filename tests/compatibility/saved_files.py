@@ -18,7 +18,7 @@ from keras.layers import RMSNormalization
 
 import keras_attention as ka
 from keras_attention import positions
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 FILES = Path(__file__).with_name("files")
 V, D = 11, 8

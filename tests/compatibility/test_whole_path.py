@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
 

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

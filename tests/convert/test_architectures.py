@@ -84,7 +84,7 @@ def test_every_activation_is_the_one_that_transformers_means():
     import keras
 
     from keras_attention.convert.config import _ACTIVATIONS
-    from tests.support import to_numpy
+    from tests.helpers import to_numpy
 
     x = np.linspace(-8, 8, 65, dtype="float32")
     for name, activation in _ACTIVATIONS.items():

@@ -6,7 +6,7 @@ import pytest
 from keras.layers import GroupQueryAttention, MultiHeadAttention
 
 import keras_attention as ka
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 RANDOM = np.random.default_rng(0)
 QUERY, KEY, VALUE = (

@@ -1,10 +1,10 @@
 import pytest
 
-from keras_attention.core import attend
-from tests.support import compile_quickly  # noqa: F401
+from keras_attention.core.paths import tiled
+from tests.helpers import compile_quickly  # noqa: F401
 
 
 @pytest.fixture
 def small_tiles(monkeypatch):
     """Tiles of four tokens, so that tiny inputs have many."""
-    monkeypatch.setattr(attend, "TILE_SIZE", 4)
+    monkeypatch.setattr(tiled, "TILE_SIZE", 4)

@@ -4,8 +4,8 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.core.problems import compiled, draw, normal, reference
-from tests.support import gradients, to_numpy
+from tests.core.random_calls import compiled, draw, normal, reference
+from tests.helpers import gradients, to_numpy
 
 both_paths = pytest.mark.parametrize("implementation", ["dense", "tiled"])
 SHAPES = (2, 5, 4, 3), (2, 7, 2, 3), (2, 7, 2, 11)

@@ -4,7 +4,7 @@ import pytest
 
 import keras_attention as ka
 from keras_attention.core.dropout import dropout
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 SIDE = 512
 

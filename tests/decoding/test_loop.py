@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 from keras import ops
 
-from keras_attention.core.backend.compilation import compile_function
+from keras_attention.backend.compilation import compile_function
 from keras_attention.decoding import Beam, Greedy, Sample, generate, generate_candidates
 from tests.decoding.toy import Chain, arrays, rows
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 CHAIN = Chain(7)
 PAIRS = [(0, 1), (3, 3), (6, 2), (5, 4), (1, 0)]

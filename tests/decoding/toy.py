@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 
 class Chain:

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 
 import keras_attention as ka
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 BATCH_SIZE, LENGTH, EPOCHS = 4, 7, 3
 # The halves of a batch go to two replicas: unequal padding, then only padding, then none.

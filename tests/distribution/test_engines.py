@@ -15,7 +15,7 @@ import pytest
 
 from tests.distribution import runs
 from tests.distribution.processes import launch
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 pytestmark = pytest.mark.slow
 

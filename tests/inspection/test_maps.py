@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.support import to_numpy
+from tests.helpers import to_numpy
 
 X = np.random.default_rng(0).normal(size=(2, 5, 6)).astype("float32")
 PAIR = {"encoder_tokens": np.array([[5, 6, 7, 0, 0]]), "decoder_tokens": np.array([[1, 9, 0]])}

@@ -14,10 +14,10 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.layers.test_soft_attention import DistanceAttention
+from tests.helpers import gradients, sweep, to_numpy
+from tests.layers.soft.test_soft_attention import DistanceAttention
 from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, D, H, N, attention
 from tests.references.compare import assert_close, normal, randomize
-from tests.support import gradients, sweep, to_numpy
 
 VOCABULARY_SIZE = 19
 TOKENS = [

@@ -10,6 +10,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
+from tests.helpers import to_numpy
 from tests.layers.test_every_layer import MaskReader
 from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N, T, attention
 from tests.references import soft_attention
@@ -22,7 +23,6 @@ from tests.references.compare import (
     weights_of,
 )
 from tests.references.multi_head import MultiHead
-from tests.support import to_numpy
 
 X, Y = normal(B, F, D) * REAL[..., None], normal(B, T, D) * MEMORY_REAL[..., None]
 
@@ -180,13 +180,26 @@ def test_training_reaches_dropout_through_a_functional_model():
             (X[:, 0], Y, Y),
         ),
         (lambda **o: ka.LanguageModel(5, D, N, 1, H, **o), (REAL.astype(int),)),
+        (
+            lambda **o: ka.AttentionDecoder(
+                keras.layers.GRUCell(3), ka.GeneralizedDotProductSoftAttention(3, D), **o
+            ),
+            (X[:, :1], Y),
+        ),
+        (
+            lambda **o: ka.TransformerEncoderLayer(
+                D, N, H, feed_forward=keras.Sequential([keras.layers.Dense(D)]), **o
+            ),
+            (X,),
+        ),
     ],
-    ids=["decoder", "multi-head", "concat", "multi-headed", "model"],
+    ids=["decoder", "multi-head", "concat", "multi-headed", "model", "recurrent", "template"],
 )
 def test_a_layer_made_frozen_can_be_thawed(make, arguments):
     layer = make(trainable=False)
     layer(*arguments)
-    assert layer.weights and not layer.trainable_weights
+    # A frozen layer lists no trainable weights, but a model around it asks each weight.
+    assert layer.weights and not any(weight.trainable for weight in layer.weights)
     layer.trainable = True
     assert not layer.non_trainable_weights
 
@@ -291,3 +304,25 @@ def test_a_sequential_template_leaves_the_blocks_dtype_alone():
     template = keras.Sequential([keras.layers.Dense(D)])
     options = {"feed_forward": template, "norm_first": True, "dtype": "mixed_float16"}
     assert to_numpy(ka.TransformerEncoderLayer(D, N, H, **options)(X)).dtype == "float16"
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_source_mask_beside_the_same_tokens_as_target_asks_for_target_mask(copied):
+    layer, target = attention(), X.copy() if copied else X
+    with pytest.warns(UserWarning, match="target_mask"):
+        found = layer(X, target, source_mask=REAL)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        stated = layer(X, target, source_mask=REAL, target_mask=REAL | copied)
+        layer(X, X[::-1], source_mask=REAL)
+    assert_close(found, stated, 0)
+
+
+def test_a_bias_that_could_be_for_heads_or_for_a_leading_axis_warns():
+    block, x, bias = ka.TransformerEncoderLayer(D, N, H), normal(2, N, F, D), normal(1, N, F, F)
+    with pytest.warns(UserWarning, match="attention_bias.*heads"):
+        found = block(x, attention_bias=bias)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_close(found, block(x, attention_bias=bias[..., None, :, :]))
+        block(x[:, :2], attention_bias=bias[:, :2])

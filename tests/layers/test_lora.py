@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from keras_attention.core.sublayers import all_layers
-from tests.support import gradients, sweep, to_numpy
+from keras_attention.support.sublayers import all_layers
+from tests.helpers import gradients, sweep, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*quantiz")  # Keras lists the layers that it skips.
 

@@ -1,1 +1,1 @@
-from tests.support import compile_quickly  # noqa: F401
+from tests.helpers import compile_quickly  # noqa: F401

@@ -13,8 +13,8 @@ import keras_attention as ka
 from keras_attention.decoding import Beam, Choice, Greedy, Sample, Strategy
 from keras_attention.models.prompts import bucket_length
 from tests.decoding.toy import arrays, rows
+from tests.helpers import to_numpy
 from tests.models.tiny import language_model, shaken, translator
-from tests.support import to_numpy
 
 PROMPTS = [[5, 3, 9, 4, 7], [8], [12, 6, 6]]
 NEW = 4

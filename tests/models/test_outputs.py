@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
+from tests.helpers import sweep, to_numpy
 from tests.layers.test_cache import extend_in_pieces
 from tests.layers.variants import DOCUMENT_IDS, MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N
 from tests.references.compare import (
@@ -15,7 +16,6 @@ from tests.references.compare import (
     weights_of,
 )
 from tests.references.models import Model
-from tests.support import sweep, to_numpy
 
 V, ENCODER_V = 19, 23
 WORDS = np.random.default_rng(0).integers(1, V, REAL.shape).astype("int32")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
+from tests.helpers import to_numpy
 from tests.layers.variants import MEMORY_REAL, REAL, VARIANTS, B, D, H, N
 from tests.references.compare import assert_close, each_document, normal, randomize, weights_of
 from tests.references.models import Model, cross_entropy
-from tests.support import to_numpy
 
 V = 4  # Few tokens, so that a random model gets some labels right and some wrong.
 RANDOM = np.random.default_rng(0)
@@ -113,10 +113,19 @@ def test_a_users_own_loss_and_metrics_ignore_padding_too():
     model = language_model()
     own = {
         "loss": keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        "metrics": [keras.metrics.SparseCategoricalAccuracy("token_accuracy")],
+        "metrics": [
+            keras.metrics.SparseCategoricalAccuracy("token_accuracy"),
+            keras.metrics.IoU(V, [1], name="iou", sparse_y_pred=False),  # It reads no Keras mask.
+        ],
     }
     logs = evaluate(model, WORDS * REAL, NEXT_WORDS * REAL, compile_options=own)
-    assert_scores(logs, language_logits(weights_of(model)), NEXT_WORDS, REAL)
+    logits = language_logits(weights_of(model))
+    assert_scores(logs, logits, NEXT_WORDS, REAL)
+    is_guess, is_label = logits.argmax(-1)[REAL] == 1, NEXT_WORDS[REAL] == 1
+    assert (
+        0 < logs["iou"] == pytest.approx((is_guess & is_label).sum() / (is_guess | is_label).sum())
+    )
+    assert to_numpy(own["metrics"][1].total_cm).sum() == REAL.sum()
 
 
 @pytest.mark.parametrize("shape", [(B,), REAL.shape], ids=["per row", "per token"])

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
+from tests.helpers import sweep, to_numpy
 from tests.references import positions as reference
 from tests.references.compare import assert_close, assert_matches, normal, randomize, weights_of
 from tests.references.multi_head import CAUSAL, MultiHead
-from tests.support import sweep, to_numpy
 
 B, N, F, D, H = 2, 3, 7, 13, 16
 X = normal(B, F, D)

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from tests.support import gradients, to_numpy
+from tests.helpers import gradients, to_numpy
 
 # The documented attributes that hold a variable, a sublayer or a list of sublayers.
 PARTS = """

@@ -13,8 +13,8 @@ import tensorflow as tf
 import keras_attention as ka
 from keras_attention.decoding import Beam, Sample
 from tests.decoding.toy import arrays
+from tests.helpers import to_numpy
 from tests.models.tiny import language_model, translator
-from tests.support import to_numpy
 
 pytestmark = [
     pytest.mark.slow,

@@ -1,0 +1,91 @@
+"""All that differs between TensorFlow, JAX and torch, behind one set of names.
+
+is_concrete(x)                     whether Python can read the values of `x` now
+densify(x)                         a ragged batch as `(dense, mask)`; anything else as `(x, None)`
+assert_in_graph(condition, text)   fail at run time, where the backend can
+untransformed(function)            keep AutoGraph from rewriting `function`
+matmul(a, b, ...)                  a batched product that transposes without a copy
+softmax(x)                         over the last axis, without Keras's warning when that is 1
+loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
+add_rows(x, rows, updates)         `x` with `updates[n]` added to `x[rows[n]]`
+zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it
+add_tile(buffer, index, update)    the buffer with `update` added at `index`; may overwrite it
+read_tiles(buffer, shape, dtype)   the buffer as a tensor
+vjp(function, inputs)              the result, and a function from its gradient to the inputs'
+with_gradient(forward, backward, inputs, constants)   a function with a gradient of its own
+traced_once(function)              while tracing, a function whose body all its calls share
+recompute(function, inputs)        `function(*inputs)`, a pair, which the gradient computes again
+recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any
+read_variable(variable)            a variable's value of the moment, as a tensor
+device_of(x)                       where an operation on `x` runs: "cpu", "gpu" or "other"
+replica_id(), replica_count()      this replica's index, and how many there are
+replica_sum(x)                     the sum of `x` over all replicas
+strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Keras's `fit` can use
+HASH_DTYPE                         a 32-bit integer type whose products wrap around
+
+A kernel that only one backend has is reached through `active`, which is that backend's module.
+"""
+
+import importlib
+import os
+
+import keras
+
+from keras_attention.backend.types import Tensor
+
+# The package imports this first, so that Keras 2 fails here and not on some missing attribute.
+if int(keras.__version__.split(".")[0]) < 3:
+    raise ImportError(f"keras_attention needs Keras 3. Found Keras {keras.__version__}.")
+if os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True"):
+    raise ImportError(
+        "keras_attention needs Keras 3, but TF_USE_LEGACY_KERAS makes tf.keras the legacy Keras 2, "
+        "whose models cannot hold its layers. Unset TF_USE_LEGACY_KERAS."
+    )
+
+NAME = keras.backend.backend()
+if NAME not in ("tensorflow", "jax", "torch"):
+    raise ImportError(
+        f"keras_attention needs Keras's tensorflow, jax or torch backend. Received {NAME!r}: "
+        "set KERAS_BACKEND to one of those."
+    )
+active = importlib.import_module(f"{__name__}.on_{NAME}")
+
+HASH_DTYPE = active.HASH_DTYPE
+add_rows = active.add_rows
+add_tile = active.add_tile
+assert_in_graph = active.assert_in_graph
+densify = active.densify
+device_of = active.device_of
+is_concrete = active.is_concrete
+loop = active.loop
+matmul = active.matmul
+read_tiles = active.read_tiles
+read_variable = active.read_variable
+recompute = active.recompute
+recomputation_of = active.recomputation_of
+replica_count = active.replica_count
+replica_id = active.replica_id
+replica_sum = active.replica_sum
+softmax = active.softmax
+strategy_for_keras = active.strategy_for_keras
+traced_once = active.traced_once
+untransformed = active.untransformed
+vjp = active.vjp
+with_gradient = active.with_gradient
+zero_tiles = active.zero_tiles
+
+
+def check(condition: Tensor, message: str) -> None:
+    """Require all of `condition`: a `ValueError` if it is known now, else a graph assertion.
+
+    Compiled code cannot fail: XLA drops the assertion, and JAX has none.
+    """
+    if isinstance(condition, bool):
+        holds = condition
+    else:
+        holds = keras.ops.all(condition)
+        if not is_concrete(holds):
+            assert_in_graph(holds, message)
+            return
+    if not holds:
+        raise ValueError(message)

@@ -1,0 +1,197 @@
+"""The backend functions on TensorFlow. None emits an op that only XLA can run."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import tensorflow as tf
+
+from keras_attention.backend.types import Tensor
+
+HASH_DTYPE = "uint32"  # TensorFlow keeps int32 arithmetic on the host, even beside a GPU.
+
+softmax = tf.nn.softmax
+untransformed = tf.autograph.experimental.do_not_convert
+
+
+def is_concrete(x: Tensor) -> bool:
+    return not tf.is_symbolic_tensor(x)
+
+
+def densify(x: Tensor) -> tuple[Tensor, Tensor | None]:
+    if not isinstance(x, tf.RaggedTensor):
+        return x, None
+    dense = x.to_tensor()
+    return dense, tf.sequence_mask(x.row_lengths(), tf.shape(dense)[1])
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    tf.debugging.Assert(condition, [message])
+
+
+def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    return tf.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
+    def step(index: Tensor, old: Any) -> tuple[Tensor, Any]:
+        new = body(index, old)
+        for before, after in zip(tf.nest.flatten(old), tf.nest.flatten(new), strict=True):
+            after.set_shape(before.shape)
+        return index + 1, new
+
+    start = tf.convert_to_tensor(start, tf.int32)
+    # Each iteration under way holds its tiles. Two keep the cores as busy as the default ten.
+    return tf.while_loop(lambda i, _: i < stop, step, (start, state), parallel_iterations=2)[1]
+
+
+def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_add(x, tf.expand_dims(rows, -1), updates)
+
+
+# Without XLA a scatter in a loop copies its whole target, and a tensor list does not. These are
+# `tf.TensorArray`'s ops, which unlike that class take a shape that is known only at run time.
+def zero_tiles(shape: Sequence[Tensor], dtype: str) -> Tensor:
+    return tf.raw_ops.TensorListReserve(
+        element_shape=tf.stack(shape[1:]), num_elements=shape[0], element_dtype=dtype
+    )
+
+
+def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
+    old = tf.raw_ops.TensorListGetItem(
+        input_handle=buffer, index=index, element_shape=tf.shape(update), element_dtype=update.dtype
+    )
+    return tf.raw_ops.TensorListSetItem(input_handle=buffer, index=index, item=old + update)
+
+
+def read_tiles(buffer: Tensor, shape: Sequence[Tensor], dtype: str) -> Tensor:
+    tiles = tf.raw_ops.TensorListStack(
+        input_handle=buffer, element_shape=tf.stack(shape[1:]), element_dtype=dtype
+    )
+    return tf.reshape(tiles, shape)
+
+
+def vjp(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        output = function(*inputs)
+
+    def pull_back(upstream: Tensor) -> list[Tensor]:
+        gradients = tape.gradient(output, inputs, upstream, unconnected_gradients="zero")
+        return [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    return output, pull_back
+
+
+def with_gradient(
+    forward: Callable[..., Any], backward: Callable[..., Any], inputs: list[Tensor], constants: Any
+) -> Tensor:
+    @tf.custom_gradient
+    def function(*watched: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
+        # Unwatched, or the tape would keep every iteration of the loops.
+        values = [tf.stop_gradient(x) for x in watched]
+        output, saved = forward(values, constants)
+
+        def gradient(upstream: Tensor) -> list[Tensor]:
+            upstream = tf.convert_to_tensor(upstream)
+            gradients = backward(values, constants, saved, tf.stop_gradient(upstream))
+            # A second derivative would come out as zero. Tie in a term that refuses it instead.
+            refusal = tf.raw_ops.PreventGradient(
+                input=tf.add_n([tf.reduce_sum(x[None][:0]) for x in (upstream, *watched)]),
+                message='Second derivatives of attention need implementation="dense".',
+            )
+            return [x + refusal for x in gradients]
+
+        return tf.identity(output), gradient
+
+    return function(*inputs)
+
+
+def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    graph = tf.function(function, autograph=False)
+    return lambda *arguments: (function if tf.executing_eagerly() else graph)(*arguments)
+
+
+def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
+    extras = []
+
+    def differentiable_part(*tensors: Tensor) -> list[Tensor]:
+        # TensorFlow finds the variables among the inputs by watching them being read.
+        given = iter(tensors)
+        outputs, extra = function(*(x if _is_variable(x) else next(given) for x in inputs))
+        extras.append(extra)
+        return outputs
+
+    tensors = [x for x in inputs if not _is_variable(x)]
+    return tf.recompute_grad(differentiable_part)(*tensors), extras[0]
+
+
+def _is_variable(x: Any) -> bool:
+    return isinstance(x, tf.Variable)
+
+
+def recomputation_of(frame: FrameType) -> tuple[Any, bool] | None:
+    name = frame.f_code.co_qualname
+    if not name.startswith("recompute_grad.<locals>.inner"):
+        return None
+    is_second_run = name.endswith(".inner_recompute_grad")
+    return (
+        (frame.f_locals["kwargs"], is_second_run)
+        if is_second_run or name.endswith(".inner")
+        else None
+    )
+
+
+def read_variable(variable: Any) -> Tensor:
+    return tf.convert_to_tensor(variable.value)
+
+
+def device_of(x: Tensor) -> str:
+    return "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
+
+
+def replica_id() -> Tensor:
+    context = tf.distribute.get_replica_context()
+    return context.replica_id_in_sync_group if context and tf.distribute.has_strategy() else 0
+
+
+def replica_count() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def replica_sum(x: Tensor) -> Tensor:
+    context = tf.distribute.get_replica_context()
+    return context.all_reduce("sum", x) if context and context.num_replicas_in_sync > 1 else x
+
+
+class _WorkersForKeras(tf.distribute.MultiWorkerMirroredStrategy):
+    """The user's strategy, but for the two calls of `reduce` on which Keras's `fit` fails.
+
+    It is a subclass because Keras gathers predictions only from an instance of that class.
+    """
+
+    def __init__(self, strategy: Any) -> None:
+        # The parent's constructor would join the cluster a second time.
+        self._strategy = strategy
+        # Variables belong to the user's object, so work has to run in its scope.
+        self.scope, self.run, self.gather = strategy.scope, strategy.run, strategy.gather
+        self.experimental_distribute_dataset = strategy.experimental_distribute_dataset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._strategy, name)
+
+    def reduce(self, reduce_op: Any, value: Any, axis: int | None) -> Any:
+        def local(x: Any) -> Tensor:
+            return self._strategy.experimental_local_results(x)[0]
+
+        if tf.nest.is_nested(value):  # Keras averages the first batch, only to read its shapes.
+            return tf.nest.map_structure(local, value)
+        is_scalar = local(value).shape.rank == 0  # Keras averages each metric over its axis 0.
+        return self._strategy.reduce(reduce_op, value, None if is_scalar else axis)
+
+
+def strategy_for_keras(strategy: Any) -> Any:
+    is_multi_worker = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return _WorkersForKeras(strategy) if is_multi_worker else strategy

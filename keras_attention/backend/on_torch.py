@@ -1,0 +1,159 @@
+"""The backend functions on torch."""
+
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import keras
+import torch
+import torch.utils.checkpoint
+
+from keras_attention.backend.types import Tensor
+
+HASH_DTYPE = "int32"  # torch has few kernels for uint32.
+
+zero_tiles = keras.ops.zeros
+
+
+def untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def is_concrete(x: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or (isinstance(x, torch.Tensor) and x.is_meta))
+
+
+def densify(x: Tensor) -> tuple[Tensor, None]:
+    return x, None
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """Reading the condition would split a compiled graph."""
+
+
+def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: Any) -> Any:
+    for index in range(int(start), int(stop)):
+        state = body(index, state)
+    return state
+
+
+def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    return x.index_add(0, rows.flatten(), updates.flatten(0, rows.ndim - 1))
+
+
+def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
+    buffer[int(index)].add_(update)
+    return buffer
+
+
+def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    return buffer
+
+
+def vjp(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]:
+    with torch.enable_grad():
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        output = function(*leaves)
+    return output.detach(), lambda upstream: torch.autograd.grad(
+        output, leaves, upstream, materialize_grads=True
+    )
+
+
+class _WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rules: Any, *inputs: Tensor) -> Tensor:
+        forward, _, constants = context.rules = rules
+        output, saved = forward(list(inputs), constants)
+        context.input_count = len(inputs)
+        context.save_for_backward(*inputs, *saved)
+        return output
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
+        if torch.is_grad_enabled():  # create_graph=True
+            raise RuntimeError('Second derivatives of attention need implementation="dense".')
+        _, backward, constants = context.rules
+        kept, count = context.saved_tensors, context.input_count
+        return None, *backward(list(kept[:count]), constants, kept[count:], upstream)
+
+
+@torch.compiler.disable  # The loops' bounds are data, which would split the graph at every tile.
+def with_gradient(
+    forward: Callable[..., Any], backward: Callable[..., Any], inputs: list[Tensor], constants: Any
+) -> Tensor:
+    return _WithGradient.apply((forward, backward, constants), *inputs)
+
+
+def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
+    return keras.remat(function)(*inputs)
+
+
+def recomputation_of(frame: FrameType) -> tuple[Any, bool] | None:
+    if frame.f_globals is not vars(torch.utils.checkpoint):
+        return None
+    if frame.f_code.co_name == "recompute_fn":
+        return frame.f_locals["kwargs"], True
+    forward = frame.f_locals.get("gen") if frame.f_code.co_name == "checkpoint" else None
+    return None if forward is None else (forward.gi_frame.f_locals["kwargs"], False)
+
+
+def read_variable(variable: Any) -> Tensor:
+    return variable.value
+
+
+def device_of(x: Tensor) -> str:
+    return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "other")
+
+
+def sdpa_objection(
+    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, causal: bool
+) -> str | None:
+    if not query.is_cuda:
+        return None
+    cuda, grouped = torch.backends.cuda, query.shape[1] != key.shape[1]
+    call = cuda.SDPAParams(query, key, value, allowed, 0.0, causal, grouped)
+    if cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call):
+        return None
+    return "no fused kernel fits, so torch would build all scores"
+
+
+def sdpa(
+    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, causal: bool, scale: float
+) -> Tensor:
+    grouped = query.shape[1] != key.shape[1]
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, allowed, is_causal=causal, scale=scale, enable_gqa=grouped
+    )
+
+
+def replica_id() -> int:
+    distributed = torch.distributed
+    return (
+        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
+    )
+
+
+def replica_count() -> int:
+    return 1  # Keras does not scale a loss for torch's replicas.
+
+
+def replica_sum(x: Tensor) -> Tensor:
+    return x
+
+
+def strategy_for_keras(strategy: Any) -> Any:
+    return strategy

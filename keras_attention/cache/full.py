@@ -1,0 +1,145 @@
+"""The cache of self-attention, which keeps every token: a dict of tensors of fixed size.
+
+key, value   [B, K, L, H]   each row's real tokens, packed from slot 0; zeros after them
+length       [B]            how many each row holds
+positions    [B, L]         only once a call has passed `positions=`; else a slot is its position
+"""
+
+from functools import cached_property
+from typing import TypeAlias
+
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.masks import Padding
+from keras_attention.core.scope import Scope
+from keras_attention.core.token_positions import restarts, token_positions
+from keras_attention.support import checks
+from keras_attention.support.tensors import fill, indices, zero_rows
+
+Cache: TypeAlias = dict[str, Tensor]
+
+
+def empty(
+    batch_size: Tensor, max_length: Tensor, heads: int, key_size: int, value_size: int, dtype: str
+) -> Cache:
+    if not ops.is_tensor(batch_size):
+        batch_size = checks.count("batch_size", batch_size, minimum=0)
+    if not ops.is_tensor(max_length):
+        max_length = checks.count("max_length", max_length)
+    return {
+        "key": ops.zeros((batch_size, heads, max_length, key_size), dtype),
+        "value": ops.zeros((batch_size, heads, max_length, value_size), dtype),
+        "length": ops.zeros((batch_size,), "int32"),
+    }
+
+
+def check(cache: Cache, batch: int | None, heads: int, size: int) -> None:
+    if not (isinstance(cache, dict) and {"key", "value", "length"} <= set(cache)):
+        raise ValueError(f"cache must come from this layer's new_cache. Received {type(cache)}.")
+    checks.shape('cache["key"]', cache["key"], "B, K, L, H", (batch, heads, None, size))
+
+
+def key_positions(cache: Cache) -> Tensor:
+    return cache["positions"] if "positions" in cache else indices(ops.shape(cache["key"])[2])[None]
+
+
+class Step:
+    """Where the new tokens `x` of one `extend` go, and what they then see.
+
+    The caches of a stack advance together, so all its layers share the step of the first. Each
+    part is worked out when first asked for.
+    """
+
+    def __init__(
+        self, cache: Cache, x: Tensor, real: Tensor | None, positions: Tensor | None
+    ) -> None:
+        self._cache, self._count = cache, ops.shape(x)[1]
+        self.real, self.positions = real, positions
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """`[B,F]`: each new token's index among the real ones of its row."""
+        return self._cache["length"][:, None] + token_positions(self._count, self.real)
+
+    @cached_property
+    def tokens(self) -> Scope:
+        """The scope of the new tokens alone."""
+        positions = self.slots if self.positions is None else self.positions
+        return Scope.of_tokens(self._count, self.real, positions)
+
+    @cached_property
+    def scope(self) -> Scope:
+        """The scope in which the new tokens attend to the cache, once it holds them too."""
+        filled = indices(self._capacity)[None] < self._bookkeeping["length"][:, None]
+        return Scope(
+            self._count,
+            self._capacity,
+            Padding(filled, self.real),
+            positions=key_positions({**self._cache, **self._bookkeeping}),
+            query_positions=self.tokens.query_positions,
+        )
+
+    def append(self, cache: Cache, key: Tensor, value: Tensor, causal: bool) -> Cache:
+        """A cache that also holds the real ones of the new keys and values, `[B,F,K,H]`."""
+        batch, heads, capacity, _ = ops.shape(cache["key"])
+
+        def find_rows() -> Tensor:
+            starts = ops.reshape(indices(batch * heads), (batch, 1, heads)) * capacity
+            return starts + self._clipped_slots[:, :, None]  # [B, F, K]
+
+        rows = self.tokens.shared("cache rows", find_rows, given=heads)
+
+        def write(old: Tensor, new: Tensor) -> Tensor:
+            # A scatter, as `slice_update` needs XLA. Free slots hold zeros, and padding adds zeros.
+            size = old.shape[-1]
+            flat = backend.add_rows(ops.reshape(old, (-1, size)), rows, zero_rows(new, self.real))
+            return ops.reshape(flat, (batch, heads, capacity, size))
+
+        # Compiled code cannot raise, so there a row that fails a check turns to NaN.
+        valid = self.tokens.shared("valid rows", lambda: self._valid_rows(causal), given=causal)
+        value = fill(valid, value, float("nan"))
+        written = {"key": write(cache["key"], key), "value": write(cache["value"], value)}
+        return {**cache, **written, **self._bookkeeping}
+
+    def _valid_rows(self, causal: bool) -> Tensor:
+        """`[B,1,1,1]`."""
+        valid = self._bookkeeping["length"] <= self._capacity
+        backend.check(valid, "The cache is full: give new_cache a larger max_length.")
+        if causal and self.positions is not None:
+            is_one_text = ~ops.any(restarts(self.scope.positions, self.scope.key_mask), axis=1)
+            backend.check(
+                is_one_text,
+                "positions start again, as in packed documents, but a cache holds one document a "
+                "row. Use a row for each, or call the layer with document_ids.",
+            )
+            valid = valid & is_one_text
+        return valid[:, None, None, None]
+
+    @cached_property
+    def _capacity(self) -> Tensor:
+        return ops.shape(self._cache["key"])[2]
+
+    @cached_property
+    def _clipped_slots(self) -> Tensor:
+        return ops.clip(self.slots, 0, self._capacity - 1)
+
+    @cached_property
+    def _bookkeeping(self) -> Cache:
+        """The cache's length after the step, and its positions if the step changes them."""
+        real, batch = self.real, ops.shape(self._cache["key"])[0]
+        added = self._count if real is None else ops.sum(ops.cast(real, "int32"), axis=1)
+        after = {"length": self._cache["length"] + added}
+        if self.positions is not None:
+            shape, slots = (batch, self._capacity), self._clipped_slots
+            old = ops.reshape(ops.broadcast_to(key_positions(self._cache), shape), (-1,))
+            rows = indices(batch)[:, None] * self._capacity + slots
+            moved = backend.add_rows(old, rows, zero_rows(self.positions - slots, real))
+            after["positions"] = ops.reshape(moved, shape)
+        return after
+
+
+def advance_together(caches: list[Cache]) -> bool:
+    """Whether the caches have the same room and entries, so that one `Step` serves them all."""
+    return len({(cache["key"].shape[2], "positions" in cache) for cache in caches}) == 1

@@ -1,0 +1,67 @@
+"""One call of attention, checked and ready for any of the paths."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+from keras_attention.core import dropout
+from keras_attention.core.masks import along_keys, along_queries
+from keras_attention.core.position_bias import PositionBias
+from keras_attention.core.scope import Scope
+from keras_attention.core.scores import Dot, Score
+from keras_attention.support.checks import dtype_of
+from keras_attention.support.tensors import swap_heads, wide_dtype
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """What one layer brings, and the `scope` that it shares with the others.
+
+    The rows that the scope does not use must be finite: see `Scope.tokens_in_use`.
+    """
+
+    query: Tensor  # [B, F, N, H]
+    key: Tensor  # [B, T, K, H]
+    value: Tensor  # [B, T, K, V]
+    scope: Scope
+    score: Score = field(default_factory=Dot)
+    position_bias: PositionBias | None = None
+    dropout: float = 0.0
+    seed: Any = None
+    heads_first: bool = False  # key and value are [B, K, T, ·], as a cache holds them
+
+    @property
+    def dtype(self) -> str:
+        """The dtype of the scores."""
+        return wide_dtype(dtype_of(self.query))
+
+    @property
+    def static_lengths(self) -> tuple[int | None, int | None]:
+        return self.query.shape[1], self.key.shape[2 if self.heads_first else 1]
+
+    def by_head(self, x: Tensor) -> Tensor:
+        """The key or the value as `[B,K,T,·]`."""
+        return x if self.heads_first else swap_heads(x)
+
+    def by_token(self, x: Tensor) -> Tensor:
+        """The key or the value as `[B,T,K,·]`."""
+        return swap_heads(x) if self.heads_first else x
+
+    def score_weights(self) -> list[Tensor]:
+        return [self.widened(x) for x in self.score.operands(self.query.shape[-1])]
+
+    def widened(self, weight: Tensor) -> Tensor:
+        """A variable or a tensor as a tensor in the dtype of the scores."""
+        return ops.cast(ops.convert_to_tensor(weight), self.dtype)
+
+    def position_operands(self) -> tuple[Tensor, Tensor]:
+        """The positions that a position bias reads, `[B,1,F,1]` and `[B,1,1,T]`."""
+        return along_queries(self.scope.query_positions), along_keys(self.scope.key_positions)
+
+    def draw_hashes(self) -> tuple[Tensor, Tensor]:
+        """The hashes of the rows and the columns for a new dropout mask."""
+        batch, _, heads, _ = ops.shape(self.query)
+        shape = batch, heads, self.scope.source_length, self.scope.target_length
+        return dropout.hashes(dropout.draw_key(self.seed), shape)

@@ -1,0 +1,29 @@
+"""Products in which several query heads share one key head, with no copy of the keys."""
+
+from collections.abc import Callable, Sequence
+
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+from keras_attention.core.scores import Score
+
+
+def stack_groups(x: Tensor, group_count: int) -> Tensor:
+    """`[B,N,F,·]` as `[B,K,N/K·F,·]`: the heads that share a key become more rows against it."""
+    if x.shape[1] == group_count:
+        return x
+    batch, heads, length, size = ops.shape(x)
+    return ops.reshape(x, (batch, group_count, heads // group_count * length, size))
+
+
+def grouped(function: Callable[[Tensor], Tensor], x: Tensor, group_count: int) -> Tensor:
+    """Apply a function of `[B,K,rows,·]` to `x`, which is `[B,N,F,·]`."""
+    result = function(stack_groups(x, group_count))
+    if x.shape[1] == group_count:
+        return result
+    return ops.reshape(result, (*ops.shape(x)[:3], ops.shape(result)[3]))
+
+
+def grouped_scores(score: Score, query: Tensor, key: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """The scores `[B,N,F,T]` of the queries `[B,N,F,H]` and the keys `[B,K,T,H]`."""
+    return grouped(lambda rows: score.pairs(rows, key, *weights), query, key.shape[1])

@@ -1,0 +1,92 @@
+"""The dense path: all scores at once. It is the fastest for short inputs, and gives weights."""
+
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core import dropout
+from keras_attention.core.call import AttentionCall
+from keras_attention.core.grouped_heads import grouped, grouped_scores
+from keras_attention.support.checks import dtype_of
+from keras_attention.support.tensors import fill, swap_heads, widen
+
+
+def objection(call: AttentionCall) -> str | None:
+    """None: this path takes every call."""
+    return None
+
+
+def context(call: AttentionCall) -> Tensor:
+    """`[B,F,N,V]`."""
+    value = call.by_head(call.value)
+    weights, mask = _raw_weights(call)
+    weights = ops.cast(weights, dtype_of(value))
+    context = grouped(lambda rows: backend.matmul(rows, value), weights, value.shape[1])
+    return swap_heads(_finish(context, mask, call.dropout))
+
+
+def weights(call: AttentionCall) -> Tensor:
+    """`[B,N,F,T]`, in at least float32."""
+    return _finish(*_raw_weights(call), call.dropout)
+
+
+def scores(call: AttentionCall) -> Tensor:
+    """`[B,N,F,T]`, with both biases, before the mask."""
+    query = swap_heads(call.score.prepare(widen(call.query)))
+    scores = grouped_scores(call.score, query, widen(call.by_head(call.key)), call.score_weights())
+    if (bias := call.position_bias) is not None:
+        scores = scores + call.scope.shared(
+            "position bias",
+            lambda: bias.function(*call.position_operands(), call.widened(bias.table)),
+            given=(bias, call.dtype),
+        )
+    return scores if call.scope.bias is None else scores + call.scope.bias
+
+
+def normalize(scores: Tensor, allowed: Tensor | None) -> Tensor:
+    """Ready scores as weights over the last axis. A score of -inf counts as masked."""
+    scores = widen(scores)
+    finite = ops.not_equal(scores, float("-inf"))
+    mask = _PairMask.of(finite if allowed is None else finite & allowed, dtype_of(scores))
+    return fill(mask.has_keys, mask.softmax(scores))
+
+
+class _PairMask(NamedTuple):
+    allowed: Tensor  # [B, N, F, T]
+    has_keys: Tensor  # [B, N, F, 1]
+    hidden_score: Tensor  # [B, N, F, 1]
+
+    @classmethod
+    def of(cls, allowed: Tensor, dtype: str) -> "_PairMask":
+        has_keys = ops.any(allowed, axis=-1, keepdims=True)
+        # A row of only -inf would give NaN, so a row without keys gets scores of 0.
+        return cls(allowed, has_keys, fill(~has_keys, ops.zeros((), dtype), float("-inf")))
+
+    def softmax(self, scores: Tensor) -> Tensor:
+        """Rows without keys are left to the caller, for whom a row of the context is cheaper."""
+        return backend.softmax(ops.where(self.allowed, scores, self.hidden_score))
+
+
+def _raw_weights(call: AttentionCall) -> tuple[Tensor, _PairMask | None]:
+    """The weights before `_finish`."""
+    scope, rule = call.scope, call.scope.mask
+    if rule is None:
+        weights, mask = backend.softmax(scores(call)), None
+    else:
+        mask = scope.shared(
+            "pair mask",
+            lambda: _PairMask.of(rule.allows(*scope.mask_operands), call.dtype),
+            given=call.dtype,
+        )
+        weights = mask.softmax(scores(call))
+    if call.dropout:
+        weights = fill(dropout.kept(*call.draw_hashes(), call.dropout), weights)
+    return weights, mask
+
+
+def _finish(x: Tensor, mask: _PairMask | None, rate: float) -> Tensor:
+    """Make up for dropout, and zero the rows without keys."""
+    x = x * (1 / (1 - rate)) if rate else x
+    return x if mask is None else fill(mask.has_keys, x)

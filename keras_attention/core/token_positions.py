@@ -1,0 +1,70 @@
+"""Counting each token's position from padding and documents."""
+
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.support.tensors import fill, indices
+
+_INT32_MAX = 2**31 - 1
+
+
+def token_positions(
+    length: Tensor, real: Tensor | None = None, document_ids: Tensor | None = None
+) -> Tensor:
+    """Each token's index among the real tokens of its document, `[B,L]` or `[1,L]`.
+
+    Padding repeats the position of the real token before it, or is -1, so it never sees ahead.
+    """
+    if document_ids is None:
+        if real is None:
+            return indices(length)[None]
+        return ops.cumsum(ops.cast(real, "int32"), axis=1) - 1
+
+    counts = ops.ones_like(document_ids, "int32")
+    counts = counts if real is None else counts * ops.cast(real, "int32")
+    # One row of ids may serve the whole batch.
+    document_ids = ops.broadcast_to(document_ids, ops.shape(counts))
+    # A stable sort brings each document together, even one that comes in pieces.
+    order = _flat(ops.cast(ops.argsort(document_ids, axis=1), "int32"), document_ids)
+    ids, counts = _take(document_ids, order), _take(counts, order)
+    starts = ops.cast(ops.not_equal(ids, ops.roll(ids, 1, axis=1)), "int32")
+    starts = starts * ops.minimum(indices(length), 1)
+    document = _flat(ops.cumsum(starts, axis=1), ids)
+    seen = ops.cumsum(counts, axis=1)
+    empty = ops.zeros_like(ops.reshape(counts, (-1,)))
+    before = _take(backend.add_rows(empty, document, starts * (seen - counts)), document)
+    return ops.reshape(backend.add_rows(empty, order, seen - before - 1), ops.shape(ids))
+
+
+def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
+    """`[B,L]`: True at the first token of each document, in rows whose positions start again.
+
+    They start again if the row's lowest position comes back after a higher one, as in 0,1,2,0,1.
+    Positions that are only out of order, or that repeat side by side, mark no documents.
+    """
+    real = ops.ones_like(positions, "bool") if real is None else real
+    lowest = ops.min(fill(real, positions, _INT32_MAX), axis=1, keepdims=True, initial=_INT32_MAX)
+    is_lowest = real & ops.equal(positions, lowest)
+    has_risen = _from_first(real & ~is_lowest & _from_first(is_lowest))
+    return is_lowest & ops.any(is_lowest & has_risen, axis=1, keepdims=True)
+
+
+def _from_first(flags: Tensor) -> Tensor:
+    """True from each row's first True on."""
+    return ops.cumsum(ops.cast(flags, "int32"), axis=1) > 0
+
+
+def take_columns(x: Tensor, columns: Tensor) -> Tensor:
+    """`x[b, columns[b, i]]`. Either may have one row for the whole batch."""
+    return _take(x, _flat(columns, x))
+
+
+def _flat(columns: Tensor, x: Tensor) -> Tensor:
+    """Column numbers in the rows of the matrix `x`, as indices into its flattened form."""
+    rows, width = ops.shape(x)
+    return columns + indices(rows)[:, None] * width
+
+
+def _take(x: Tensor, flat: Tensor) -> Tensor:
+    return ops.take(ops.reshape(x, (-1,)), flat, axis=0)

@@ -1,0 +1,409 @@
+"""`MultiHeadAttention`: its weights, and the mechanism that uses them."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.attend import checked_score, context_of, weights_of
+from keras_attention.core.call import AttentionCall
+from keras_attention.core.masks import Mask
+from keras_attention.core.paths.choose import IMPLEMENTATIONS
+from keras_attention.core.recording import record
+from keras_attention.core.scope import Scope
+from keras_attention.core.scores import Score
+from keras_attention.layers.multi_head.attention_input import unbundled
+from keras_attention.layers.multi_head.caching import CachingAttention
+from keras_attention.layers.multi_head.matrix_forms import InputForm
+from keras_attention.layers.projection import NamedProjections, new_projection, project
+from keras_attention.layers.scopes import new_scope
+from keras_attention.positions import PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import (
+    Shared,
+    check_template,
+    checked_seed,
+    clone,
+    register,
+    stated,
+)
+from keras_attention.support.tensors import zero_rows
+
+_PARTS = ("query", "key", "value", "output")
+
+
+@register
+class MultiHeadAttention(NamedProjections, CachingAttention):
+    """Each token of `source` attends to `target` with N heads (https://arxiv.org/abs/1706.03762).
+
+    A head computes `softmax(query · key / √H) @ value` from projections of the inputs. The heads'
+    contexts are joined, and projected if `output_size` is given. Once built, the variables are
+    `query_weight` `[source_size, N*H]` and `query_bias`, and likewise `key_`, `value_`, `output_`.
+
+    Args:
+        head_count, head_size: N and H.
+        source_size, target_size: the inputs' widths; inferred, and checked if given. With both
+            given, matrices `[B, F*D]` and `[B, T*D]` are read too.
+        query_activation, key_activation, value_activation: applied to the projections.
+        attention_dropout_probability: the share of weights to drop in training.
+        matrix_result: return `[B*F, ·]` instead of `[B, F, ·]`.
+        query_weight_initializer, query_bias_initializer: by default truncated normal with stddev
+            0.02, and zeros. Likewise for `key_`, `value_` and `output_`.
+        weight_regularizer: for every projection weight, never a bias.
+        use_bias: whether the projections have biases.
+        output_size: the width of an output projection; None for none.
+        key_value_head_count: K, which divides N, for grouped-query attention.
+        value_head_size: the size of a value head; by default H.
+        score: one of `ka.scores`; by default the scaled dot product.
+        position: one of `ka.positions`.
+        pattern: a mask without tensors, such as `ka.masks.Causal()`.
+        query_key_norm: a norm layer, cloned for the query heads and for the key heads.
+        implementation: as in `ka.attend`.
+        seed: for the initial weights and for dropout.
+
+    Call arguments:
+        source: `[B,F,D]`, or an `AttentionInput`.
+        target: `[B,T,D]`; by default `source`.
+        value: `[B,T,D]`, to project the values from; by default `target`.
+        attention_mask: `[B,F,T]` or `[B,N,F,T]`, where any axis may be 1. True means attend.
+        attention_bias: added to the scores; shaped like `attention_mask`.
+        document_ids: `[B,T]`; packed documents do not see each other.
+        positions: `[B,T]`, instead of counting the real tokens of each document. Under a causal
+            pattern, positions that start again (0,1,2,0,1) mark packed documents, unless
+            `document_ids`, `attention_mask` or `attention_bias` is given.
+        source_mask (or mask), target_mask: `[B,F]` and `[B,T]`, True at real tokens; by default
+            the inputs' Keras masks.
+        batch_size: B, when the inputs are matrices `[B*F,D]` and `[B*T,D]`.
+        training: whether dropout acts.
+        scope: how a block hands down all the masks and positions, checked already. Leave it out.
+
+    Example:
+        >>> layer = ka.MultiHeadAttention(head_count=4, head_size=8, pattern=ka.masks.Causal())
+        >>> x = np.ones((2, 5, 16), "float32")
+        >>> tuple(layer(x).shape), tuple(layer.attention_weights(x).shape)
+        ((2, 5, 32), (2, 4, 5, 5))
+        >>> output, cache = layer.extend(x[:, :1], layer.new_cache(2, max_length=5))
+    """
+
+    sequences = ("source", "target", "value")
+
+    def __init__(
+        self,
+        head_count: int = 1,
+        head_size: int = 512,
+        *,
+        source_size: int | None = None,
+        target_size: int | None = None,
+        query_activation: Any = None,
+        key_activation: Any = None,
+        value_activation: Any = None,
+        attention_dropout_probability: float = 0.0,
+        matrix_result: bool = False,
+        query_weight_initializer: Any = None,
+        query_bias_initializer: Any = "zeros",
+        key_weight_initializer: Any = None,
+        key_bias_initializer: Any = "zeros",
+        value_weight_initializer: Any = None,
+        value_bias_initializer: Any = "zeros",
+        output_weight_initializer: Any = None,
+        output_bias_initializer: Any = "zeros",
+        weight_regularizer: Any = None,
+        use_bias: bool = True,
+        output_size: int | None = None,
+        key_value_head_count: int | None = None,
+        value_head_size: int | None = None,
+        score: Score | None = None,
+        position: PositionScheme | None = None,
+        pattern: Mask | None = None,
+        query_key_norm: keras.Layer | None = None,
+        implementation: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.head_count = checks.count("head_count", head_count)
+        self.head_size = checks.count("head_size", head_size)
+        self.value_head_size = (
+            checks.optional_count("value_head_size", value_head_size) or head_size
+        )
+        group_count = checks.optional_count("key_value_head_count", key_value_head_count)
+        self.key_value_head_count = group_count or self.head_count
+        if self.head_count % self.key_value_head_count and stated(self, "head_count"):
+            self._refuse_groups()  # A template may still take its head_count from a block.
+        self.source_size: Any = checks.optional_count("source_size", source_size)
+        self.target_size: Any = checks.optional_count("target_size", target_size)
+        self.output_size = checks.optional_count("output_size", output_size)
+        self.attention_dropout_probability = checks.probability(
+            "attention_dropout_probability", attention_dropout_probability
+        )
+        self.matrix_result, self.use_bias = bool(matrix_result), bool(use_bias)
+        self.implementation = checks.choice("implementation", implementation, *IMPLEMENTATIONS)
+        self.seed = checked_seed(seed)
+        if self.attention_dropout_probability:
+            self.seed_generator = keras.random.SeedGenerator(self.seed)
+
+        if not (pattern is None or (isinstance(pattern, Mask) and pattern.is_pattern)):
+            raise ValueError(
+                "pattern must be a mask without tensors, such as ka.masks.Causal(). Padding, "
+                f"documents and mask tensors go in the call. Received {pattern!r}."
+            )
+        self.pattern = pattern
+        score = checked_score(score)
+        self.score = clone(score, self, "score") if isinstance(score, keras.Layer) else score
+        if not (position is None or isinstance(position, Shared)):
+            check_template("position", position, PositionScheme)
+        self.position = None if position is None else clone(position, self, "position")
+        self.query_norm = self.key_norm = None
+        if query_key_norm is not None:
+            check_template("query_key_norm", query_key_norm)
+            self.query_norm = clone(query_key_norm, self, "query_norm")
+            self.key_norm = clone(query_key_norm, self, "key_norm")
+
+        def projection(part: str, size: int, weight: Any, bias: Any, activation: Any = None) -> Any:
+            if isinstance(activation, keras.Layer):
+                activation = clone(activation, self, f"{part}_activation")
+            options = {"use_bias": self.use_bias, "kernel_regularizer": weight_regularizer}
+            name = f"{part}_projection"
+            return new_projection(self, name, size, weight, bias, activation=activation, **options)
+
+        self.query_projection = projection(
+            "query",
+            self.head_count * self.head_size,
+            query_weight_initializer,
+            query_bias_initializer,
+            query_activation,
+        )
+        self.key_projection = projection(
+            "key",
+            self.key_value_head_count * self.head_size,
+            key_weight_initializer,
+            key_bias_initializer,
+            key_activation,
+        )
+        self.value_projection = projection(
+            "value",
+            self.key_value_head_count * self.value_head_size,
+            value_weight_initializer,
+            value_bias_initializer,
+            value_activation,
+        )
+        self.output_projection = self.output_size and projection(
+            "output", self.output_size, output_weight_initializer, output_bias_initializer
+        )
+
+    def _refuse_groups(self) -> None:
+        raise ValueError(
+            f"key_value_head_count must divide head_count. Received head_count={self.head_count}, "
+            f"key_value_head_count={self.key_value_head_count}."
+        )
+
+    def build(
+        self,
+        source_shape: Shape,
+        target_shape: Shape | None = None,
+        value_shape: Shape | None = None,
+    ) -> None:
+        if self.head_count % self.key_value_head_count:
+            self._refuse_groups()
+        # Not in the constructor, since a template takes its output_size from a block.
+        for name in ("output_weight_initializer", "output_bias_initializer"):
+            if self.output_size is None and stated(self, name) not in (None, "zeros"):
+                raise ValueError(f"{name} needs an output projection, but output_size is None.")
+        self.source_size = _width("source", self.source_size, source_shape)
+        self.target_size = _width("target", self.target_size, target_shape or source_shape)
+        self.value_size = _width("value", None, value_shape) if value_shape else self.target_size
+        widths = self.source_size, self.target_size, self.value_size
+        for part, width in zip(_PARTS, (*widths, self.context_size), strict=True):
+            if projection := getattr(self, f"{part}_projection"):
+                projection.build((None, width))
+                if isinstance(projection.activation, keras.Layer):
+                    projection.activation.build((None, projection.units))
+        for norm, heads in (
+            (self.query_norm, self.head_count),
+            (self.key_norm, self.key_value_head_count),
+        ):
+            if norm is not None:
+                norm.build((None, None, heads, self.head_size))
+        if isinstance(self.score, keras.Layer):
+            self.score.build((self.head_size,))
+        if self.position is not None:
+            self.position.build_for(self.source_size, self.head_count, self.head_size)
+
+    def call(
+        self,
+        source: Tensor,
+        target: Tensor | None = None,
+        *,
+        value: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        target_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        flat_mask: Tensor | None = None,
+        batch_size: Tensor | int | None = None,
+        training: bool | None = None,
+        scope: Scope | None = None,
+    ) -> Tensor:
+        form = InputForm(self, source, target, value, batch_size)
+        source, target, value = form.sequences()  # [B, F, D], [B, T, D]
+        if scope is None:
+            paddings = mask, target_mask, value_mask
+            masks = form.masks(source, target, *paddings, attention_mask, flat_mask)
+            scope = self._new_scope(source, target, masks, attention_bias, document_ids, positions)
+        scope = scope.under(self.pattern)
+
+        query = self._project_source(source, scope)  # [B, F, N, H]
+        key, value = self._project_target(target, value, scope)  # [B, T, K, H]
+        context = self._attend(query, key, value, scope, training)  # [B, F, N, H]
+        return form.with_padding(self._merge_heads(context), scope.query_mask)  # [B, F, N * H]
+
+    def _project_source(self, source: Tensor, scope: Scope) -> Tensor:
+        positions = None if self.position is None else scope.query_positions
+        if self.position is not None and self.position.is_absolute and not scope.same:
+            positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
+        source = self._prepare_input(source, scope.tokens_in_use[0], positions)
+        query = project(self.query_projection, source, self.head_count, self.head_size)
+        return self._prepare_heads(query, self.query_norm, positions, scope)
+
+    def _project_target(
+        self, target: Tensor, value: Tensor | None, scope: Scope
+    ) -> tuple[Tensor, Tensor]:
+        positions = None if self.position is None else scope.key_positions
+        in_use, heads = scope.tokens_in_use[1], self.key_value_head_count
+        target = self._prepare_input(target, in_use, positions)
+        value = target if value is None else self._prepare_input(value, in_use, positions)
+        key = project(self.key_projection, target, heads, self.head_size)
+        value = project(self.value_projection, value, heads, self.value_head_size)
+        return self._prepare_heads(key, self.key_norm, positions, scope), value
+
+    def _prepare_input(self, x: Tensor, in_use: Tensor | None, positions: Tensor | None) -> Tensor:
+        x = zero_rows(ops.cast(x, self.compute_dtype), in_use)  # Padding may hold NaN.
+        if self.position is None or not self.position.is_absolute:
+            return x
+        return self.position.add(x, zero_rows(positions, in_use))
+
+    def _prepare_heads(
+        self, heads: Tensor, norm: keras.Layer | None, positions: Tensor | None, scope: Scope
+    ) -> Tensor:
+        heads = heads if norm is None else ops.cast(norm(heads), self.compute_dtype)
+        return heads if self.position is None else self.position._rotate_in(scope, heads, positions)
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scope: Scope,
+        training: bool | None = False,
+        heads_first: bool = False,
+    ) -> Tensor:
+        causal = self.pattern is not None and self.pattern.is_causal
+        dropout = self.attention_dropout_probability if training else 0.0
+        call = AttentionCall(
+            query,
+            key,
+            value,
+            scope,
+            score=self.score,
+            position_bias=self.position and self.position._bias_in(scope, self.head_count, causal),
+            dropout=dropout,
+            seed=self.seed_generator if dropout else None,
+            heads_first=heads_first,
+        )
+        record(self, lambda: weights_of(call))
+        return context_of(call, self.implementation)
+
+    def _merge_heads(self, context: Tensor) -> Tensor:
+        leading = (-1,) if self.matrix_result else ops.shape(context)[:2]
+        output = ops.reshape(context, (*leading, self.context_size))
+        return output if self.output_projection is None else project(self.output_projection, output)
+
+    # Arguments and static shapes.
+
+    def _normalize(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict]:
+        return super()._normalize(*unbundled(args, kwargs))
+
+    def _new_scope(
+        self,
+        source: Tensor,
+        target: Tensor,
+        masks: dict[str, Any],
+        attention_bias: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> Scope:
+        self._check_positions(positions)
+        others: dict[str, Any] = {"attention_bias": attention_bias, "document_ids": document_ids}
+        return new_scope(source, target, self.head_count, positions=positions, **masks, **others)
+
+    @property
+    def uses_positions(self) -> bool:
+        return self.position is not None or self.pattern is not None
+
+    def _check_positions(self, positions: Tensor | None) -> None:
+        if positions is not None and not self.uses_positions:
+            raise ValueError("positions has no effect on a layer with no position and no pattern.")
+
+    def _checked_form(
+        self, source: Tensor, target: Tensor | None = None, **given: Any
+    ) -> InputForm:
+        """The form of a symbolic call, whose arguments get the checks of a real one."""
+        form = InputForm(self, source, target, given.get("value"), given.get("batch_size"))
+        source, target, _ = form.sequences()
+        names = "mask", "target_mask", "value_mask", "attention_mask", "flat_mask"
+        masks = form.masks(source, target, *map(given.get, names))
+        others = map(given.get, ("attention_bias", "document_ids", "positions"))
+        self._new_scope(source, target, masks, *others)
+        return form
+
+    def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:
+        form = self._checked_form(*args, **kwargs)
+        return form.source_rows[0], self.head_count, form.source_rows[1], form.target_rows[1]
+
+    def _output_shape(self, rows: Shape, token_count: int | None) -> Shape:
+        width = self.output_size or self.context_size
+        return (token_count, width) if self.matrix_result else (*rows, width)
+
+    def compute_output_shape(self, source_shape: Shape) -> Shape:
+        batch, length = source_shape[:2] if len(source_shape) == 3 else (None, None)
+        token_count = None if batch is None or length is None else batch * length
+        return self._output_shape((batch, length), token_count)
+
+    def compute_output_spec(self, source: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        form = self._checked_form(source, *args, **kwargs)
+        shape = self._output_shape(form.source_rows, form.token_count)
+        return keras.KerasTensor(shape, self.compute_dtype)
+
+    def compute_mask(self, source: Tensor, previous_mask: Tensor | None) -> Tensor | None:
+        if previous_mask is None or self.matrix_result:
+            return None if previous_mask is None else ops.reshape(previous_mask, (-1,))
+        return previous_mask if len(previous_mask.shape) == 2 else None
+
+    @property
+    def context_size(self) -> int:
+        """The width of the heads side by side."""
+        return self.head_count * self.value_head_size
+
+    @property
+    def regularization_value(self) -> dict[str, Tensor]:
+        """For each projection variable, by name: the weight itself, or zeros for a bias."""
+        names = [f"{part}_{kind}" for part in _PARTS for kind in ("weight", "bias")]
+        values = {
+            name: ops.convert_to_tensor(x)
+            for name in names
+            if (x := getattr(self, name)) is not None
+        }
+        return {
+            name: x if name.endswith("weight") else ops.zeros_like(x) for name, x in values.items()
+        }
+
+
+def _width(name: str, stated: int | None, shape: Shape) -> int:
+    width = stated or (shape[-1] if shape else None)
+    if width is None:
+        raise ValueError(f"The last axis of {name} must be known. Received {name}.shape={shape}.")
+    return width

@@ -1,0 +1,81 @@
+"""Decoding with `MultiHeadAttention`, a few tokens at a time."""
+
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.cache import cross, full
+from keras_attention.cache.full import Cache
+from keras_attention.core.arguments import check_padding, checked_positions
+from keras_attention.core.scope import Scope
+from keras_attention.layers.base import Attention
+from keras_attention.support import checks
+from keras_attention.support.subclasses import keeps_our
+
+
+class CachingAttention(Attention):
+    """The same mechanism as in a call, on keys and values that come from a cache."""
+
+    def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> Cache:
+        """An empty cache with room for `max_length` real tokens in each row."""
+        sizes = self.key_value_head_count, self.head_size, self.value_head_size
+        return full.empty(batch_size, max_length, *sizes, self.compute_dtype)
+
+    @backend.untransformed
+    def extend(
+        self, x: Tensor, cache: Cache, mask: Tensor | None = None, positions: Tensor | None = None
+    ) -> tuple[Tensor, Cache]:
+        """Self-attention of the new tokens `x`, `[B,F,D]`, over the cached ones and themselves.
+
+        `mask` `[B,F]` marks the real tokens; the others take no room. Returns the output and a new
+        cache, and leaves `cache` as it was.
+        """
+        x, mask = self.sequence(x, mask)
+        checks.shape("x", x, "B, F, D", (None, None, self.source_size))
+        check_padding("mask", mask, "B, F", x.shape[:2])
+        if not self.built:
+            self.build(tuple(x.shape))
+        positions = checked_positions(positions, *x.shape[:2])
+        return self._extend(x, cache, full.Step(cache, x, mask, positions))
+
+    def _extend(self, x: Tensor, cache: Cache, step: full.Step) -> tuple[Tensor, Cache]:
+        full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
+        self._check_positions(step.positions)
+        key, value = self._project_target(x, None, step.tokens)
+        cache = step.append(cache, key, value, self.pattern is not None and self.pattern.is_causal)
+        if keeps_our(self, "read"):
+            return self._read(x, cache, step.tokens, step.scope), cache
+        prepared = {**cache, "mask": step.scope.key_mask}
+        return self.read(x, prepared, step.real, step.tokens.query_positions), cache
+
+    def prepare(self, target: Tensor, target_mask: Tensor | None = None) -> Cache:
+        """Project `target` once, for any number of calls of `read`."""
+        if self.pattern is not None:
+            raise ValueError(
+                "Cross-attention with a pattern cannot be cached: a pattern places the queries "
+                "from the end of the sequence, which is not known while decoding."
+            )
+        if not self.built:
+            raise ValueError(
+                "prepare needs a built layer, since target does not tell the source's size. Call "
+                "the layer first, or build(source_shape, target_shape)."
+            )
+        target, target_mask = self.sequence(target, target_mask)
+        checks.shape("target", target, "B, T, D", (None, None, self.target_size))
+        if target_mask is None:
+            target_mask = ops.ones(ops.shape(target)[:2], "bool")
+        checks.shape("target_mask", target_mask, "B, T", target.shape[:2])
+        tokens = Scope.of_tokens(ops.shape(target)[1], target_mask)
+        positions = None if self.position is None else tokens.key_positions
+        key, value = self._project_target(target, None, tokens)
+        return cross.new(key, value, target_mask, positions)
+
+    def read(self, x: Tensor, prepared: Cache, mask: Tensor | None, positions: Tensor) -> Tensor:
+        """Attend from `x`, whose tokens stand at `positions`, to keys already projected."""
+        tokens = Scope.of_tokens(ops.shape(x)[1], mask, positions)
+        return self._read(x, prepared, tokens, cross.scope_of(prepared, tokens))
+
+    def _read(self, x: Tensor, cache: Cache, tokens: Scope, scope: Scope) -> Tensor:
+        query, scope = self._project_source(x, tokens), scope.under(self.pattern)
+        context = self._attend(query, cache["key"], cache["value"], scope, heads_first=True)
+        return self._merge_heads(context)

@@ -1,0 +1,90 @@
+"""Building a `Scope` from a layer's call arguments, and turning it back into them."""
+
+from typing import Any
+
+from keras import ops
+
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core import arguments, masks
+from keras_attention.core.scope import Scope
+from keras_attention.support import checks
+from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.tensors import both
+
+# What the errors call the keys' padding and the mask tensor.
+NAMES = "target_mask", "attention_mask"
+CROSS_NAMES = "encoder_output_mask", "cross_attention_mask"
+
+
+def new_scope(
+    source: Tensor,
+    target: Tensor,
+    head_count: int,
+    *,
+    mask: Tensor | None = None,
+    target_mask: Tensor | None = None,
+    attention_mask: Any = None,
+    attention_bias: Any = None,
+    document_ids: Any = None,
+    positions: Any = None,
+    names: tuple[str, str] = NAMES,
+    same: bool = False,
+    cross: Scope | None = None,
+) -> Scope:
+    """Check the arguments against `source` `[B,F,·]` and `target` `[B,T,·]`, and join them.
+
+    The tensors may be symbolic, which serves to check a functional model as it is wired.
+    """
+    batch, source_length, target_length = source.shape[0], source.shape[1], target.shape[1]
+    sizes = batch, head_count, source_length, target_length
+    arguments.check_padding("mask", mask, "B, F", (batch, source_length))
+    arguments.check_padding(names[0], target_mask, "B, T", (batch, target_length))
+
+    joined = None if mask is None and target_mask is None else masks.Padding(target_mask, mask)
+    if document_ids is not None:
+        document_ids = arguments.checked_ids("document_ids", document_ids)
+        checks.rows("document_ids", document_ids, "B, T", batch, target_length)
+        joined = both(joined, masks.Documents(document_ids))
+    if attention_mask is not None:
+        joined = both(joined, _pairs(attention_mask, sizes, *names))
+    bias = arguments.checked_bias("attention_bias", attention_bias, sizes)
+    positions = arguments.checked_positions(positions, batch, target_length)
+
+    length = ops.shape(source)[1]
+    lengths = length, length if target is source else ops.shape(target)[1]
+    return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross)
+
+
+def _pairs(allowed: Any, sizes: Shape, padding_name: str, name: str) -> masks.Pairs:
+    if isinstance(allowed, masks.Mask):
+        raise ValueError(
+            f"{name} takes a tensor. A mask object goes in the constructor, as pattern=. "
+            f"Received {type(allowed).__name__}."
+        )
+    return masks.Pairs(arguments.pairwise(name, checks.boolean(name, allowed), sizes, padding_name))
+
+
+def takes_scope(layer: Any) -> bool:
+    """A user's own `call` expects the arguments one by one, and may change them."""
+    return keeps_our(layer, "__call__", "call")
+
+
+def call_with_arguments(layer: Any, scope: Scope, *inputs: Tensor, training: bool | None) -> Tensor:
+    """Call an attention or a block with the arguments from which it builds `scope` again."""
+    found = {
+        "mask": scope.query_mask,
+        "target_mask": None if scope.same else scope.key_mask,
+        "attention_mask": scope.pair_mask,
+        "attention_bias": scope.bias,
+        "document_ids": scope.document_ids,
+        "positions": scope.positions,
+    }
+    if scope.cross is not None and len(inputs) == 2:
+        found.update(zip(CROSS_NAMES, (scope.cross.key_mask, scope.cross.pair_mask), strict=True))
+    return layer(*inputs, training=training, **{k: x for k, x in found.items() if x is not None})
+
+
+def call_in(layer: Any, scope: Scope, *inputs: Tensor, training: bool | None) -> Tensor:
+    if takes_scope(layer):
+        return layer(*inputs, training=training, scope=scope)
+    return call_with_arguments(layer, scope, *inputs, training=training)

@@ -1,0 +1,1 @@
+"""Soft attention over any axis, after pydrobert-pytorch's, and the RNN decoder that uses it."""

@@ -1,0 +1,1 @@
+"""Transformer layers, blocks and stacks, after Shumai's."""

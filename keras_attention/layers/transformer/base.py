@@ -1,0 +1,159 @@
+"""What blocks and stacks share: their call arguments, leading axes, and dropout."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.arguments import check_padding, checked_positions
+from keras_attention.core.dropout import dropout as drop
+from keras_attention.core.scope import Scope
+from keras_attention.layers.base import Layer
+from keras_attention.layers.scopes import CROSS_NAMES, new_scope
+from keras_attention.layers.transformer.leading_axes import LeadingAxes
+from keras_attention.support import checks
+from keras_attention.support.configured import checked_seed
+from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.tensors import zero_rows
+
+_CROSS = ("encoder_output", "encoder_output_mask", "cross_attention_mask")
+
+
+class TransformerBase(Layer):
+    """A map from `[..., L, model_size]` to the same. A subclass writes `_transform` for rank 3."""
+
+    sequences = ("x", "encoder_output")
+    has_cross_attention: bool
+
+    def __init__(
+        self,
+        model_size: int,
+        head_count: int,
+        dropout: float,
+        norm_first: bool,
+        recompute: bool,
+        seed: int | None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.model_size = checks.count("model_size", model_size)
+        self.head_count = checks.count("head_count", head_count)
+        self.dropout = checks.probability("dropout", dropout)
+        self.norm_first = bool(norm_first)
+        self.recompute = checks.choice("recompute", recompute, False, True)
+        self.seed = checked_seed(seed)
+        if self.dropout:
+            self.seed_generator = keras.random.SeedGenerator(self.seed)
+
+    def _transform(
+        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def _check_positions(self, positions: Tensor | None) -> None:
+        """Refuse positions that nothing would read."""
+        raise NotImplementedError
+
+    def call(
+        self,
+        x: Tensor,
+        encoder_output: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        positions: Tensor | None = None,
+        cross_attention_mask: Tensor | None = None,
+        mask: Tensor | None = None,
+        encoder_output_mask: Tensor | None = None,
+        training: bool | None = None,
+        scope: Scope | None = None,
+    ) -> Tensor:
+        leading = LeadingAxes(x, self.head_count)
+        if scope is None:
+            x, encoder_output, scope = self._checked(
+                x,
+                encoder_output,
+                attention_mask=attention_mask,
+                attention_bias=attention_bias,
+                document_ids=document_ids,
+                positions=positions,
+                cross_attention_mask=cross_attention_mask,
+                mask=padding_of(x, mask),
+                encoder_output_mask=encoder_output_mask,
+            )
+        x = self._enter(x, scope.query_mask)
+        return leading.unfold(self._transform(x, encoder_output, scope, training))
+
+    def _enter(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return zero_rows(ops.cast(x, self.compute_dtype), mask)  # Padding may hold NaN.
+
+    def _drop(self, x: Tensor, training: bool | None) -> Tensor:
+        return drop(x, self.dropout, self.seed_generator) if training and self.dropout else x
+
+    def _checked(
+        self, x: Tensor, encoder_output: Tensor | None = None, training: Any = None, **others: Any
+    ) -> tuple[Tensor, Tensor | None, Scope]:
+        """Check the arguments. Gives the two sequences with one batch axis, and their scope."""
+        checks.width("x", x.shape, "model_size", self.model_size)
+        check_padding("mask", others.get("mask"), "..., L", x.shape[:-1])
+        given = {"x": x, "encoder_output": encoder_output, **others}
+        given = {name: value for name, value in given.items() if value is not None}
+        self._check_cross(given)
+        if encoder_output is not None:
+            wanted = *x.shape[:-2], None, None
+            checks.shape("encoder_output", encoder_output, "..., T, D", wanted)
+        self._check_positions(given.get("positions"))
+        given = LeadingAxes(x, self.head_count).fold_arguments(given)
+        x, encoder_output, mask = (
+            given.pop("x"),
+            given.pop("encoder_output", None),
+            given.get("mask"),
+        )
+        cross = None
+        if encoder_output is not None:
+            cross = new_scope(
+                x,
+                encoder_output,
+                self.head_count,
+                mask=mask,
+                target_mask=given.pop("encoder_output_mask", None),
+                attention_mask=given.pop("cross_attention_mask", None),
+                names=CROSS_NAMES,
+            )
+        scope = new_scope(x, x, self.head_count, target_mask=mask, same=True, cross=cross, **given)
+        return x, encoder_output, scope
+
+    def _check_cross(self, given: dict[str, Any]) -> None:
+        kind = type(self).__name__
+        if self.has_cross_attention and given.get("encoder_output") is None:
+            raise ValueError(
+                f"This {kind} has cross-attention, so it needs encoder_output. For a decoder-only "
+                "model, construct it with cross_attention=False."
+            )
+        unused = [name for name in _CROSS if given.get(name) is not None]
+        if unused and not self.has_cross_attention:
+            raise ValueError(f"This {kind} has no cross-attention, but received {unused[0]}.")
+
+    def _new_tokens(
+        self, x: Tensor, mask: Tensor | None, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The checked arguments of `extend`."""
+        x, mask = self.sequence(x, mask)
+        checks.shape("x", x, "B, F, model_size", (None, None, self.model_size))
+        check_padding("mask", mask, "B, F", x.shape[:2])
+        return x, mask, checked_positions(positions, *x.shape[:2])
+
+    def _build_for_cache(self, encoder_output: Tensor | None, mask: Tensor | None) -> None:
+        self._check_cross({"encoder_output": encoder_output, "encoder_output_mask": mask})
+        if not self.built:
+            shape = None if encoder_output is None else tuple(encoder_output.shape)
+            self.build((None, None, self.model_size), shape)
+
+    def compute_output_shape(self, x_shape: Shape) -> Shape:
+        return x_shape
+
+    def compute_output_spec(self, x: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        self._checked(x, *args, **kwargs)
+        return keras.KerasTensor(x.shape, self.compute_dtype)

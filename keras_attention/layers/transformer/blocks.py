@@ -1,0 +1,248 @@
+"""Transformer encoder and decoder layers, after Shumai's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.cache import full
+from keras_attention.core.recording import is_recording
+from keras_attention.core.scope import Scope
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.scopes import call_in, takes_scope
+from keras_attention.layers.transformer import templates
+from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.support import checks
+from keras_attention.support.configured import register
+from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.tensors import indices
+
+_Sublayer = Callable[[Tensor], Tensor]
+
+
+class Block(TransformerBase):
+    """Self-attention, cross-attention if any, and feed-forward, with residuals and norms."""
+
+    causal = False
+
+    def __init__(
+        self,
+        model_size: int,
+        head_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        dropout: float = 0.0,
+        norm_first: bool = False,
+        attention: MultiHeadAttention | None = None,
+        cross_attention: MultiHeadAttention | bool | None = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_size, head_count, dropout, norm_first, recompute, seed, **kwargs)
+        template = templates.attention_template(attention, self.dropout)
+        own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
+        self.attention = templates.new_attention(self, "attention", template, head_size, **own)
+        self.attention_norm = templates.new_norm(self, "attention_norm", norm)
+
+        cross: Any = self.causal if cross_attention is None else cross_attention
+        self.has_cross_attention = cross is not False
+        self.cross_attention = self.cross_attention_norm = None
+        if self.has_cross_attention:
+            # Positions and patterns relate the tokens of one sequence, so they are not inherited.
+            unplaced = {"position": None, "pattern": None, "target_size": None}
+            template, overrides = (template, unplaced) if cross is True else (cross, {})
+            self.cross_attention = templates.new_attention(
+                self, "cross_attention", template, head_size, **overrides
+            )
+            self.cross_attention_norm = templates.new_norm(self, "cross_attention_norm", norm)
+
+        self.feed_forward = templates.new_feed_forward(self, feed_forward, feed_forward_size)
+        self.feed_forward_norm = templates.new_norm(self, "feed_forward_norm", norm)
+
+    def build(
+        self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
+    ) -> None:
+        shape = None, None, self.model_size
+        self.attention.build(shape)
+        templates.build_sublayer(self.attention_norm, self.model_size)
+        if self.cross_attention is not None:
+            width = encoder_output_shape[-1] if encoder_output_shape else self.model_size
+            self.cross_attention.build(shape, (None, None, width))
+            templates.build_sublayer(self.cross_attention_norm, self.model_size)
+        templates.build_sublayer(self.feed_forward, self.model_size)
+        templates.build_sublayer(self.feed_forward_norm, self.model_size)
+
+    def _run(
+        self, x: Tensor, attend: _Sublayer, cross_attend: _Sublayer, training: bool | None
+    ) -> Tensor:
+        """The one forward pass, for whole sequences and for decoding."""
+
+        def residual(x: Tensor, sublayer: _Sublayer, norm: keras.Layer) -> Tensor:
+            # The casts: layers inside a template, as in a Sequential, keep their own dtypes.
+            change = sublayer(ops.cast(norm(x), x.dtype) if self.norm_first else x)
+            total = x + self._drop(ops.cast(change, x.dtype), training)
+            return total if self.norm_first else ops.cast(norm(total), x.dtype)
+
+        x = residual(x, attend, self.attention_norm)
+        if self.has_cross_attention:
+            x = residual(x, cross_attend, self.cross_attention_norm)
+        return residual(
+            x, lambda x: self.feed_forward(x, training=training), self.feed_forward_norm
+        )
+
+    def _transform(
+        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
+    ) -> Tensor:
+        if self.recompute and not is_recording():  # Recorded weights must outlive the call.
+            return self._recomputed(
+                self._in_scope, x, encoder_output, scope=scope, training=training
+            )
+        return self._in_scope(x, encoder_output, scope, training)
+
+    def _in_scope(
+        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
+    ) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            return call_in(self.attention, scope, x, training=training)
+
+        def cross_attend(x: Tensor) -> Tensor:
+            assert scope.cross is not None
+            return call_in(self.cross_attention, scope.cross, x, encoder_output, training=training)
+
+        return self._run(x, attend, cross_attend, training)
+
+    def _check_positions(self, positions: Tensor | None) -> None:
+        if takes_scope(self.attention):  # Any other gets them as an argument, and checks them.
+            self.attention._check_positions(positions)
+
+    @backend.untransformed
+    def new_cache(
+        self,
+        batch_size: int | Tensor,
+        max_length: int | Tensor,
+        encoder_output: Tensor | None = None,
+        encoder_output_mask: Tensor | None = None,
+    ) -> dict[str, full.Cache]:
+        """An empty cache for `max_length` real tokens a row. `encoder_output` is projected here."""
+        self._build_for_cache(encoder_output, encoder_output_mask)
+        cache = {"attention": self.attention.new_cache(batch_size, max_length)}
+        if self.cross_attention is not None:
+            batch = batch_size if isinstance(batch_size, int) else None
+            checks.shape("encoder_output", encoder_output, "B, T, D", (batch, None, None))
+            prepared = self.cross_attention.prepare(encoder_output, encoder_output_mask)
+            cache["cross_attention"] = prepared
+        return cache
+
+    @backend.untransformed
+    def extend(
+        self,
+        x: Tensor,
+        cache: dict[str, full.Cache],
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, dict[str, full.Cache]]:
+        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
+        x, mask, positions = self._new_tokens(x, mask, positions)
+        if not (isinstance(cache, dict) and "attention" in cache):
+            raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
+        return self._extend(x, cache, full.Step(cache["attention"], x, mask, positions))
+
+    def _extend(
+        self, x: Tensor, cache: dict[str, full.Cache], step: full.Step
+    ) -> tuple[Tensor, dict[str, full.Cache]]:
+        extended = dict(cache)
+
+        def attend(x: Tensor) -> Tensor:
+            attention, own = self.attention, cache["attention"]
+            if keeps_our(attention, "extend"):
+                output, extended["attention"] = attention._extend(x, own, step)
+            else:
+                output, extended["attention"] = attention.extend(x, own, step.real, step.positions)
+            return output
+
+        def cross_attend(x: Tensor) -> Tensor:
+            assert self.cross_attention is not None
+            return self.cross_attention.read(x, cache["cross_attention"], step.real, step.slots)
+
+        return self._run(self._enter(x, step.real), attend, cross_attend, training=False), extended
+
+
+@register
+class TransformerEncoderLayer(Block):
+    """Self-attention, then a feed-forward network, each with a residual connection and a norm.
+
+    The sublayers are `attention`, `attention_norm`, `feed_forward` and `feed_forward_norm`. A
+    template is an unbuilt layer. It is cloned with this layer's dtype policy, and takes the sizes
+    that it does not state from this layer.
+
+    Args:
+        model_size: the width of the input and the output.
+        head_count: the number of heads.
+        head_size: by default `model_size / head_count`.
+        feed_forward_size: by default `model_size`.
+        dropout: on each sublayer's output, and on the weights of the default attention.
+        norm_first: normalize each sublayer's input (pre-norm), not the sum after it.
+        attention: a `MultiHeadAttention` template.
+        cross_attention: as for `TransformerDecoderLayer`, but False by default.
+        feed_forward: a `FeedForward` template, or any layer that keeps the width. It gets no
+            masks, so it must treat each token alone, as must `norm`.
+        norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
+        recompute: keep only the layer's input for the gradient, and compute the rest again then,
+            with the same dropout masks. It trades a second forward pass for memory.
+        seed: for the initial weights and for dropout.
+
+    Call arguments:
+        x: `[..., L, model_size]`.
+        attention_mask, attention_bias, document_ids, positions: as for `MultiHeadAttention`.
+        mask: `[..., L]`, True at real tokens; by default the Keras mask of `x`.
+        training: whether dropout acts.
+        scope: how a stack hands down all the masks and positions, checked already. Leave it out.
+
+    Example:
+        >>> layer = ka.TransformerEncoderLayer(
+        ...     16, 4, norm_first=True, norm=keras.layers.RMSNormalization(),
+        ...     attention=ka.MultiHeadAttention(pattern=ka.masks.Window(2, 2)),
+        ... )
+        >>> tuple(layer(np.ones((2, 7, 16), "float32")).shape)
+        (2, 7, 16)
+    """
+
+
+@register
+class TransformerDecoderLayer(Block):
+    """Causal self-attention, attention to an encoder's output, then a feed-forward network.
+
+    Args:
+        cross_attention: True (the default) for attention like the `attention` template's, without
+            its position and pattern; False for a decoder-only layer; or a template of its own.
+        The others: as for `TransformerEncoderLayer`. A template's pattern is made causal.
+
+    Call arguments:
+        x: `[..., L, model_size]`.
+        encoder_output: `[..., T, D]`, if the layer has cross-attention.
+        encoder_output_mask: `[..., T]`; by default the Keras mask of `encoder_output`.
+        cross_attention_mask: `[..., L, T]`; True means attend.
+        The others: as for `TransformerEncoderLayer`.
+
+    Example:
+        >>> x, encoder_output = np.ones((2, 3, 16), "float32"), np.ones((2, 7, 16), "float32")
+        >>> layer = ka.TransformerDecoderLayer(16, 4)
+        >>> tuple(layer(x, encoder_output).shape)
+        (2, 3, 16)
+        >>> output, cache = layer.extend(x[:, :1], layer.new_cache(2, 3, encoder_output))
+    """
+
+    causal = True
+
+    @staticmethod
+    def get_self_attention_mask(length: int | Tensor) -> Tensor:
+        """The causal mask `[length, length]` for `blocked=`: True where the key comes later."""
+        slots = indices(length if ops.is_tensor(length) else checks.count("length", length, 0))
+        return slots[None] > slots[:, None]

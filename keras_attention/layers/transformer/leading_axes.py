@@ -1,0 +1,66 @@
+"""Any number of leading batch axes, folded into the one that attention takes."""
+
+import math
+import warnings
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+from keras_attention.core.masks import Mask
+from keras_attention.support import checks
+
+
+class LeadingAxes:
+    """The axes of `x` before its last two. With exactly one, every method changes nothing."""
+
+    def __init__(self, x: Tensor, head_count: int) -> None:
+        self._head_count = head_count
+        self.static = tuple(x.shape[:-2])
+        self.sizes = self.static if isinstance(x, keras.KerasTensor) else ops.shape(x)[:-2]
+
+    def fold(self, name: str, x: Tensor | None, trailing: int) -> Tensor | None:
+        """`x`, which has `trailing` axes after the leading ones, with one batch axis."""
+        if x is None or len(self.static) == 1:
+            return x
+        x = checks.as_tensor(x)
+        wanted = (*self.static, *[None] * trailing)
+        checks.shape(name, x, "leading axes" + ", ·" * trailing, wanted, broadcast=True)
+        if isinstance(x, keras.KerasTensor):
+            batch = None if None in self.static else math.prod(self.static)
+            return keras.KerasTensor((batch, *x.shape[-trailing:]), x.dtype)
+        rest = ops.shape(x)[-trailing:]
+        x = ops.broadcast_to(x, (*self.sizes, *rest))
+        return ops.reshape(x, (math.prod(self.sizes), *rest))
+
+    def fold_pairs(self, name: str, x: Any) -> Tensor | None:
+        """A mask or bias `[..., F, T]` or `[..., N, F, T]`; `[1, F, T]` serves at any rank."""
+        if x is None or len(self.static) == 1 or isinstance(x, Mask):
+            return x
+        x = checks.as_tensor(x)
+        if (len(x.shape) == 3 and x.shape[0] == 1) or (len(x.shape) == 2 and self.static):
+            return x  # The attention layer refuses rank 2, and says why.
+        has_heads = len(x.shape) == len(self.static) + 3
+        folded = self.fold(name, x, 3 if has_heads else 2)
+        if not has_heads and len(x.shape) > 3 and x.shape[-3] == self._head_count > 1:
+            warnings.warn(
+                f"{name}.shape={tuple(x.shape)} is read as [..., F, T], but its axis -3 is also "
+                f"as long as head_count. Say which it is with one more axis: {name}[..., None, :, "
+                f":] for the input's last leading axis, or {name}[..., None, :, :, :] for heads.",
+                stacklevel=2,
+            )
+        return folded
+
+    def fold_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The tensor arguments of a block or a stack, each folded by what its name says it is."""
+
+        def folded(name: str, x: Any) -> Tensor | None:
+            if "attention_" in name:
+                return self.fold_pairs(name, x)
+            return self.fold(name, x, 2 if name in ("x", "encoder_output") else 1)
+
+        return {name: folded(name, x) for name, x in arguments.items()}
+
+    def unfold(self, x: Tensor) -> Tensor:
+        return x if len(self.static) == 1 else ops.reshape(x, (*self.sizes, *ops.shape(x)[1:]))

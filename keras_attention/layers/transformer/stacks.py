@@ -1,0 +1,295 @@
+"""Stacks of Transformer layers, after Shumai's."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.cache import full
+from keras_attention.core.scope import Scope
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.scopes import call_with_arguments, takes_scope
+from keras_attention.layers.transformer import templates
+from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.layers.transformer.blocks import (
+    Block,
+    TransformerDecoderLayer,
+    TransformerEncoderLayer,
+)
+from keras_attention.positions import PositionScheme, Sinusoidal
+from keras_attention.support import checks
+from keras_attention.support.configured import (
+    Shared,
+    check_template,
+    clone,
+    derive_seed,
+    register,
+    stated,
+)
+from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.tensors import zero_rows
+
+StackCache = list[dict[str, full.Cache]]
+
+
+def _one_scheme(position: Any, attention: MultiHeadAttention) -> PositionScheme | None:
+    brought = stated(attention, "position")
+    if isinstance(position, str) and position == "auto":
+        return Sinusoidal() if brought is None else brought
+    if position is not None:
+        check_template("position", position, PositionScheme)
+        if brought is not None:
+            raise ValueError(
+                "A stack has one position scheme, but received one as position= and another in "
+                "the attention template."
+            )
+    return brought if position is None else position
+
+
+def _acts_in_attention(scheme: Any) -> bool:
+    kind = type(scheme)
+    return kind.rotate is not PositionScheme.rotate or kind.bias is not PositionScheme.bias
+
+
+class Stack(TransformerBase):
+    """Positions, then `layer_count` blocks, with a norm before and after them if asked for."""
+
+    block_class: type[Block]
+
+    def __init__(
+        self,
+        model_size: int,
+        head_count: int,
+        layer_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        init_sequence_length: int = 256,
+        *,
+        position: PositionScheme | str | None = "auto",
+        input_norm: bool | keras.Layer = False,
+        final_norm: bool | keras.Layer | None = None,
+        dropout: float = 0.0,
+        norm_first: bool = False,
+        attention: MultiHeadAttention | None = None,
+        cross_attention: MultiHeadAttention | bool | None = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        others = {"cross_attention": cross_attention, "feed_forward": feed_forward, "norm": norm}
+        super().__init__(model_size, head_count, dropout, norm_first, recompute, seed, **kwargs)
+        self.layer_count = checks.count("layer_count", layer_count)
+        self.init_sequence_length = checks.count("init_sequence_length", init_sequence_length)
+        attention = templates.attention_template(attention, self.dropout)
+        scheme = _one_scheme(position, attention)
+        self.position: Any = None if scheme is None else clone(scheme, self, "position")
+        if self._adds_positions and _acts_in_attention(self.position):
+            raise ValueError(
+                "A stack's position acts either once on the input or in each layer, but "
+                f"{type(scheme).__name__} overrides add and also rotate or bias."
+            )
+        in_blocks = None if scheme is None or scheme.is_absolute else Shared(self.position)
+        for argument, template in others.items():
+            if isinstance(template, keras.Layer):
+                check_template(argument, template)
+
+        def new_block(name: str) -> Block:
+            # Each block gets templates of its own, so that seeded ones differ from block to block.
+            own = {
+                argument: clone(x, self, f"{name}_{argument}") if isinstance(x, keras.Layer) else x
+                for argument, x in others.items()
+            }
+            return self.block_class(
+                model_size,
+                head_count,
+                head_size,
+                feed_forward_size,
+                dropout=dropout,
+                norm_first=norm_first,
+                attention=clone(attention, self, f"{name}_attention", position=in_blocks),
+                recompute=recompute,
+                seed=derive_seed(name, self.seed),
+                name=name,
+                dtype=self.dtype_policy,
+                trainable=self.trainable,
+                **own,
+            )
+
+        def optional_norm(name: str, wanted: Any) -> keras.Layer | None:
+            if isinstance(wanted, keras.Layer):
+                return templates.new_norm(self, name, wanted)
+            wanted = checks.choice(name, wanted, True, False)
+            return templates.new_norm(self, name, norm) if wanted else None
+
+        self.input_norm = optional_norm("input_norm", input_norm)
+        self.blocks = [new_block(f"block_{index}") for index in range(self.layer_count)]
+        final_norm = self.norm_first if final_norm is None else final_norm
+        self.final_norm = optional_norm("final_norm", final_norm)
+        self.has_cross_attention = self.blocks[0].has_cross_attention
+
+    def build(
+        self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
+    ) -> None:
+        if self.position is not None:
+            head_size = self.blocks[0].attention.head_size
+            self.position.build_for(self.model_size, self.head_count, head_size)
+        for block in self.blocks:
+            block.build((None, None, self.model_size), encoder_output_shape)
+        for norm in (self.input_norm, self.final_norm):
+            if norm is not None:
+                templates.build_sublayer(norm, self.model_size)
+
+    @property
+    def _adds_positions(self) -> bool:
+        return self.position is not None and self.position.is_absolute
+
+    @property
+    def _keeps_positions(self) -> bool:
+        """Whether the stack alone has a use for given positions, so that its blocks get none."""
+        return self._adds_positions and not self.blocks[0].attention.uses_positions
+
+    def _check_positions(self, positions: Tensor | None) -> None:
+        if not self._keeps_positions and takes_scope(self.blocks[0]):
+            self.blocks[0]._check_positions(positions)
+
+    def _normalized(self, norm: keras.Layer | None, x: Tensor, mask: Tensor | None) -> Tensor:
+        # Zeroing also sheds the Keras mask, about which some norms would warn.
+        return x if norm is None else ops.cast(norm(zero_rows(x, mask)), x.dtype)
+
+    def _add_positions(self, x: Tensor, scope: Scope) -> Tensor:
+        if self._adds_positions:
+            x = self.position.add(x, zero_rows(scope.key_positions, scope.key_mask))
+        return self._normalized(self.input_norm, x, scope.key_mask)
+
+    def _transform(
+        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
+    ) -> Tensor:
+        x = self._drop(self._add_positions(x, scope), training)
+        if scope.positions is not None and self._keeps_positions:
+            scope = scope.replace(positions=None)
+        others = () if encoder_output is None else (encoder_output,)
+        # A user's block may change the length or the Keras mask for all the blocks after it.
+        share_scope = all(map(takes_scope, self.blocks))
+        for block in self.blocks:
+            if share_scope:
+                x = block(x, *others, training=training, scope=scope)
+            else:
+                x = call_with_arguments(block, scope, x, *others, training=training)
+        return self._normalized(self.final_norm, x, scope.key_mask)
+
+    @backend.untransformed
+    def new_cache(
+        self,
+        batch_size: int | Tensor,
+        max_length: int | Tensor,
+        encoder_output: Tensor | None = None,
+        encoder_output_mask: Tensor | None = None,
+    ) -> StackCache:
+        """An empty cache for `max_length` real tokens a row. `encoder_output` is projected here."""
+        self._build_for_cache(encoder_output, encoder_output_mask)
+        arguments = batch_size, max_length, encoder_output, encoder_output_mask
+        return [block.new_cache(*arguments) for block in self.blocks]
+
+    def _cached_lengths(self, cache: StackCache, batch: int | None) -> Tensor:
+        """Check `cache`, and give the number of tokens in each of its rows."""
+        is_list = isinstance(cache, list | tuple) and len(cache) == self.layer_count
+        if not (is_list and isinstance(cache[0], dict) and "attention" in cache[0]):
+            raise ValueError(
+                f"cache must come from new_cache: a list with an entry for each of the "
+                f"{self.layer_count} layers. Received another {type(cache).__name__}."
+            )
+        first, attention = cache[0]["attention"], self.blocks[0].attention
+        full.check(first, batch, attention.key_value_head_count, attention.head_size)
+        return first["length"]
+
+    @backend.untransformed
+    def extend(
+        self,
+        x: Tensor,
+        cache: StackCache,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, StackCache]:
+        """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
+        x, mask, positions = self._new_tokens(x, mask, positions)
+        self._cached_lengths(cache, x.shape[0])
+        step = full.Step(cache[0]["attention"], x, mask, positions)
+        x, extended = self._add_positions(self._enter(x, mask), step.tokens), []
+        if positions is not None and self._keeps_positions:
+            step = full.Step(cache[0]["attention"], x, mask, None)
+        share_step = self._advances_together(cache, x.shape[0])
+        for block, own in zip(self.blocks, cache, strict=True):
+            if share_step:
+                x, own = block._extend(x, own, step)
+            else:
+                x, own = block.extend(x, own, mask, step.positions)
+            extended.append(own)
+        return self._normalized(self.final_norm, x, mask), extended
+
+    def _advances_together(self, cache: StackCache, batch: int | None) -> bool:
+        """Whether one step serves all blocks. A user's subclass may keep a cache in its own way."""
+        for block, own in zip(self.blocks, cache, strict=True):
+            is_ours = all(
+                keeps_our(x, "new_cache", "extend")
+                for x in (block, getattr(block, "attention", None))
+            )
+            if not (is_ours and isinstance(own, dict) and "attention" in own):
+                return False
+            sizes = block.attention.key_value_head_count, block.attention.head_size
+            full.check(own["attention"], batch, *sizes)
+        return full.advance_together([own["attention"] for own in cache])
+
+
+@register
+class TransformerEncoder(Stack):
+    """Positions, then `layer_count` of `TransformerEncoderLayer`, which are held in `blocks`.
+
+    Args:
+        model_size, head_count, head_size, feed_forward_size: as for `TransformerEncoderLayer`.
+        layer_count: the number of layers.
+        init_sequence_length: Shumai's first table length. It sets no limit.
+        position: the stack's one scheme, which all layers share: one of `ka.positions`, or None.
+            `"auto"` is the attention template's scheme if it has one, else sinusoidal.
+        input_norm: normalize after the positions are added, as BERT does.
+        final_norm: normalize the output; by default, if `norm_first`. Either may be a template
+            of its own, in place of `norm`.
+        dropout: on the input, and in each layer.
+        norm_first, attention, cross_attention, feed_forward, norm, recompute, seed: as for
+            `TransformerEncoderLayer`.
+
+    Call arguments:
+        As for `TransformerEncoderLayer`.
+
+    Example:
+        >>> encoder = ka.TransformerEncoder(16, 4, layer_count=2, position=ka.positions.Rotary())
+        >>> tuple(encoder(np.ones((2, 7, 16), "float32")).shape)
+        (2, 7, 16)
+    """
+
+    block_class = TransformerEncoderLayer
+
+
+@register
+class TransformerDecoder(Stack):
+    """Positions, then `layer_count` of `TransformerDecoderLayer`, which are held in `blocks`.
+
+    Args:
+        cross_attention: as for `TransformerDecoderLayer`; False for a decoder-only stack.
+        The others: as for `TransformerEncoder`.
+
+    Call arguments:
+        As for `TransformerDecoderLayer`.
+
+    Example:
+        >>> decoder = ka.TransformerDecoder(16, 4, layer_count=2, cross_attention=False)
+        >>> x = np.ones((2, 7, 16), "float32")
+        >>> output, cache = decoder.extend(x, decoder.new_cache(2, max_length=10))
+        >>> tuple(output.shape)
+        (2, 7, 16)
+    """
+
+    block_class = TransformerDecoderLayer

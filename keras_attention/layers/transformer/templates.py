@@ -1,0 +1,96 @@
+"""Fitting the templates that a block is given to its sizes."""
+
+from typing import Any
+
+import keras
+
+from keras_attention.core.masks import Causal
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.support import checks
+from keras_attention.support.configured import check_template, clone, stated
+from keras_attention.support.tensors import both
+
+
+def default_head_size(model_size: int, head_count: int, head_size: int | None) -> int:
+    if head_size is None and model_size % head_count:
+        raise ValueError(
+            "Without head_size, head_count must divide model_size. "
+            f"Received model_size={model_size}, head_count={head_count}."
+        )
+    return checks.optional_count("head_size", head_size) or model_size // head_count
+
+
+def _agreed(argument: str, template: keras.Layer, name: str, own_name: str, own: Any) -> Any:
+    """The value of `name` that the template or the block states. They must not differ."""
+    theirs = stated(template, name)
+    if None not in (theirs, own) and theirs != own:
+        raise ValueError(
+            f"The {argument} template has {name}={theirs}, which contradicts {own_name}={own}."
+        )
+    return own if theirs is None else theirs
+
+
+def attention_template(template: Any, dropout: float) -> MultiHeadAttention:
+    if template is None:
+        return MultiHeadAttention(attention_dropout_probability=dropout)
+    check_template("attention", template, MultiHeadAttention)
+    return template
+
+
+def new_attention(
+    block: keras.Layer, name: str, template: Any, head_size: int | None, **overrides: Any
+) -> MultiHeadAttention:
+    """The attention `name` of `block`. Sizes that the template leaves out are the block's."""
+    check_template(name, template, MultiHeadAttention)
+    if template.matrix_result:
+        raise ValueError(
+            f"A block needs sequences, but the {name} template has matrix_result=True."
+        )
+    size, count = block.model_size, block.head_count
+    _agreed(name, template, "head_count", "head_count", count)
+    own_width = ("target_size",) if name == "attention" else ()
+    for width in ("output_size", "source_size", *own_width):
+        _agreed(name, template, width, "model_size", size)
+    head_size = _agreed(name, template, "head_size", "head_size", head_size)
+    sizes = {"head_count": count, "head_size": default_head_size(size, count, head_size)}
+    return clone(template, block, name, output_size=size, **sizes, **overrides)
+
+
+def causal_pattern(template: MultiHeadAttention) -> Any:
+    pattern = template.pattern
+    return pattern if pattern is not None and pattern.is_causal else both(pattern, Causal())
+
+
+def new_feed_forward(block: keras.Layer, template: Any, hidden_size: int | None) -> keras.Layer:
+    name = "feed_forward"
+    hidden_size = checks.optional_count("feed_forward_size", hidden_size)
+    template = FeedForward(block.model_size) if template is None else template
+    if isinstance(template, FeedForward):
+        _agreed(name, template, "model_size", "model_size", block.model_size)
+        if _agreed(name, template, "hidden_size", "feed_forward_size", hidden_size):
+            hidden_size = hidden_size or template.hidden_size
+            return clone(template, block, name, hidden_size=hidden_size)
+    elif hidden_size is not None:
+        raise ValueError(
+            f"feed_forward_size={hidden_size} cannot apply to a feed_forward template of type "
+            f"{type(template).__name__}: give the template its own size."
+        )
+    return clone(template, block, name)
+
+
+def new_norm(parent: keras.Layer, name: str, template: Any) -> keras.Layer:
+    if template is None:
+        options = {"name": name, "dtype": parent.dtype_policy, "trainable": parent.trainable}
+        return keras.layers.LayerNormalization(epsilon=1e-6, **options)
+    check_template("norm", template)
+    return clone(template, parent, name)
+
+
+def build_sublayer(layer: keras.Layer, width: int) -> None:
+    """Build any layer for sequences of `width`, even one that has no `build` of its own."""
+    if isinstance(layer, FeedForward | keras.layers.LayerNormalization):
+        layer.build((None, None, width))
+        return
+    output = layer(keras.KerasTensor((None, None, width), layer.compute_dtype))
+    checks.shape(f"{layer.name}'s output", output, "B, L, model_size", (None, None, width))

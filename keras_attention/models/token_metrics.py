@@ -1,0 +1,68 @@
+"""Updating any Keras metric with the tokens that count, and no others."""
+
+import keras
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+from keras_attention.support.configured import register
+from keras_attention.support.keras_masks import with_mask
+
+_BASES = keras.Metric, keras.metrics.Mean, keras.metrics.Sum
+
+
+@register
+def token_accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """Whether the likeliest token is the label, which is a token or a distribution over them."""
+    is_distribution = len(y_true.shape) == 3 and y_true.shape[-1] != 1
+    metrics = keras.metrics
+    rule = metrics.categorical_accuracy if is_distribution else metrics.sparse_categorical_accuracy
+    return rule(y_true, y_pred)
+
+
+def is_users_own(metric: object) -> bool:
+    """Whether `metric` is of a class whose treatment of tokens and weights we cannot know."""
+    if not isinstance(metric, keras.Metric):
+        return False  # A name or a function, which Keras wraps.
+    kinds = (x for x in type(metric).__mro__ if issubclass(x, keras.Metric) and x not in _BASES)
+    return not any(kind.__module__.startswith("keras.") for kind in kinds)
+
+
+def update(
+    metric: keras.Metric,
+    y: Tensor,
+    y_pred: Tensor,
+    counted: Tensor,
+    weight: Tensor | None,
+    is_weighted: bool,
+) -> None:
+    """Add a batch to `metric`. `counted` is `[B,L]`, and so is `weight` in its first two axes."""
+    weight = weight if is_weighted else None
+    counted = ops.cast(counted, "float32")
+    if is_users_own(metric) or isinstance(metric, keras.metrics.MeanMetricWrapper):
+        if is_weighted and is_users_own(metric):
+            weight = _token_weights(counted, weight)
+        # A mean weighs by the Keras mask and averages each row, so that a token would count for
+        # less in a batch that is padded longer. The length as its weight undoes that.
+        y_pred = with_mask(y_pred, counted * ops.cast(ops.shape(counted)[1], "float32"))
+        metric.update_state(y, y_pred, sample_weight=weight)
+        return
+
+    # Keras's other metrics read no mask, and some take only matrices. Make each token a sample.
+    y, y_pred = _by_token(y), _by_token(y_pred)
+    weight = _by_token(_token_weights(counted, weight))
+    if isinstance(metric, keras.metrics.FBetaScore):
+        weight = ops.reshape(weight, (-1,))
+    elif isinstance(metric, keras.metrics.IoU | keras.metrics.MeanIoU) and metric.sparse_y_true:
+        weight = ops.broadcast_to(weight, ops.shape(y))
+    metric.update_state(y, y_pred, sample_weight=weight)
+
+
+def _token_weights(counted: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return counted
+    return (counted if len(weight.shape) == 2 else counted[..., None]) * ops.cast(weight, "float32")
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """`[B,L]` or `[B,L,C]` as `[B*L,1]` or `[B*L,C]`."""
+    return ops.reshape(x, (-1, 1 if len(x.shape) == 2 else ops.shape(x)[-1]))

@@ -1,0 +1,1 @@
+"""Argument checks, configs and optional imports. Nothing here knows of attention."""

@@ -1,0 +1,130 @@
+"""Checks of arguments and shapes, with the errors that they raise."""
+
+import numbers
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """`value`, which must be an integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}. Received {value!r}.")
+    return int(value)
+
+
+def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else count(name, value, minimum)
+
+
+def number(name: str, value: Any) -> float:
+    """`value`, which must be a finite number."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and abs(float(value)) < float("inf")):
+        raise ValueError(f"{name} must be a finite number. Received {value!r}.")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if number(name, value) <= 0:
+        raise ValueError(f"{name} must be above 0. Received {value!r}.")
+    return float(value)
+
+
+def probability(name: str, value: Any) -> float:
+    if not 0 <= number(name, value) < 1:
+        raise ValueError(f"{name} must be a probability in [0, 1). Received {value!r}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, *options: Any) -> Any:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {options}. Received {value!r}.")
+    return value
+
+
+def dtype_of(x: Tensor) -> str:
+    return keras.backend.standardize_dtype(x.dtype)
+
+
+def as_tensor(x: Any) -> Tensor:
+    """`x` as a backend tensor; a symbolic Keras tensor stays as it is."""
+    return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
+
+
+def shape(name: str, x: Tensor, axes: str, sizes: Shape, broadcast: bool = False) -> None:
+    """Require the static shape `sizes`, whose axes are named as in "B, T". None matches all."""
+    actual = tuple(x.shape)
+    fits = len(actual) == len(sizes) and all(
+        None in (got, wanted) or got == wanted or (broadcast and got == 1)
+        for got, wanted in zip(actual, sizes, strict=True)
+    )
+    if not fits:
+        expected = f"[{axes}] = {tuple(sizes)}" + (", where any axis may be 1" if broadcast else "")
+        raise ValueError(f"{name} must have shape {expected}. Received {name}.shape={actual}.")
+
+
+def rows(name: str, x: Tensor, axes: str, batch: int | None, length: int | None) -> None:
+    """Require one entry for each token, in a row for each of the batch or in one row for all."""
+    shared = len(x.shape) == 2 and x.shape[0] == 1
+    shape(name, x, axes, (1 if shared else batch, length))
+
+
+def boolean(name: str, mask: Any) -> Tensor:
+    """A mask of bools, integers or floats as bools. Known values other than 0 and 1 are refused."""
+    mask = as_tensor(mask)
+    if dtype_of(mask) == "bool":
+        return mask
+    if not isinstance(mask, keras.KerasTensor):
+        backend.check(
+            ops.logical_or(ops.equal(mask, 0), ops.equal(mask, 1)),
+            f"{name} must hold only 0 and 1 (or False and True), but it has other values. "
+            "An additive mask of 0 and -inf is a bias: pass it as one.",
+        )
+    return ops.cast(mask, "bool")
+
+
+def as_exact_tensor(name: str, x: Any) -> Tensor:
+    """Integers as a tensor, refused if the backend would cut them down to 32 bits on the way."""
+    if any(isinstance(y, keras.KerasTensor) or ops.is_tensor(y) for y in keras.tree.flatten(x)):
+        return as_tensor(x)
+    array = np.asarray(x)
+    if array.dtype.kind not in "iu" or np.array_equal(array, array.astype("int32")):
+        return ops.convert_to_tensor(x)
+    tensor = ops.convert_to_tensor(array.astype("int64"))
+    if dtype_of(tensor) != "int64":
+        raise ValueError(
+            f"{name} must fit in 32 bits on this backend. Received values from {array.min()} to "
+            f"{array.max()}."
+        )
+    return tensor
+
+
+def integers(name: str, x: Any) -> Tensor:
+    """Whole numbers as int32. Floats pass, since they are `keras.Input`'s default.
+
+    A number beyond int32 becomes the nearest one within it, where a cast would give any other.
+    """
+    x = as_tensor(x)
+    dtype = dtype_of(x)
+    if not isinstance(x, keras.KerasTensor):
+        if "float" in dtype:
+            holds = ops.equal(x, ops.floor(x))
+            backend.check(holds, f"{name} must hold integers, but has fractions.")
+        elif dtype == "int64":
+            x = ops.clip(x, -(2**31), 2**31 - 1)
+    return ops.cast(x, "int32")
+
+
+def width(name: str, sizes: Shape, size_name: str, size: int, least_rank: int = 2) -> None:
+    """Require that the static shape `sizes` of the input `name` ends in `size`."""
+    if len(sizes) < least_rank or sizes[-1] not in (None, size):
+        raise ValueError(
+            f"{name} must have rank {least_rank} or more, and a last axis of {size_name}={size}. "
+            f"Received {name}.shape={tuple(sizes)}."
+        )

@@ -1,0 +1,192 @@
+"""Configs and clones made from the arguments that a layer was constructed with."""
+
+import functools
+import inspect
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_attention.support import checks, sublayers
+from keras_attention.support.recompute import recomputed
+
+register = keras.saving.register_keras_serializable(package="keras_attention")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Marks a layer that `clone` hands on as it is, so that several parents share its weights."""
+
+    layer: keras.Layer
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    """Hides the templates among the arguments from Keras, which would take them for sublayers."""
+
+    given: dict[str, Any]
+
+
+class Option:
+    """An object without weights that a layer takes as an argument, and so saves in its config."""
+
+    def get_config(self) -> dict[str, Any]:
+        if arguments := list(inspect.signature(type(self)).parameters):
+            # An empty config would load without complaint, as another object with the defaults.
+            raise ValueError(
+                f"{type(self).__name__} takes {arguments}, so to be saved it needs a get_config() "
+                "that returns them by name."
+            )
+        return {}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        return cls(**config)
+
+
+def _by_name(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
+    """Name positional arguments. What a constructor takes as `*args` is named by its parent's."""
+    names: list[str] = []
+    for ancestor in cls.__mro__:
+        if "__init__" in vars(ancestor):
+            parameters = list(inspect.signature(vars(ancestor)["__init__"]).parameters.values())
+            names += [p.name for p in parameters[1:] if p.kind == p.POSITIONAL_OR_KEYWORD]
+            if all(p.kind != p.VAR_POSITIONAL for p in parameters):
+                break
+    return dict(zip(names, args, strict=False))
+
+
+def _serialize(value: Any, held: list[keras.Layer]) -> Any:
+    """An argument's config. A layer is either one of those `held` as given, or a template."""
+    is_template = isinstance(value, keras.Layer) and all(value is not x for x in held)
+    if is_template or isinstance(value, Shared):
+        # A template must come back unbuilt and on its own, even if it has been put to use since.
+        config = keras.saving.serialize_keras_object(value if is_template else value.layer)
+        return {k: v for k, v in config.items() if k not in ("build_config", "shared_object_id")}
+    if any(isinstance(x, keras.Layer) for x in keras.tree.flatten(value)):
+        # While saving, Keras marks a layer as shared when it meets it again, which is too late for
+        # a config that it has copied by then. Meeting it twice here keeps one layer one on loading.
+        keras.saving.serialize_keras_object(value)
+    return keras.saving.serialize_keras_object(value)
+
+
+class Configured(keras.Layer):
+    """A layer whose config is its constructor's arguments, so that none can be forgotten."""
+
+    trainable: bool
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Configured":
+        layer = super().__new__(cls, *args, **kwargs)
+        given = {**_by_name(cls, args), **kwargs}
+        for name in ("name", "trainable", "dtype"):  # Keras keeps these up to date itself.
+            given.pop(name, None)
+        object.__setattr__(layer, "_arguments", _Arguments(given))
+        return layer
+
+    def __init__(self, **kwargs: Any) -> None:
+        # Autocasting would round a bias or a position to half precision. Layers cast their inputs.
+        kwargs.setdefault("autocast", False)
+        super().__init__(**kwargs)
+        self.supports_masking = True
+
+    def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Under a `keras.RematScope`, recompute in the way of `recompute=True`."""
+        # Keras gives the function back as it is if its mode leaves this layer alone.
+        asked = {k: x for k, x in kwargs.items() if k not in ("training", "scope")}
+        if super().rematerialized_call(layer_call, *args, **asked) is layer_call:
+            return layer_call
+        return functools.partial(self._recomputed, layer_call)
+
+    def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return recomputed(self, function, *args, **kwargs)
+
+    def _freeze_held_layers(self) -> None:
+        """Keras's constructor, unlike its `trainable` setter, does not reach sublayers."""
+        if not self.trainable:
+            self.trainable = False
+
+    def get_config(self) -> dict[str, Any]:
+        held = sublayers.all_layers(self)
+        config = {name: _serialize(value, held) for name, value in self._arguments.given.items()}
+        if changes := sublayers.changes(self):
+            config["sublayers"] = keras.saving.serialize_keras_object(changes)
+        return {**config, **keras.Layer.get_config(self)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        arguments = {k: keras.saving.deserialize_keras_object(v) for k, v in config.items()}
+        changes = arguments.pop("sublayers", {})
+        layer = cls(**arguments)
+        sublayers.apply_changes(layer, changes)
+        return layer
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        config = super().get_build_config()
+        frozen = sublayers.frozen_weights(self)
+        return {**(config or {}), "frozen": frozen} if frozen else config
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        super().build_from_config({k: v for k, v in config.items() if k != "frozen"})
+        sublayers.freeze_weights(self, config.get("frozen", []))
+
+
+def stated(template: keras.Layer, name: str) -> Any:
+    """The value that a template was given for `name`, or None if it left that to the default."""
+    return template._arguments.given.get(name)
+
+
+def checked_seed(seed: Any) -> int | None:
+    return checks.optional_count("seed", seed, minimum=0)
+
+
+def derive_seed(name: str, *seeds: int | None) -> int | None:
+    """A seed of its own for the part `name`, or None if nothing above it was seeded."""
+    if all(seed is None for seed in seeds):
+        return None
+    return zlib.crc32(repr((name, seeds)).encode()) >> 1
+
+
+def fresh_initializer(identifier: Any, name: str, seed: int | None = None) -> Any:
+    """An initializer for the weight `name` alone: one instance gives the same values every time."""
+    initializer = keras.initializers.get(identifier)
+    config = initializer.get_config() if hasattr(initializer, "get_config") else {}
+    if "seed" not in config or isinstance(initializer.seed, keras.random.SeedGenerator):
+        return initializer
+    return type(initializer).from_config(
+        {**config, "seed": derive_seed(name, seed, config["seed"])}
+    )
+
+
+def check_template(argument: str, template: Any, kind: Any = keras.Layer) -> None:
+    if not isinstance(template, kind):
+        raise ValueError(f"{argument} must be an unbuilt {kind.__name__}. Received {template!r}.")
+    if template.built and (template.weights or isinstance(template, Configured)):
+        raise ValueError(
+            f"{argument} is a template, cloned without its weights, so it must be unbuilt. "
+            f"Received the built layer {template.name!r}."
+        )
+
+
+def clone(template: Any, parent: keras.Layer, name: str, **overrides: Any) -> Any:
+    """A new layer like `template`, with `parent`'s dtype policy and seeds of its own."""
+    if isinstance(template, Shared):
+        return template.layer
+    check_template(name, template)
+    ours = isinstance(template, Configured)
+    arguments = dict(template._arguments.given) if ours else template.get_config()
+    seed = getattr(parent, "seed", None)
+    for key, value in arguments.items():
+        is_config = key.endswith("initializer") and isinstance(value, dict)
+        if is_config or isinstance(value, keras.initializers.Initializer):
+            arguments[key] = fresh_initializer(value, f"{name}/{key}", seed)
+    own = derive_seed(name, seed, arguments.get("seed"))
+    if own is not None and ("seed" in arguments or (ours and hasattr(template, "seed"))):
+        arguments["seed"] = own
+    trainable = template.trainable and parent.trainable
+    arguments.update(name=name, dtype=parent.dtype_policy, trainable=trainable, **overrides)
+    layer = type(template)(**arguments) if ours else type(template).from_config(arguments)
+    if not trainable:
+        layer.trainable = False  # Also for the layers that it holds, as a Sequential does.
+    return layer

@@ -1,0 +1,198 @@
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_attention as ka
+from keras_attention.core.paths import tile_grid
+from keras_attention.core.scope import Scope
+from tests.core.random_calls import draw, normal, reference
+from tests.helpers import gradients, to_numpy
+
+pytestmark = pytest.mark.usefixtures("small_tiles")
+
+
+def weighted_sum(x):
+    return ops.sum(x * ops.convert_to_tensor(normal(0, tuple(x.shape))[0]))
+
+
+# JAX compiles each draw anew, so it gets fewer.
+@pytest.mark.parametrize("seed", range(12 if keras.backend.backend() == "jax" else 24))
+def test_tiled_equals_dense_in_values_and_all_gradients(seed):
+    drawn = draw(seed)
+    options = {"dropout": 0.3, "seed": seed} if seed % 3 == 0 else {}
+    variables = getattr(drawn.score, "weights", [])
+
+    def results(implementation):
+        def loss(upstream, *inputs):  # Its gradient in `upstream` is the context itself.
+            return ops.sum(
+                upstream * drawn.attend(*inputs, implementation=implementation, **options)
+            )
+
+        return gradients(
+            loss, [*normal(0, drawn.expected.shape), *drawn.inputs], variables, jit=True
+        )
+
+    tiled = results("tiled")
+    for actual, expected in zip(tiled, results("dense"), strict=True):
+        assert np.isfinite(actual).all()
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+    if not options:
+        np.testing.assert_allclose(tiled[0], drawn.expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("scheme", [ka.positions.Alibi, ka.positions.RelativeBuckets])
+def test_position_biases_and_their_gradients_equal_dense(scheme):
+    (x,) = normal(1, (2, 11, 6))
+    real, ids = np.arange(11) >= np.array([[0], [3]]), np.arange(11)[None] // 6
+
+    def results(implementation):
+        layer = ka.MultiHeadAttention(4, 3, position=scheme(), implementation=implementation)
+        layer.build(x.shape)
+        layer.set_weights(normal(2, *(weight.shape for weight in layer.weights)))
+
+        def loss(x):
+            return weighted_sum(layer(x, mask=real, document_ids=ids))
+
+        return gradients(loss, [x], layer.weights, jit=True)
+
+    for actual, expected in zip(results("tiled"), results("dense"), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (ka.masks.Causal(), [[1, 2, 2], [0, 1, 2], [0, 0, 1]]),
+        (ka.masks.Window(1, 0), [[1, 2, 2], [1, 1, 2], [2, 1, 1]]),
+        (ka.masks.Padding([np.arange(12) < 6]), [[0, 1, 2]] * 3),
+        (ka.masks.Documents([np.arange(12) // 8]), [[0, 0, 2], [0, 0, 2], [2, 2, 0]]),
+    ],
+)
+def test_tiles_are_clear_masked_or_skipped(mask, expected):
+    axis = tile_grid.Axis.cut(12, 4)
+    operands = mask.operands(Scope(12, 12, mask))
+    operands = [tile_grid.split_operand(x, axis, axis) for x in operands]
+    np.testing.assert_array_equal(
+        to_numpy(tile_grid.classify(mask, operands, axis, axis)), expected
+    )
+
+
+def _padded_causal(query, key, value, bias, real, implementation):
+    mask = ka.masks.Causal() & ka.masks.Padding(real)
+    return ka.attend(query, key, value, mask=mask, bias=bias, implementation=implementation)
+
+
+def _sized(length, bias_rows):
+    shapes = (2, length, 4, 3), (2, length, 2, 3), (2, length, 2, 5), (1, 4, bias_rows, length)
+    return normal(length, *shapes), np.arange(length) >= np.array([[0], [2]])
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_lengths_unknown_at_trace_time(jit_compile):
+    import tensorflow as tf
+
+    def step(inputs, real, implementation="tiled"):
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            context = _padded_causal(*inputs, real, implementation)
+            loss = tf.reduce_sum(tf.sin(context))
+        return [context, *map(tf.convert_to_tensor, tape.gradient(loss, inputs))]
+
+    shapes = (None, None, 4, 3), (None, None, 2, 3), (None, None, 2, 5), (1, 4, None, None)
+    signature = [[tf.TensorSpec(s) for s in shapes], tf.TensorSpec((None, None), tf.bool)]
+    traced = tf.function(step, input_signature=signature, jit_compile=jit_compile, autograph=False)
+    for length, bias_rows in [(3, 3), (11, 1), (0, 0)][: 2 if jit_compile else 3]:
+        inputs, real = _sized(length, bias_rows)
+        expected = step([tf.constant(x) for x in inputs], real, "dense")
+        for actual, wanted in zip(traced(inputs, real), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
+@pytest.mark.tensorflow
+def test_a_saved_model_has_loops_and_no_xla_op(tmp_path):
+    import tensorflow as tf
+
+    module = tf.Module()
+    module.attend = tf.function(
+        lambda x: ka.attend(x, x, x, mask=ka.masks.Causal()),
+        input_signature=[tf.TensorSpec((None, None, 2, 3))],
+    )
+    tf.saved_model.save(module, str(tmp_path))
+    graph = (tmp_path / "saved_model.pb").read_bytes()
+    assert b"While" in graph and b"XlaDynamic" not in graph and b"_XlaMustCompile" not in graph
+    (x,) = normal(3, (2, 9, 2, 3))
+    actual = tf.saved_model.load(str(tmp_path)).attend(x)
+    np.testing.assert_allclose(actual, reference(x, x, x, np.tri(9, dtype=bool)), atol=1e-5)
+
+
+@pytest.mark.tensorflow
+def test_a_second_derivative_is_refused_not_wrong():
+    import tensorflow as tf
+
+    x = tf.constant(normal(4, (1, 6, 1, 2))[0])
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            loss = tf.reduce_sum(ka.attend(x, x, x, implementation="tiled"))
+        penalty = tf.reduce_sum(inner.gradient(loss, x) ** 2)
+    with pytest.raises(LookupError, match="dense"):
+        outer.gradient(penalty, x)
+
+
+@pytest.mark.torch
+def test_a_second_derivative_is_refused_on_torch_too():
+    import torch
+
+    x = torch.tensor(normal(4, (1, 6, 1, 2))[0], requires_grad=True)
+    with pytest.raises(RuntimeError, match="dense"):
+        torch.autograd.grad(ka.attend(x, x, x, implementation="tiled").sum(), x, create_graph=True)
+
+
+def test_a_scalar_weight_of_a_score_gets_its_gradient():
+    temperature = keras.Variable(np.float32(0.5))
+
+    class Tempered(ka.scores.Dot):
+        def operands(self, head_size):
+            return (temperature,)
+
+        def pairs(self, query, key, weight):
+            return super().pairs(query, key) * weight
+
+    def gradient(implementation):
+        def loss(x):
+            return weighted_sum(ka.attend(x, x, x, score=Tempered(), implementation=implementation))
+
+        return gradients(loss, normal(5, (1, 6, 2, 3)), [temperature], jit=True)[1]
+
+    assert abs(gradient("dense")) > 0.01
+    np.testing.assert_allclose(gradient("tiled"), gradient("dense"), rtol=1e-4)
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_training_step_lowers_for_accelerators(platform):
+    import jax
+
+    model = ka.LanguageModel(11, 8, 2, 1, dropout=0.1, position=ka.positions.RelativeBuckets())
+    model.build()
+    optimizer = keras.optimizers.Adam()
+    optimizer.build(model.trainable_variables)
+
+    def step(weights, others, slots, tokens):
+        def loss(weights):
+            logits, _ = model.stateless_call(weights, others, tokens, training=True)
+            return ops.mean(ops.sparse_categorical_crossentropy(tokens, logits, from_logits=True))
+
+        return optimizer.stateless_apply(slots, jax.grad(loss)(weights), weights)
+
+    groups = model.trainable_variables, model.non_trainable_variables, optimizer.variables
+    state = [[variable.value for variable in group] for group in groups]
+    exported = jax.export.export(jax.jit(step), platforms=[platform])(
+        *state, jax.ShapeDtypeStruct((2, 1000), "int32")
+    )
+    program = exported.mlir_module()
+    assert exported.platforms == (platform,)
+    assert "stablehlo.while" in program and "1000x1000" not in program

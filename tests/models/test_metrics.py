@@ -1,0 +1,142 @@
+"""Every metric and loss that Keras has sees the real tokens, and no others."""
+
+import inspect
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_attention as ka
+from tests.helpers import to_numpy
+from tests.layers.variants import REAL
+
+C = 4
+RANDOM = np.random.default_rng(0)
+TOKENS = (RANDOM.integers(1, 9, REAL.shape) * REAL).astype("int32")
+CLASSES = RANDOM.integers(0, C, REAL.shape).astype("int32")
+ONE_HOT = np.eye(C, dtype="float32")[CLASSES]
+WEIGHTS = RANDOM.integers(1, 4, REAL.shape).astype("float32")
+
+
+class Tagger(ka.TokenEncoder):
+    """Gives probabilities, which is what most of Keras's metrics take."""
+
+    def call(self, inputs, training=None):
+        return ops.softmax(super().call(inputs, training))
+
+
+def kinds(module, base, *left_out):
+    found = {n: x for n, x in vars(module).items() if inspect.isclass(x) and issubclass(x, base)}
+    return {name: kind for name, kind in found.items() if name not in left_out}
+
+
+# Those left out are bases, or take no labels.
+METRICS = kinds(keras.metrics, keras.Metric, "Metric", "Mean", "Sum", "MeanMetricWrapper")
+OPTIONS = {
+    "IoU": {"num_classes": C, "target_class_ids": [1, 2], "sparse_y_pred": False},
+    "MeanIoU": {"num_classes": C, "sparse_y_pred": False},
+    "OneHotIoU": {"num_classes": C, "target_class_ids": [0, 2]},
+    "OneHotMeanIoU": {"num_classes": C},
+    "BinaryIoU": {"threshold": 0.3},
+    "PrecisionAtRecall": {"recall": 0.5},
+    "RecallAtPrecision": {"precision": 0.26},
+    "SensitivityAtSpecificity": {"specificity": 0.5},
+    "SpecificityAtSensitivity": {"sensitivity": 0.5},
+    "TopKCategoricalAccuracy": {"k": 2},
+    "SparseTopKCategoricalAccuracy": {"k": 2},
+    "Recall": {"class_id": 0, "thresholds": 0.2},
+}
+
+
+def takes_classes(name):
+    return name.startswith("Sparse") or name in ("IoU", "MeanIoU")
+
+
+def tagger():
+    model = Tagger(9, C, 2, 1, seed=1)
+    return model, to_numpy(model(TOKENS))[REAL]
+
+
+@pytest.mark.parametrize("sparse", [False, True], ids=["one-hot labels", "class labels"])
+def test_every_metric_of_keras_counts_real_tokens_only(sparse):
+    (model, predictions), labels = tagger(), CLASSES if sparse else ONE_HOT
+    names = [name for name in METRICS if takes_classes(name) == sparse]
+
+    def new(suffix):
+        return [METRICS[name](**OPTIONS.get(name, {}), name=name + suffix) for name in names]
+
+    plain, weighted = new(""), new("_weighted")
+    model.compile(
+        loss=lambda y, p: p[..., 0],
+        metrics=plain,
+        weighted_metrics=weighted,
+        run_eagerly=keras.backend.backend() != "jax",
+    )
+    # Two batches, padded to different lengths.
+    batches = [
+        tuple(x[rows, :end] for x in (TOKENS, labels, WEIGHTS))
+        for rows, end in (([0, 2, 3], 7), ([1, 4], 4))
+    ]
+    logs = model.evaluate((batch for batch in batches), verbose=0, return_dict=True)
+    for suffix, weights in ("", None), ("_weighted", WEIGHTS[REAL]):
+        for expected in new(suffix):
+            by_element = (
+                weights is not None
+                and not isinstance(
+                    expected,
+                    keras.metrics.Mean
+                    | keras.metrics.FBetaScore
+                    | keras.metrics.R2Score
+                    | keras.metrics.OneHotIoU
+                    | keras.metrics.OneHotMeanIoU,
+                )
+                and not sparse
+            )
+            own = np.repeat(weights[:, None], C, axis=1) if by_element else weights
+            if expected.name.startswith("Recall_"):
+                own = weights[:, None]
+            expected.update_state(labels[REAL], predictions, own)
+            np.testing.assert_allclose(
+                logs[expected.name],
+                to_numpy(expected.result()),
+                rtol=1e-4,
+                atol=1e-6,
+                err_msg=expected.name,
+            )
+
+
+# Those left out compare whole sequences or images, or the rows of a batch with each other.
+LOSSES = kinds(keras.losses, keras.Loss, "Loss", "CTC", "Dice", "Tversky", "Circle")
+
+
+def test_every_loss_of_keras_for_single_tokens_counts_real_ones_only():
+    model, predictions = tagger()
+    output = model(TOKENS)
+    for name, kind in LOSSES.items():
+        labels = CLASSES if takes_classes(name) or "Generalized" in name else ONE_HOT
+        model.compile(loss=kind())
+        expected = to_numpy(kind()(labels[REAL], predictions))
+        found = to_numpy(model.compute_loss(TOKENS, labels, output))
+        np.testing.assert_allclose(found, expected, rtol=1e-5, err_msg=name)
+
+
+class TokenCount(keras.Metric):
+    def __init__(self):
+        super().__init__(name="tokens")
+        self.count = self.add_variable((), "zeros")
+
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        weights = ops.ones_like(y_pred[..., 0]) if sample_weight is None else sample_weight
+        self.count.assign_add(ops.sum(weights))
+
+    def result(self):
+        return self.count.value
+
+
+def test_a_metric_of_a_users_class_gets_padding_as_weights_or_a_warning():
+    model, _ = tagger()
+    with pytest.warns(UserWarning, match="tokens.*weighted_metrics"):
+        model.compile(loss="mse", metrics=[TokenCount()])
+    model.compile(loss="mse", weighted_metrics=[TokenCount()], run_eagerly=True)
+    assert model.evaluate(TOKENS, ONE_HOT, verbose=0)[1] == REAL.sum()
