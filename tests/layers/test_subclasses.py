@@ -149,7 +149,7 @@ AT = np.arange(12)
 @pytest.mark.parametrize(
     ("mask", "allowed"),
     [
-        (Prefix(), (AT <= AT[:, None]) | (AT < 7)),
+        (Prefix(), (AT[:, None] >= AT) | (AT < 7)),
         (WideWindow(1, 1), True),
         (Neighbours(AT[None] // 4), abs(AT // 4 - AT[:, None] // 4) <= 1),
     ],
