@@ -23,8 +23,11 @@ SERVING = Path(__file__).parent / "keras_attention" / "serving"
 collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]
 
 
-def pytest_collection_finish() -> None:
-    gc.freeze()  # What has been imported stays, so no collection need look at it.
+def pytest_runtest_setup() -> None:
+    # What outlives a test mostly stays for good: modules, and TensorFlow's graphs. Frozen, it is
+    # not walked again by each collection, of which Keras asks for one per quantized layer.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects, so that it sees the marks added here.

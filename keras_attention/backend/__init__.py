@@ -13,7 +13,7 @@ add_tile(buffer, index, update)    the buffer with `update` added at `index`; ma
 read_tiles(buffer, shape, dtype)   the buffer as a tensor
 vjp(function, inputs)              the result, and a function from its gradient to the inputs'
 with_gradient(forward, backward, inputs, constants)   a function with a gradient of its own
-traced_once(function)              while tracing, a function whose body all its calls share
+traced_once(function)              a function that is traced once for all calls with like shapes
 recompute(function, inputs)        `function(*inputs)`, a pair, which the gradient computes again
 recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any
 read_variable(variable)            a variable's value of the moment, as a tensor

@@ -14,6 +14,7 @@ HASH_DTYPE = "uint32"
 
 loop = jax.lax.fori_loop
 softmax = jax.nn.softmax
+traced_once = jax.jit
 zero_tiles = jnp.zeros
 
 
@@ -66,16 +67,6 @@ def with_gradient(
     function = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     function.defvjp(forward_rule, lambda kept, upstream: (backward(*kept, upstream), None))
     return function(inputs, constants)
-
-
-def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = jax.jit(function)
-
-    def run(*arguments: Any) -> Any:
-        is_eager = all(map(is_concrete, jax.tree.leaves(arguments)))
-        return (function if is_eager else compiled)(*arguments)
-
-    return run
 
 
 def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:

@@ -111,7 +111,14 @@ def with_gradient(
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
     graph = tf.function(function, autograph=False)
-    return lambda *arguments: (function if tf.executing_eagerly() else graph)(*arguments)
+
+    def run(*arguments: Any) -> Any:
+        if tf.executing_eagerly():
+            return function(*arguments)
+        # Calling `graph` itself would warn of retracing once it had seen a few shapes.
+        return graph.get_concrete_function(*arguments)(*arguments)
+
+    return run
 
 
 def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:

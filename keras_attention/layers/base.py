@@ -43,6 +43,7 @@ class Layer(Configured):
             mask_name = f"{name}_mask" if index else "mask"
             mask = kwargs.get(mask_name)
             if index < len(args) or kwargs.get(name) is not None:
+                checks.known_rank(name, holder[slot])
                 x, real = backend.densify(holder[slot])
                 holder[slot] = self._as_input(x)
                 mask = real if mask is None else mask

@@ -79,6 +79,7 @@ class TokenModel(TokenObjective):
         named = {}
         for name, x in inputs.items():
             if x is not None:
+                checks.known_rank(name, x)
                 x, real = backend.densify(x)
                 named[name] = x if ops.is_tensor(x) else checks.as_exact_tensor(name, x)
                 mask_name = name.replace("tokens", "padding_mask")
@@ -104,7 +105,7 @@ class TokenModel(TokenObjective):
     def _new_tokens(self, tokens: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The checked arguments of `extend`."""
         tokens, real = backend.densify(tokens)
-        tokens = checks.integers("tokens", tokens)
+        tokens = checks.integers("tokens", checks.as_exact_tensor("tokens", tokens))
         checks.shape("tokens", tokens, "B, F", (None, None))
         real = real if mask is None else checks.boolean("mask", mask)
         if real is not None:

@@ -126,6 +126,7 @@ class LanguageModel(NextTokenModel):
         self, tokens: Tensor, padding_mask: Tensor, max_new_tokens: int
     ) -> tuple[Tensor, StackCache]:
         """Cache the prompts in one pass, but for each one's last token, which starts the loop."""
+        checks.shape("tokens", tokens, "B, P", (None, None))
         batch, length = ops.shape(tokens)
         positions = token_positions(length, padding_mask)
         is_last = padding_mask & ops.equal(positions, positions[:, -1:])

@@ -98,6 +98,7 @@ class NextTokenModel(TokenModel, Generative):
 
     def decode_step(self, tokens: Tensor, state: StackCache) -> tuple[Tensor, StackCache]:
         """The `step` of `ka.decoding.generate`: one real token `[B]` to the logits `[B,V]`."""
+        checks.shape("tokens", tokens, "B", (None,))
         states, state = self._extend_states(tokens[:, None], state, None)
         return self._logits(states[:, 0]), state
 

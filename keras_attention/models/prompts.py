@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attention.backend import densify, is_concrete
 from keras_attention.backend.types import Tensor
+from keras_attention.support import checks
 
 STRIDE = 256
 SHORT_BUCKETS = (128, 64, 32, 16)
@@ -33,7 +34,8 @@ def bucket_length(length: Any, max_length: int | None) -> Any:
 
 def read_prompts(tokens: Any, padding_mask: Any, pad_token: int | None) -> tuple[Any, Any]:
     """Return tokens and their mask, both `[B, P]`, as NumPy arrays unless they are symbolic."""
-    if _is_rows(tokens):
+    checks.known_rank("tokens", tokens)
+    if _is_rows("tokens", tokens):
         tokens, extent = _stack_rows(tokens)
     elif isinstance(tokens, list | tuple | np.ndarray):
         tokens, extent = np.asarray(tokens), None
@@ -104,8 +106,11 @@ def prompt_rules(model: Any, tokens: Tensor, mask: Tensor, max_new_tokens: int) 
     return rules
 
 
-def _is_rows(x: Any) -> bool:
-    return isinstance(x, list | tuple) and all(np.ndim(row) == 1 for row in x)
+def _is_rows(name: str, x: Any) -> bool:
+    try:
+        return isinstance(x, list | tuple) and all(np.ndim(row) == 1 for row in x)
+    except ValueError as error:
+        raise ValueError(f"{name} must be [B, P], but its rows hold further lists.") from error
 
 
 def _stack_rows(rows: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +131,11 @@ def _on_host(x: Any) -> Any:
 
 
 def _read_mask(padding_mask: Any, tokens: Any) -> Any:
-    mask = _stack_rows(padding_mask)[0] if _is_rows(padding_mask) else _on_host(padding_mask)
+    mask = (
+        _stack_rows(padding_mask)[0]
+        if _is_rows("padding_mask", padding_mask)
+        else _on_host(padding_mask)
+    )
     if isinstance(mask, np.ndarray) and not np.isin(mask, (0, 1)).all():
         raise ValueError(
             "padding_mask must be 1 or True at real tokens, and 0 or False at padding. "

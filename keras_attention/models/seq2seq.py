@@ -204,7 +204,7 @@ class Seq2SeqTransformer(NextTokenModel):
             self.build()
         tokens, real = backend.densify(encoder_tokens)
         inputs = {
-            "encoder_tokens": checks.as_tensor(tokens),
+            "encoder_tokens": checks.as_exact_tensor("encoder_tokens", tokens),
             "encoder_padding_mask": real if encoder_padding_mask is None else encoder_padding_mask,
         }
         return self.decoder.new_cache(batch_size, max_length, *self._encode(inputs, False))

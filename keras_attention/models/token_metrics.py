@@ -41,6 +41,8 @@ def update(
     if is_users_own(metric) or isinstance(metric, keras.metrics.MeanMetricWrapper):
         if is_weighted and is_users_own(metric):
             weight = _token_weights(counted, weight)
+        elif not is_users_own(metric) and len(y.shape) == 3 and y.shape[-1] == y_pred.shape[-1]:
+            y, y_pred = (_harmless_padding(x, counted) for x in (y, y_pred))
         # A mean weighs by the Keras mask and averages each row, so that a token would count for
         # less in a batch that is padded longer. The length as its weight undoes that.
         y_pred = with_mask(y_pred, counted * ops.cast(ops.shape(counted)[1], "float32"))
@@ -55,6 +57,13 @@ def update(
     elif isinstance(metric, keras.metrics.IoU | keras.metrics.MeanIoU) and metric.sparse_y_true:
         weight = ops.broadcast_to(weight, ops.shape(y))
     metric.update_state(y, y_pred, sample_weight=weight)
+
+
+def _harmless_padding(x: Tensor, counted: Tensor) -> Tensor:
+    """Of a constant row, a correlation is NaN, which a weight of 0 would not remove."""
+    size = ops.shape(x)[-1]
+    ramp = ops.arange(size, dtype="float32") / ops.cast(size, "float32")
+    return ops.where(counted[..., None] > 0, x, ops.cast(ramp, x.dtype))
 
 
 def _token_weights(counted: Tensor, weight: Tensor | None) -> Tensor:

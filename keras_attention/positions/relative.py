@@ -14,6 +14,17 @@ from keras_attention.support.configured import checked_seed, fresh_initializer, 
 from keras_attention.support.tensors import wide_dtype
 
 
+def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
+    return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
+
+
+def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
+    """`table` has a row `[N]` for each distance from -limit to limit."""
+    limit = table.shape[0] // 2
+    ahead = ops.clip(key - query, -limit, limit)[:, 0]  # [B, F, T]
+    return ops.transpose(ops.take(table, ahead + limit, axis=0), (0, 3, 1, 2))
+
+
 @register
 class Alibi(PositionScheme):
     """Lowers each score by its distance times a slope for the head; has no weights.
@@ -32,11 +43,10 @@ class Alibi(PositionScheme):
         return 2.0 ** (-8 * steps / whole)
 
     def bias(self, head_count: int, causal: bool) -> PositionBias:
-        def function(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
-            return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
-
         slopes = -self.slopes(head_count).reshape(1, -1, 1, 1)
-        return PositionBias(function, ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype)))
+        return PositionBias(
+            _times_distance, ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype))
+        )
 
 
 @register
@@ -108,11 +118,5 @@ class RelativeBuckets(PositionScheme):
         return buckets.astype("int32")
 
     def bias(self, head_count: int, causal: bool) -> PositionBias:
-        limit = self.max_distance
-
-        def function(query: Tensor, key: Tensor, by_distance: Tensor) -> Tensor:
-            ahead = ops.clip(key - query, -limit, limit)[:, 0]  # [B, F, T]
-            return ops.transpose(ops.take(by_distance, ahead + limit, axis=0), (0, 3, 1, 2))
-
         buckets = self._buckets(not causal if self.bidirectional is None else self.bidirectional)
-        return PositionBias(function, ops.take(self.embeddings, buckets, axis=0))
+        return PositionBias(_by_distance, ops.take(self.embeddings, buckets, axis=0))

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_attention import backend
 from keras_attention.decoding.loop import Plan, best_candidate
 from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.strategy import Settings
@@ -52,6 +53,7 @@ def forward(model: Any, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:
 
     compiled = tf.function(call, jit_compile=True) if jit_compile else call
 
+    @backend.untransformed
     def run(request: Any) -> Any:
         request, rules = _as_request(request, prefixes), []
         inputs: dict[str, tf.Tensor] = {}
@@ -81,6 +83,7 @@ def generation(model: Any, plan: Plan, jit_compile: bool) -> tuple[Specs, Callab
 
     compiled = tf.function(call, jit_compile=True) if jit_compile else call
 
+    @backend.untransformed
     def run(request: Any, **asked: tf.Tensor) -> Any:
         tokens, mask = _read(_as_request(request, [""]), "")
         batch_size = tf.shape(tokens)[0]

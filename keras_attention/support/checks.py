@@ -57,8 +57,18 @@ def as_tensor(x: Any) -> Tensor:
     return x if isinstance(x, keras.KerasTensor) else ops.convert_to_tensor(x)
 
 
+def known_rank(name: str, x: Tensor) -> None:
+    """In a TensorFlow graph, as after `tf.py_function`, not even a tensor's rank need be known."""
+    if getattr(getattr(x, "shape", ()), "rank", 0) is None:
+        raise ValueError(
+            f"{name} must have a known rank. Give it one with tf.ensure_shape or a tf.TensorSpec, "
+            "in which sizes may be None."
+        )
+
+
 def shape(name: str, x: Tensor, axes: str, sizes: Shape, broadcast: bool = False) -> None:
     """Require the static shape `sizes`, whose axes are named as in "B, T". None matches all."""
+    known_rank(name, x)
     actual = tuple(x.shape)
     fits = len(actual) == len(sizes) and all(
         None in (got, wanted) or got == wanted or (broadcast and got == 1)
@@ -93,7 +103,10 @@ def as_exact_tensor(name: str, x: Any) -> Tensor:
     """Integers as a tensor, refused if the backend would cut them down to 32 bits on the way."""
     if any(isinstance(y, keras.KerasTensor) or ops.is_tensor(y) for y in keras.tree.flatten(x)):
         return as_tensor(x)
-    array = np.asarray(x)
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise ValueError(f"The rows of {name} must be of one length: pad them.") from error
     if array.dtype.kind not in "iu" or np.array_equal(array, array.astype("int32")):
         return ops.convert_to_tensor(x)
     tensor = ops.convert_to_tensor(array.astype("int64"))

@@ -75,8 +75,6 @@ def _serialize(value: Any, held: list[keras.Layer]) -> Any:
 class Configured(keras.Layer):
     """A layer whose config is its constructor's arguments, so that none can be forgotten."""
 
-    trainable: bool
-
     def __new__(cls, *args: Any, **kwargs: Any) -> "Configured":
         layer = super().__new__(cls, *args, **kwargs)
         given = {**_by_name(cls, args), **kwargs}
@@ -101,11 +99,6 @@ class Configured(keras.Layer):
 
     def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return recomputed(self, function, *args, **kwargs)
-
-    def _freeze_held_layers(self) -> None:
-        """Keras's constructor, unlike its `trainable` setter, does not reach sublayers."""
-        if not self.trainable:
-            self.trainable = False
 
     def get_config(self) -> dict[str, Any]:
         held = sublayers.all_layers(self)
@@ -187,6 +180,5 @@ def clone(template: Any, parent: keras.Layer, name: str, **overrides: Any) -> An
     trainable = template.trainable and parent.trainable
     arguments.update(name=name, dtype=parent.dtype_policy, trainable=trainable, **overrides)
     layer = type(template)(**arguments) if ours else type(template).from_config(arguments)
-    if not trainable:
-        layer.trainable = False  # Also for the layers that it holds, as a Sequential does.
+    sublayers.pass_down_freezing(layer)
     return layer

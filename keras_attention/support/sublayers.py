@@ -43,6 +43,13 @@ def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     return [layer, *(child for _, child, _ in walk(layer))]
 
 
+def pass_down_freezing(layer: keras.Layer) -> None:
+    """Keras's `trainable=False` in a constructor, unlike its setter, does not reach sublayers."""
+    if not layer.trainable:
+        for _, child, _ in walk(layer):
+            child.trainable = False
+
+
 def changes(layer: keras.Layer) -> dict[str, dict[str, Any]]:
     """For each changed sublayer, the attributes to set on a new one before it is built."""
     found = {}

@@ -190,6 +190,9 @@ def test_a_text_may_fill_the_learned_positions_exactly(model):
     ("change", "message"),
     [
         ({"tokens": [3, 4]}, r"tokens must be integers \[B, P\]"),
+        ({"tokens": [[[3, 4]]]}, r"tokens must be integers \[B, P\]"),
+        ({"tokens": [[[3, 4], [5]]]}, r"tokens must be \[B, P\]"),
+        ({"max_new_tokens": 2**31 - 1}, "max_new_tokens must be at most 268435456"),
         ({"tokens": [[3.5]]}, "tokens must be integers"),
         ({"tokens": []}, "at least one row"),
         ({"tokens": "a text"}, "Received a str"),
@@ -209,3 +212,26 @@ def test_a_text_may_fill_the_learned_positions_exactly(model):
 def test_a_mistake_is_named(model, change, message):
     with pytest.raises(ValueError, match=message):
         model.generate(**{"tokens": [[3, 4]], "max_new_tokens": NEW} | change)
+
+
+@pytest.mark.parametrize("tokens", [[3, 4], [[[3, 4]]], [[3, 4], [5]]], ids=str)
+def test_tokens_of_the_wrong_shape_are_named_by_every_method(model, tokens):
+    for method in (model, lambda x: model.extend(x, model.new_cache(1, 4))):
+        with pytest.raises(ValueError, match="tokens must"):
+            method(tokens)
+
+
+@pytest.mark.tensorflow
+def test_an_input_of_unknown_rank_is_named(model):
+    import tensorflow as tf
+
+    calls = {
+        "tokens": [model, lambda tokens: model.generate(tokens, max_new_tokens=1)],
+        "x": [model.decoder],
+    }
+    for name, functions in calls.items():
+        for function in functions:
+            with pytest.raises(ValueError, match=f"{name} must have a known rank"):
+                tf.function(function, autograph=False).get_concrete_function(
+                    tf.TensorSpec(None, "int32")
+                )

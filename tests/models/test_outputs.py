@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
+from tests.cache.test_cache import extend_in_pieces
 from tests.helpers import sweep, to_numpy
-from tests.layers.test_cache import extend_in_pieces
 from tests.layers.variants import DOCUMENT_IDS, MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N
 from tests.references.compare import (
     assert_close,

@@ -115,13 +115,13 @@ def test_a_users_own_loss_and_metrics_ignore_padding_too():
         "loss": keras.losses.SparseCategoricalCrossentropy(from_logits=True),
         "metrics": [
             keras.metrics.SparseCategoricalAccuracy("token_accuracy"),
-            keras.metrics.IoU(V, [1], name="iou", sparse_y_pred=False),  # It reads no Keras mask.
+            keras.metrics.IoU(V, [2], name="iou", sparse_y_pred=False),  # It reads no Keras mask.
         ],
     }
     logs = evaluate(model, WORDS * REAL, NEXT_WORDS * REAL, compile_options=own)
     logits = language_logits(weights_of(model))
     assert_scores(logs, logits, NEXT_WORDS, REAL)
-    is_guess, is_label = logits.argmax(-1)[REAL] == 1, NEXT_WORDS[REAL] == 1
+    is_guess, is_label = logits.argmax(-1)[REAL] == 2, NEXT_WORDS[REAL] == 2
     assert (
         0 < logs["iou"] == pytest.approx((is_guess & is_label).sum() / (is_guess | is_label).sum())
     )

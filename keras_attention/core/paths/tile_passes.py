@@ -7,7 +7,6 @@ tiles of queries and keys, and f and t are their sizes. A strip is a row or a co
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -18,24 +17,13 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.grouped_heads import grouped, grouped_scores, stack_groups
-from keras_attention.core.masks import Mask
 from keras_attention.core.paths import tile_grid
-from keras_attention.core.scores import Dot, Score
+from keras_attention.core.paths.tile_rules import Rules
+from keras_attention.core.scores import Dot
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill
 
 _Visit = Callable[[Tensor, Any, bool], Any]
-
-
-@dataclass(frozen=True)
-class Rules:
-    """How to treat a tile. Tensors come apart from this: a custom gradient must be handed them."""
-
-    mask: Mask | None
-    score: Score
-    position_function: Callable[[Tensor, Tensor, Tensor], Tensor] | None
-    has_bias: bool
-    dropout: float
 
 
 class Passes:

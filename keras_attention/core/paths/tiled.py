@@ -1,5 +1,6 @@
 """The tiled path: exact attention in memory that is linear in the lengths."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ from keras_attention.core.call import AttentionCall
 from keras_attention.core.mask_analysis import window_width
 from keras_attention.core.masks import Mask, Pairs
 from keras_attention.core.paths import sizes, tile_grid
-from keras_attention.core.paths.tile_passes import Passes, Rules
+from keras_attention.core.paths.tile_passes import Passes
+from keras_attention.core.paths.tile_rules import Rules
 from keras_attention.core.scope import Scope
-from keras_attention.core.scores import Additive, Dot
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import both, indices, widen
 
@@ -93,24 +94,22 @@ class _Grid(NamedTuple):
         )
 
 
-def _passes(
-    call: AttentionCall, mask: Mask | None
-) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """The forward and the backward pass. Layers with the same rules trace their loops once."""
-    score, function = call.score, call.position_bias.function if call.position_bias else None
-    rules = Rules(mask, score, function, call.scope.bias is not None, call.dropout)
+def _passes(call: AttentionCall, mask: Mask | None) -> tuple[Callable[..., Any], ...]:
+    """The forward and the backward pass. Tracing their loops is slow, so layers share them."""
+    rules = Rules.of(call, mask)
+    if rules.are_ours:
+        return _lasting_passes(rules)
+    return call.scope.shared("tile passes", lambda: _new_passes(rules), given=rules)
 
+
+def _new_passes(rules: Rules) -> tuple[Callable[..., Any], ...]:
     def forward(inputs: list[Tensor], constants: Any) -> Any:
         return Passes(rules, inputs, constants).forward()
 
     def backward(inputs: list[Tensor], constants: Any, saved: Any, upstream: Tensor) -> Any:
         return Passes(rules, inputs, constants).backward(saved, upstream)
 
-    # Each layer has a score object of its own. In a tile, ours differ only by these two.
-    is_ours = type(score) in (Dot, Additive)
-    score_rule = (type(score), getattr(score, "soft_cap", None)) if is_ours else score
-    return call.scope.shared(
-        "tile passes",
-        lambda: (backend.traced_once(forward), backend.traced_once(backward)),
-        given=(mask, score_rule, function, call.dropout),
-    )
+    return backend.traced_once(forward), backend.traced_once(backward)
+
+
+_lasting_passes = functools.lru_cache(maxsize=64)(_new_passes)

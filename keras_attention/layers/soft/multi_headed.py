@@ -10,7 +10,7 @@ from keras_attention.core.recording import is_recording, record, recording
 from keras_attention.layers.projection import NamedProjections, new_projection, project
 from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
 from keras_attention.layers.soft.scores import fan_in_uniform
-from keras_attention.support import checks
+from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import checked_seed, register
 
 
@@ -70,7 +70,7 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
             )
         super().__init__(query_size, key_size, head.axis, **kwargs)
         self.single_head_attention = head
-        self._freeze_held_layers()
+        sublayers.pass_down_freezing(self)
         self.value_size = checks.count("value_size", value_size)
         self.head_count = checks.count("head_count", head_count)
         self.output_size = checks.optional_count("output_size", output_size) or value_size

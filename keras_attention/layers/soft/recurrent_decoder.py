@@ -80,7 +80,7 @@ class AttentionDecoder(Attention):
         else:
             self.cell = cells[0]
         self.attention = attention
-        self._freeze_held_layers()
+        sublayers.pass_down_freezing(self)
 
         query_size = getattr(self.cell, "output_size", None) or self._state_sizes[0]
         if query_size != attention.query_size:
