@@ -1,62 +1,45 @@
-"""What `recompute=True` saves and costs in a training step of a 12-layer encoder.
+"""What `recompute=True` saves and costs in a training step of a 12-layer encoder, on TensorFlow.
 
     python -m benchmarks.recompute
 
-Each figure comes from a fresh process, and needs Linux. The memory is how far the first step raises
-the resident size above what the process held once the step was traced and compiled.
+The memory is the most that TensorFlow's allocator holds during a step, less what it held before:
+the activations, their gradients and the weights' gradients. On a CPU it needs oneDNN, which is on
+by default on x86.
 """
 
-import json
-import subprocess
-import sys
-from pathlib import Path
+import tensorflow as tf
 
 import keras_attention as ka
 from benchmarks.attention import OURS, header, row
 from benchmarks.attention_cases import Case, Contender
-from benchmarks.attention_steps import peak_bytes, seconds, step_for
+from benchmarks.attention_steps import seconds, step_for
 
-BATCH, LENGTH, SIZE = 2, 2048, 256
-
-
-def _case(recompute: bool) -> Case:
-    def ours() -> Contender:
-        encoder = ka.TransformerEncoder(
-            SIZE, 4, 12, feed_forward_size=4 * SIZE, dropout=0.1, recompute=recompute
-        )
-        encoder.build()
-        return Contender(encoder, encoder.trainable_weights)
-
-    return Case([(BATCH, LENGTH, SIZE)], ours)
+BATCH, LENGTH, SIZE = 1, 2048, 256
+DEVICE = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:0"
 
 
-def _measure(mode: str, recompute: bool) -> dict[str, float]:
-    step = step_for(_case(recompute), mode)
-    if step is None:
-        return {}
-    step.compile()
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
-    before = peak_bytes()
-    step.train()
-    return {"bytes": peak_bytes() - before, "seconds": seconds(step.train)}
+def measure(mode: str, recompute: bool) -> tuple[int, float]:
+    """The bytes and the seconds of a step."""
+    encoder = ka.TransformerEncoder(
+        SIZE, 4, 12, feed_forward_size=4 * SIZE, dropout=0.1, recompute=recompute
+    )
+    encoder.build()
+    case = Case([(BATCH, LENGTH, SIZE)], lambda: Contender(encoder, encoder.trainable_weights))
+    step = step_for(case, mode)
+    step.train()  # Traces and compiles.
+    tf.config.experimental.reset_memory_stats(DEVICE)
+    before = tf.config.experimental.get_memory_info(DEVICE)["current"]
+    elapsed = seconds(step.train)
+    return tf.config.experimental.get_memory_info(DEVICE)["peak"] - before, elapsed
 
 
 def main() -> None:
-    header("Mode", "MB", "MB, recomputed", "Share", "Step, s", "Step, recomputed, s")
+    header("Mode", "MB", "MB, recomputed", "Share", "Time, recomputed / not")
     for mode in OURS:
-        command = [sys.executable, "-m", "benchmarks.recompute", mode]
-        plain, recomputed = (
-            json.loads(subprocess.run([*command, flag], check=True, stdout=subprocess.PIPE).stdout)
-            for flag in ("keep", "recompute")
-        )
-        if plain:
-            memory = (f"{x['bytes'] / 1e6:,.0f}" for x in (plain, recomputed))
-            times = (f"{x['seconds']:.1f}" for x in (plain, recomputed))
-            row([mode, *memory, f"{recomputed['bytes'] / plain['bytes']:.0%}", *times])
+        (kept, plain_time), (left, time) = measure(mode, False), measure(mode, True)
+        memory = (f"{size / 1e6:,.0f}" for size in (kept, left))
+        row([mode, *memory, f"{left / kept:.0%}", f"{time / plain_time:.2f}"])
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    else:
-        print(json.dumps(_measure(sys.argv[1], sys.argv[2] == "recompute")))
+    main()
