@@ -131,8 +131,37 @@ def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[A
         extras.append(extra)
         return outputs
 
-    tensors = [x for x in inputs if not _is_variable(x)]
-    return tf.recompute_grad(differentiable_part)(*tensors), extras[0]
+    wrap = tf.recompute_grad if tf.executing_eagerly() else _recomputed_in_a_branch
+    return wrap(differentiable_part)(*(x for x in inputs if not _is_variable(x))), extras[0]
+
+
+def _recomputed_in_a_branch(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """`tf.recompute_grad` for a graph, with the second run inside a `tf.cond`.
+
+    XLA schedules an op as early as it can, and would make the loops' buffers and the dropout masks
+    of all second runs at the start. It moves nothing out of a branch.
+    """
+
+    @tf.custom_gradient
+    def run(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+        def gradient(*upstreams: Tensor, variables: Sequence[Tensor] = ()) -> Any:
+            dense = [tf.convert_to_tensor(x) for x in upstreams]
+
+            def second_run() -> Sequence[Tensor]:
+                own = [tf.identity(x) for x in tensors]
+                return vjp(lambda *_: function(*own), [*own, *variables])[1](dense)
+
+            def all_nan() -> Sequence[Tensor]:
+                return [tf.zeros_like(x) + float("nan") for x in (*tensors, *variables)]
+
+            # The condition has to be one that no compiler can know.
+            is_nan = tf.reduce_any(tf.math.is_nan(tf.reshape(dense[0], [-1])[:1]))
+            found = tf.nest.flatten(tf.cond(is_nan, all_nan, second_run))
+            return (found[: len(tensors)], found[len(tensors) :]) if variables else found
+
+        return function(*tensors), gradient
+
+    return run
 
 
 def _is_variable(x: Any) -> bool:

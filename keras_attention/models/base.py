@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_attention import backend
-from keras_attention.backend.types import Tensor
+from keras_attention.backend.types import Shape, Tensor
 from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.models.embedding import embed
 from keras_attention.models.objective import TokenObjective
@@ -117,6 +117,12 @@ class TokenModel(TokenObjective):
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         raise NotImplementedError
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        name = f"{self.prefixes[-1]}tokens"
+        rows = input_shape[name] if isinstance(input_shape, dict) else input_shape
+        checks.shape(name, keras.KerasTensor(rows), "B, L", (None, None))
+        return tuple(self._output_spec(tuple(rows)).shape)
 
     def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         inputs = self._named(inputs)
