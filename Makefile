@@ -13,8 +13,10 @@ demo: $(VENV)/installed-examples
 	KERAS_BACKEND=tensorflow $(BIN)/python examples/pronounce.py $(ARGS)
 
 # The tests that are quick and need no download. .ci/run has the rest.
+# Their tensors are tiny, so more than one thread for each process would only cost time.
 test: $(VENV)/installed-test
-	KERAS_BACKEND=tensorflow $(BIN)/python -m pytest -n 2 --dist worksteal \
+	KERAS_BACKEND=tensorflow TF_NUM_INTRAOP_THREADS=1 TF_NUM_INTEROP_THREADS=1 \
+		$(BIN)/python -m pytest -n 2 --dist worksteal \
 		-m "not slow and not download" $(ARGS)
 
 lint: $(VENV)/installed-lint

@@ -17,6 +17,7 @@ gc.set_threshold(100_000, 20, 100)
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 BACKENDS = ("tensorflow", "jax", "torch")
+CORE = Path(__file__).parent / "tests" / "core"
 SERVING = Path(__file__).parent / "keras_attention" / "serving"
 
 # A backend's module imports its framework, which may not be installed. They have no doctests.
@@ -35,12 +36,23 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     """Skip a test that has backend marks, unless one of them names the running backend."""
     import keras
 
+    seen = set()
     for item in items:
         if SERVING in item.path.parents:  # A doctest cannot carry a mark of its own.
             item.add_marker(pytest.mark.tensorflow)
         backends = [name for name in BACKENDS if item.get_closest_marker(name)]
         if backends and keras.backend.backend() not in backends:
             item.add_marker(pytest.mark.skip(reason=f"needs the {' or '.join(backends)} backend"))
+        elif keras.backend.backend() == "jax" and not backends and CORE not in item.path.parents:
+            # JAX compiles each operation for each shape. All that differs between backends lies
+            # under the core, so above it JAX takes one case of each test, and the others take all.
+            test = (
+                item.nodeid.partition("[")[0],
+                *(x.args for x in item.iter_markers("also_on_jax")),
+            )
+            if test in seen:
+                item.add_marker(pytest.mark.skip(reason="JAX runs this test's first case"))
+            seen.add(test)
 
 
 @pytest.fixture(autouse=True)

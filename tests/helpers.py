@@ -12,8 +12,20 @@ NOT_ON_JAX = [pytest.mark.tensorflow, pytest.mark.torch]
 
 def sweep(argument, values, on_jax):
     """Parametrize a test by `values`, of which JAX runs only those in `on_jax`."""
-    cases = [pytest.param(x, marks=[] if x in on_jax else NOT_ON_JAX, id=str(x)) for x in values]
+    cases = [
+        pytest.param(
+            x, marks=pytest.mark.also_on_jax(str(x)) if x in on_jax else NOT_ON_JAX, id=str(x)
+        )
+        for x in values
+    ]
     return pytest.mark.parametrize(argument, cases)
+
+
+def slow_on_every_backend(test):
+    """Leave a test out of `make test`. With `slow` alone, CI would run it on TensorFlow only."""
+    for name in ("slow", "tensorflow", "jax", "torch"):
+        test = getattr(pytest.mark, name)(test)
+    return test
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -287,6 +287,7 @@ np.save("output.npy", keras.ops.convert_to_numpy(model(np.load("input.npy"))))
 """
 
 
+@pytest.mark.slow
 def test_attention_in_a_users_layer_loads_in_a_new_process(tmp_path):  # keras 16796
     names = {"__name__": "__main__"}
     exec(USER_LAYER, names)

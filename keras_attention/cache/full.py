@@ -6,7 +6,7 @@ positions    [B, L]         only once a call has passed `positions=`; else a slo
 """
 
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from keras import ops
 
@@ -48,8 +48,8 @@ def key_positions(cache: Cache) -> Tensor:
 class Step:
     """Where the new tokens `x` of one `extend` go, and what they then see.
 
-    The caches of a stack advance together, so all its layers share the step of the first. Each
-    part is worked out when first asked for.
+    The layers of a stack share one step, if their caches `advance_together`. Each part is worked
+    out when first asked for.
     """
 
     def __init__(
@@ -140,6 +140,12 @@ class Step:
         return after
 
 
-def advance_together(caches: list[Cache]) -> bool:
-    """Whether the caches have the same room and entries, so that one `Step` serves them all."""
-    return len({(cache["key"].shape[2], "positions" in cache) for cache in caches}) == 1
+def advance_together(caches: list[Any]) -> bool:
+    """Whether one `Step` serves all the caches: they share the very tensors that it reads."""
+    first = caches[0]
+    return all(
+        isinstance(cache, dict)
+        and all(cache.get(name) is first.get(name) for name in ("length", "positions"))
+        and cache["key"].shape[2] == first["key"].shape[2]
+        for cache in caches
+    )

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.recording import recording
+from keras_attention.core.recording import is_recording, recording
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured, register
 from keras_attention.support.keras_masks import padding_of
@@ -57,6 +57,8 @@ class Layer(Configured):
         return args, kwargs
 
     def _recomputed(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if is_recording():  # Recorded weights have to outlive the call.
+            return function(*args, **kwargs)
         if (scope := kwargs.pop("scope", None)) is None:
             return super()._recomputed(function, *args, **kwargs)
 

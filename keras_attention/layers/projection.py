@@ -7,10 +7,11 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import fresh_initializer, register
+from keras_attention.support.recompute import Recomputable
 
 
 @register
-class Projection(keras.layers.Dense):
+class Projection(Recomputable, keras.layers.Dense):
     """A `Dense` whose LoRA can train on after it has been saved and loaded."""
 
     def load_own_variables(self, store: Any) -> None:

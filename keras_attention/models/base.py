@@ -1,6 +1,7 @@
 """What the three models share: their parts, and reading their inputs."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import keras
@@ -8,6 +9,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.recording import is_recording
 from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.models.embedding import embed
 from keras_attention.models.objective import TokenObjective
@@ -15,6 +17,7 @@ from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import checked_seed, derive_seed
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.subclasses import keeps_our
 
 
 class TokenModel(TokenObjective):
@@ -57,6 +60,11 @@ class TokenModel(TokenObjective):
     def get_build_config(self) -> dict[str, Any] | None:
         frozen = sublayers.frozen_weights(self)
         return {"input_shape": None, "frozen": frozen} if self.built else None
+
+    def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if is_recording():  # Recorded weights have to outlive the call.
+            return function(*args, **kwargs)
+        return super()._recomputed(function, *args, **kwargs)
 
     # Inputs.
 
@@ -139,3 +147,7 @@ class TokenModel(TokenObjective):
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         return self.compute_mask(x)
+
+    @property
+    def _has_a_label_per_token(self) -> bool:
+        return self.pad_token is not None or keeps_our(self, "call")  # A subclass may pool.

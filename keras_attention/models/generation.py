@@ -120,7 +120,8 @@ def decode_prompts(
     """Read valid prompts in one pass, then run the loop. Returns every beam."""
     start_tokens, state = model.start_decoding(tokens, mask, plan.max_new_tokens)
     prompt = Prompt(tokens, mask, model.continues_prompt)
-    return decode(model.decode_step, state, start_tokens, prompt, plan, settings)
+    step = getattr(model, "_step_of_own_loop", model.decode_step)
+    return decode(step, state, start_tokens, prompt, plan, settings)
 
 
 def _generate(

@@ -1,6 +1,6 @@
 """What the models that predict the next token share: logits, the default loss, and their labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +15,7 @@ from keras_attention.models.embedding import logits
 from keras_attention.models.generation import Generative
 from keras_attention.models.token_metrics import token_accuracy
 from keras_attention.support import checks
+from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.tensors import both, wide_dtype
 
 EndToken = int | Sequence[int] | None
@@ -44,6 +45,7 @@ def _with_token_accuracy(metrics: Any) -> Any:
 
 class NextTokenModel(TokenModel, Generative):
     decoder: TransformerDecoder
+    _compile_takes_keras_arguments = True  # A subclass's is taken to, as well.
 
     @property
     def _output_embedding(self) -> keras.layers.Embedding:
@@ -101,6 +103,16 @@ class NextTokenModel(TokenModel, Generative):
         checks.shape("tokens", tokens, "B", (None,))
         states, state = self._extend_states(tokens[:, None], state, None)
         return self._logits(states[:, 0]), state
+
+    @property
+    def _step_of_own_loop(self) -> Callable[[Tensor, StackCache], tuple[Tensor, StackCache]]:
+        """`decode_step` for a state from `start_decoding`, whose layers all hold as many tokens."""
+        if not (
+            keeps_our(self, "start_decoding", "new_cache", "decode_step")
+            and keeps_our(self.decoder, "new_cache", "extend")
+        ):
+            return self.decode_step
+        return lambda tokens, state: self.decode_step(tokens, self.decoder._with_one_length(state))
 
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any

@@ -22,7 +22,7 @@ from keras_attention.support.tensors import zero_rows
 class _Compiled:
     """What `compile` adds. In an object of its own, since a built model takes no new metric."""
 
-    loss_per_token: keras.metrics.Mean
+    loss: token_metrics.LossPerToken
     unweighted_metric_count: int
 
 
@@ -41,6 +41,10 @@ class TokenObjective(Configured, keras.Model):
         raise NotImplementedError
 
     @property
+    def _has_a_label_per_token(self) -> bool:
+        raise NotImplementedError
+
+    @property
     def distribute_strategy(self) -> Any:
         return backend.strategy_for_keras(super().distribute_strategy)
 
@@ -49,9 +53,8 @@ class TokenObjective(Configured, keras.Model):
         super().compile(*args, **kwargs)
         given = _by_name(keras.Model.compile, args, kwargs)
         unweighted = [x for x in keras.tree.flatten(given.get("metrics")) if x is not None]
-        object.__setattr__(
-            self, "_compiled", _Compiled(keras.metrics.Mean("loss"), len(unweighted))
-        )
+        loss = token_metrics.LossPerToken(super().metrics[0])
+        object.__setattr__(self, "_compiled", _Compiled(loss, len(unweighted)))
 
         if own := [x.name for x in unweighted if token_metrics.is_users_own(x)]:
             warnings.warn(
@@ -70,32 +73,43 @@ class TokenObjective(Configured, keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras would load a model that has its own `compile` uncompiled, with no optimizer."""
+        if not self._compile_takes_keras_arguments:
+            super().compile_from_config(config)
+            return
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
 
-    @backend.untransformed
+    @property
+    def _compile_takes_keras_arguments(self) -> bool:
+        return keeps_our(self, "compile")
+
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`."""
-        _check_class_weight(_by_name(keras.Model.fit, args, kwargs))
+        self._check_class_weight(_by_name(keras.Model.fit, args, kwargs))
         return super().fit(*args, **kwargs)
 
-    @backend.untransformed
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `train_on_batch`."""
-        _check_class_weight(_by_name(keras.Model.train_on_batch, args, kwargs))
+        self._check_class_weight(_by_name(keras.Model.train_on_batch, args, kwargs))
         return super().train_on_batch(*args, **kwargs)
+
+    def _check_class_weight(self, given: dict[str, Any]) -> None:
+        """Keras weighs tokens by their class only in a `tf.data.Dataset` with labels `[B,L,·]`."""
+        if given.get("class_weight") is None or not self._has_a_label_per_token:
+            return
+        parts = getattr(given.get("x"), "element_spec", None)
+        if not (isinstance(parts, tuple) and len(parts) > 1 and len(parts[1].shape) == 3):
+            raise ValueError(
+                "class_weight cannot weigh tokens: Keras would take a row of labels for one "
+                "one-hot label. Pass sample_weight [B, L] instead, such as token_weights[labels]."
+            )
 
     @property
     def metrics(self) -> list[keras.Metric]:
         """Keras's, but the loss that is reported weighs each batch by its tokens, not its rows."""
         metrics = super().metrics
-        return [self._compiled.loss_per_token, *metrics[1:]] if self._reports_loss else metrics  # type: ignore[union-attr]
-
-    @property
-    def _reports_loss(self) -> bool:
-        # A subclass's `compute_loss` may add terms that only Keras's own tracker sees.
-        return self._compiled is not None and keeps_our(self, "compute_loss")
+        return metrics if self._compiled is None else [self._compiled.loss, *metrics[1:]]
 
     @property
     def _loss_is_a_mean(self) -> bool:
@@ -131,19 +145,19 @@ class TokenObjective(Configured, keras.Model):
                 y_pred, counted
             )  # On JAX a model's own mask does not reach the loss.
         loss = super().compute_loss(x, y, y_pred, weight, training)
-        replicas = backend.replica_count()
-        batch_weight = ops.shape(keras.tree.flatten(y_pred)[0])[0]
-        if x is not None and self._loss_is_a_mean:
-            own = self._divisor(y_pred, counted, weight, loss.dtype)
-            batch_weight = backend.replica_sum(own) / replicas
-            if replicas > 1:
-                # Keras averages each replica, then the replicas, as if all held as many tokens.
-                penalty = sum(ops.sum(ops.cast(z, loss.dtype)) for z in self.losses) / replicas
-                loss = (loss - penalty) * ops.divide_no_nan(own, batch_weight) + penalty
-        if self._compiled is not None and self._reports_loss:
+        has_tokens = counted is not None or len(getattr(y_pred, "shape", ())) > 2
+        if x is None or not (has_tokens and self._loss_is_a_mean):
+            return loss
+        own, replicas = self._divisor(y_pred, counted, weight, loss.dtype), backend.replica_count()
+        average = backend.replica_sum(own) / replicas
+        if replicas > 1:
+            # Keras averages each replica, then the replicas, as if all held as many tokens.
+            penalty = sum(ops.sum(ops.cast(z, loss.dtype)) for z in self.losses) / replicas
+            loss = (loss - penalty) * ops.divide_no_nan(own, average) + penalty
+        if self._compiled is not None:
             # Under `tf.distribute`, Keras has divided the loss by the number of replicas.
-            reported = ops.stop_gradient(loss) * replicas
-            self._compiled.loss_per_token.update_state(reported, batch_weight)
+            whole = ops.stop_gradient(loss) * replicas
+            self._compiled.loss.note_batch(whole, ops.shape(y_pred)[0], average)
         return loss
 
     def _divisor(
@@ -170,15 +184,3 @@ class TokenObjective(Configured, keras.Model):
             is_weighted = index >= self._compiled.unweighted_metric_count
             token_metrics.update(metric, y, y_pred, counted, weight, is_weighted)
         return self.get_metrics_result()
-
-
-def _check_class_weight(given: dict[str, Any]) -> None:
-    """Keras weighs tokens by their class only in a `tf.data.Dataset` with labels `[B,L,·]`."""
-    if given.get("class_weight") is None:
-        return
-    parts = getattr(given.get("x"), "element_spec", None)
-    if not (isinstance(parts, tuple) and len(parts) > 1 and len(parts[1].shape) == 3):
-        raise ValueError(
-            "class_weight cannot weigh tokens: Keras would take each row of labels for one one-hot "
-            "label. Pass sample_weight [B, L] instead, such as weight_of_each_token[labels]."
-        )

@@ -1,4 +1,6 @@
-"""Updating any Keras metric with the tokens that count, and no others."""
+"""Metrics over the tokens that count, and no others."""
+
+from typing import Any
 
 import keras
 from keras import ops
@@ -7,7 +9,31 @@ from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import with_mask
 
-_BASES = keras.Metric, keras.metrics.Mean, keras.metrics.Sum
+
+class LossPerToken(keras.Metric):
+    """The loss that is reported, in which each batch weighs by its tokens and not by its rows.
+
+    Only Keras's `tracker` sees the whole loss, with what a subclass's `compute_loss` or
+    `train_step` adds. So the result is Keras's, with our part of it averaged the other way.
+    """
+
+    def __init__(self, tracker: keras.Metric) -> None:
+        super().__init__(name="loss")
+        self.tracker = tracker
+        self.by_rows, self.by_tokens = (
+            keras.metrics.Mean("by_rows"),
+            keras.metrics.Mean("by_tokens"),
+        )
+
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        self.tracker.update_state(*args, **kwargs)
+
+    def note_batch(self, loss: Tensor, row_count: Tensor, token_count: Tensor) -> None:
+        self.by_rows.update_state(loss, row_count)
+        self.by_tokens.update_state(loss, token_count)
+
+    def result(self) -> Tensor:
+        return self.tracker.result() - self.by_rows.result() + self.by_tokens.result()
 
 
 @register
@@ -23,8 +49,8 @@ def is_users_own(metric: object) -> bool:
     """Whether `metric` is of a class whose treatment of tokens and weights we cannot know."""
     if not isinstance(metric, keras.Metric):
         return False  # A name or a function, which Keras wraps.
-    kinds = (x for x in type(metric).__mro__ if issubclass(x, keras.Metric) and x not in _BASES)
-    return not any(kind.__module__.startswith("keras.") for kind in kinds)
+    is_mean = isinstance(metric, keras.metrics.MeanMetricWrapper)
+    return not (is_mean or type(metric).update_state.__module__.startswith("keras."))
 
 
 def update(
@@ -41,7 +67,9 @@ def update(
     if is_users_own(metric) or isinstance(metric, keras.metrics.MeanMetricWrapper):
         if is_weighted and is_users_own(metric):
             weight = _token_weights(counted, weight)
-        elif not is_users_own(metric) and len(y.shape) == 3 and y.shape[-1] == y_pred.shape[-1]:
+        elif (
+            not is_users_own(metric) and len(y.shape) == 3 and y.shape[-1] == y_pred.shape[-1] != 1
+        ):
             y, y_pred = (_harmless_padding(x, counted) for x in (y, y_pred))
         # A mean weighs by the Keras mask and averages each row, so that a token would count for
         # less in a batch that is padded longer. The length as its weight undoes that.
@@ -61,9 +89,8 @@ def update(
 
 def _harmless_padding(x: Tensor, counted: Tensor) -> Tensor:
     """Of a constant row, a correlation is NaN, which a weight of 0 would not remove."""
-    size = ops.shape(x)[-1]
-    ramp = ops.arange(size, dtype="float32") / ops.cast(size, "float32")
-    return ops.where(counted[..., None] > 0, x, ops.cast(ramp, x.dtype))
+    one_hot = ops.arange(ops.shape(x)[-1]) < 1
+    return ops.where(counted[..., None] > 0, x, ops.cast(one_hot, x.dtype))
 
 
 def _token_weights(counted: Tensor, weight: Tensor | None) -> Tensor:

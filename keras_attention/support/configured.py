@@ -1,16 +1,14 @@
 """Configs and clones made from the arguments that a layer was constructed with."""
 
-import functools
 import inspect
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import keras
 
 from keras_attention.support import checks, sublayers
-from keras_attention.support.recompute import recomputed
+from keras_attention.support.recompute import Recomputable
 
 register = keras.saving.register_keras_serializable(package="keras_attention")
 
@@ -72,7 +70,7 @@ def _serialize(value: Any, held: list[keras.Layer]) -> Any:
     return keras.saving.serialize_keras_object(value)
 
 
-class Configured(keras.Layer):
+class Configured(Recomputable, keras.Layer):
     """A layer whose config is its constructor's arguments, so that none can be forgotten."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Configured":
@@ -88,17 +86,6 @@ class Configured(keras.Layer):
         kwargs.setdefault("autocast", False)
         super().__init__(**kwargs)
         self.supports_masking = True
-
-    def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Under a `keras.RematScope`, recompute in the way of `recompute=True`."""
-        # Keras gives the function back as it is if its mode leaves this layer alone.
-        asked = {k: x for k, x in kwargs.items() if k not in ("training", "scope")}
-        if super().rematerialized_call(layer_call, *args, **asked) is layer_call:
-            return layer_call
-        return functools.partial(self._recomputed, layer_call)
-
-    def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return recomputed(self, function, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         held = sublayers.all_layers(self)

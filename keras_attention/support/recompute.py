@@ -2,8 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
@@ -14,49 +14,96 @@ from keras_attention.support.checks import dtype_of
 from keras_attention.support.keras_masks import padding_of, with_mask
 
 
-def recomputed(
-    layer: keras.Layer, function: Callable[..., Tensor], /, *args: Any, **kwargs: Any
-) -> Tensor:
+class Recomputable:
+    """For a layer: under a `keras.RematScope`, recompute in the way of `recompute=True`.
+
+    Keras's own way draws new dropout masks, and in a TensorFlow graph takes no keyword arguments.
+    """
+
+    def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Keras gives the function back as it is if its mode leaves this layer alone.
+        asked = {k: x for k, x in kwargs.items() if k not in ("training", "scope")}
+        if super().rematerialized_call(layer_call, *args, **asked) is layer_call:  # type: ignore[misc]
+            return layer_call
+        return functools.partial(self._recomputed, layer_call)
+
+    def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return recomputed(self, function, *args, **kwargs)
+
+
+def recomputed(layer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, which uses the variables of `layer`, with no activation kept.
 
     Both runs start from the same seeds and statistics, so they draw the same dropout masks, and
     only the first run changes any. Losses that sublayers add are added once, to `layer`.
     """
-    leaves = keras.tree.flatten((args, kwargs))
-    floats = [i for i, x in enumerate(leaves) if ops.is_tensor(x) and "float" in dtype_of(x)]
-    masks = [padding_of(leaves[i]) for i in floats]
+    given = _Nest.of((args, kwargs))
     weights = layer.trainable_variables
-    states = [*layer.non_trainable_variables, *layer.metrics_variables]
+    # A model's metrics are those of `compile`, which a call leaves alone.
+    metrics = [] if isinstance(layer, keras.Model) else layer.metrics_variables
+    states = [*layer.non_trainable_variables, *metrics]
     in_layer = functools.partial(_in_a_layer, layer, kwargs.get("training"))
     values = in_layer(lambda: [x.value for x in weights])
     before = in_layer(lambda: [backend.read_variable(x) for x in states])
     inner_losses: list[Tensor] = []
+    structures: list[Any] = []
 
     def pure(*inputs: Tensor) -> tuple[list[Tensor], Any]:
-        given = list(leaves)
-        for index, x, mask in zip(floats, inputs, masks, strict=False):
-            given[index] = with_mask(x, mask)
-        positional, named = keras.tree.pack_sequence_as((args, kwargs), given)
-        mapping = zip([*weights, *states], [*inputs[len(floats) :], *before], strict=True)
-        with keras.StatelessScope(list(mapping), collect_losses=True) as run:
+        count = len(given.floats)
+        positional, named = given._replace(floats=inputs[:count]).joined()
+        mapping = list(zip([*weights, *states], [*inputs[count:], *before], strict=True))
+        with keras.StatelessScope(mapping, collect_losses=True) as run:
             start = [run.get_current_value(x) for x in states]
-            output = in_layer(lambda: function(*positional, **named))
+            result = _Nest.of(in_layer(lambda: function(*positional, **named)))
+        if len(run.state_mapping) > len({id(variable) for variable, _ in mapping}):
+            raise ValueError(
+                f"{layer.name} cannot be recomputed, since it changes a variable that it does not "
+                "hold. If a layer in it draws from keras.random, give that layer a SeedGenerator."
+            )
         end = [run.get_current_value(x) for x in states]
         changed = {i: x for i, x in enumerate(end) if x is not start[i]}
         inner_losses.extend(run.losses)
+        structures.append(result.structure)
         losses = [ops.sum(ops.cast(x, keras.config.floatx())[None]) for x in run.losses]
-        return [output, *losses], (changed, padding_of(output))
+        return [*result.floats, *losses], (changed, result.masks, result.others)
 
-    inputs = [*(leaves[i] for i in floats), *values]
-    (output, *losses), (changed, mask) = backend.recompute(pure, inputs)
+    outputs, (changed, masks, others) = backend.recompute(pure, [*given.floats, *values])
     for index, value in changed.items():
         before[index] = ops.copy(before[index])  # torch assigns in place.
         states[index].assign(value)
-    for loss in losses:
+    for loss in outputs[len(masks) :]:
         layer.add_loss(loss)
         # A sublayer knows its losses by id. While they live, no other loss can have their ids.
         weakref.finalize(loss, len, inner_losses)
-    return with_mask(output, mask)
+    return _Nest(structures[0], outputs[: len(masks)], masks, others).joined()
+
+
+class _Nest(NamedTuple):
+    """A nest of values, taken apart into the tensors that can have a gradient and the rest."""
+
+    structure: Any  # True at each float tensor
+    floats: Sequence[Tensor]
+    masks: Sequence[Tensor | None]  # The floats' Keras masks, which their copies would lack.
+    others: Sequence[Any]
+
+    @classmethod
+    def of(cls, nest: Any) -> "_Nest":
+        def is_float(x: Any) -> bool:
+            return ops.is_tensor(x) and "float" in dtype_of(x)
+
+        leaves = keras.tree.flatten(nest)
+        floats = [x for x in leaves if is_float(x)]
+        structure = keras.tree.pack_sequence_as(nest, [is_float(x) for x in leaves])
+        return cls(
+            structure, floats, [*map(padding_of, floats)], [x for x in leaves if not is_float(x)]
+        )
+
+    def joined(self) -> Any:
+        floats, others = map(with_mask, self.floats, self.masks), iter(self.others)
+        leaves = [
+            next(floats if is_float else others) for is_float in keras.tree.flatten(self.structure)
+        ]
+        return keras.tree.pack_sequence_as(self.structure, leaves)
 
 
 class _Runner(keras.Layer):

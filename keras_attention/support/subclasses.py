@@ -9,5 +9,11 @@ def keeps_our(x: Any, *methods: str) -> bool:
     Our layers have shortcuts among themselves. An override must not be passed by, and expects the
     documented arguments, so a caller asks this before it takes a shortcut.
     """
-    modules = (getattr(getattr(x, name, None), "__module__", None) or "" for name in methods)
-    return all(module.startswith("keras_attention.") for module in modules)
+    return all(_defining_module(x, name).startswith("keras_attention.") for name in methods)
+
+
+def _defining_module(x: Any, name: str) -> str:
+    # By the class, since `functools.wraps` gives an override its parent's `__module__`.
+    owner = getattr(x, "__dict__", {}).get(name)
+    owner = owner or next((kind for kind in type(x).__mro__ if name in vars(kind)), None)
+    return getattr(owner, "__module__", None) or ""

@@ -9,6 +9,8 @@ import keras_attention as ka
 from tests.convert import peers
 from tests.convert.peers import REAL, TOKENS, edit_json, edit_tensors, random_peer, relative_error
 
+pytestmark = pytest.mark.slow  # `make test` does not install the peer.
+
 T5 = "T5ForConditionalGeneration"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}

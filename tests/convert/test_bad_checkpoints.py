@@ -10,6 +10,8 @@ import pytest
 import keras_attention as ka
 from tests.convert.peers import edit_json, edit_tensors, random_peer
 
+pytestmark = pytest.mark.slow  # `make test` does not install the peer.
+
 CLASSES = {
     "bert": "BertModel",
     "gpt2": "GPT2LMHeadModel",

@@ -7,6 +7,8 @@ import pytest
 import keras_attention as ka
 from tests.helpers import to_numpy
 
+pytestmark = pytest.mark.slow  # `make test` does not install the peer.
+
 torch = pytest.importorskip("torch")
 nn = torch.nn
 

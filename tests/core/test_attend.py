@@ -5,7 +5,7 @@ from keras import ops
 
 import keras_attention as ka
 from tests.core.random_calls import compiled, draw, normal, reference
-from tests.helpers import gradients, to_numpy
+from tests.helpers import gradients, slow_on_every_backend, to_numpy
 
 both_paths = pytest.mark.parametrize("implementation", ["dense", "tiled"])
 SHAPES = (2, 5, 4, 3), (2, 7, 2, 3), (2, 7, 2, 11)
@@ -40,6 +40,7 @@ def test_gradients_match_finite_differences_of_the_reference(implementation, sma
 
 @both_paths
 @pytest.mark.parametrize("causal", [False, True])
+@slow_on_every_backend  # `make test` does not install torch.
 def test_agrees_with_torch(implementation, causal, small_tiles):
     torch = pytest.importorskip("torch")
     inputs = normal(1, (2, 7, 4, 3), *SHAPES[1:])

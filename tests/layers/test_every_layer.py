@@ -115,7 +115,7 @@ CASES = {
         alone,
     ),
     "TransformerDecoder": (
-        lambda: ka.TransformerDecoder(D, N, 2, H, **VARIANTS["relative buckets"].options()),
+        lambda: ka.TransformerDecoder(D, N, 1, H, **VARIANTS["relative buckets"].options()),
         across,
     ),
     "TokenEncoder": (
@@ -147,13 +147,28 @@ CASES = {
 
 # Compiling is the cost. These contain most of the others, so JAX and `make test` compile only them.
 QUICK = ("MultiHeadedAttention", "LanguageModel", "Seq2SeqTransformer")
-every_layer = sweep("name", CASES, on_jax=QUICK)
+ON_JAX = ["LanguageModel"]
+every_layer = sweep("name", CASES, on_jax=ON_JAX)
 SLOW = [pytest.mark.slow, pytest.mark.tensorflow]
 
 
-def every_layer_compiled(*backends):
-    quick = [getattr(pytest.mark, backend) for backend in backends]
-    cases = [pytest.param(name, marks=quick if name in QUICK else SLOW) for name in CASES]
+# Each of these runs inside the case that it names.
+INSIDE_ANOTHER = {
+    "ConcatSoftAttention": "MultiHeadedAttention",
+    "GeneralizedDotProductSoftAttention": "AttentionDecoder",
+    "FeedForward": "LanguageModel",
+    "TransformerEncoderLayer": "Seq2SeqTransformer",
+    "TransformerDecoderLayer": "Seq2SeqTransformer",
+    "Sinusoidal": "Seq2SeqTransformer",
+    "TransformerEncoder": "TokenEncoder",
+    "RelativeBuckets": "TransformerDecoder",
+}
+
+
+def every_layer_compiled(*backends, quick=QUICK, slow=CASES):
+    marks = [getattr(pytest.mark, backend) for backend in backends]
+    names = [name for name in CASES if name in (*quick, *slow) and name not in INSIDE_ANOTHER]
+    cases = [pytest.param(name, marks=marks if name in quick else SLOW) for name in names]
     return pytest.mark.parametrize("name", cases)
 
 
@@ -238,7 +253,7 @@ class UsersLayer(keras.Layer):
         return self.model(inputs)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in INSIDE_ANOTHER])
 def test_keras_infers_the_shape_through_a_users_layer(name):
     make, wire = CASES[name]
     model = wired(make(), wire)
@@ -262,7 +277,7 @@ class MaskReader(keras.Layer):
         return ops.zeros_like(x[..., 0], "bool") if mask is None else ops.logical_and(mask, True)
 
 
-@sweep("name", [name for name in CASES if CASES[name][1] is not pooling], on_jax=QUICK)
+@sweep("name", [name for name in CASES if CASES[name][1] is not pooling], on_jax=ON_JAX)
 def test_the_keras_mask_flows_through(name):
     make, wire = CASES[name]
     output = wire(make(), *map(ops.convert_to_tensor, TOKENS))
@@ -280,7 +295,8 @@ def assert_fit_steps_down_the_eager_gradient(name, jit_compile):
         assert_close(old - to_numpy(variable), gradient)
 
 
-@every_layer_compiled("tensorflow", "torch")  # On JAX, `fit` without XLA is eager.
+# The XLA test traces every layer's gradient; without XLA, only the loops differ.
+@every_layer_compiled("tensorflow", "torch", slow=("Alibi", "AttentionDecoder"))
 def test_fit(name):
     assert_fit_steps_down_the_eager_gradient(name, jit_compile=False)
 
@@ -317,7 +333,7 @@ def test_reload_from_a_keras_file(name, tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(feed(model)), output, 0)
 
 
-@every_layer_compiled("tensorflow")
+@every_layer_compiled("tensorflow", quick=["LanguageModel"])
 def test_reload_from_keras_export_takes_any_shape(name, tmp_path):
     import tensorflow as tf
 

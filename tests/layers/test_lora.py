@@ -174,7 +174,7 @@ def test_gradients_pass_through_int8_heads_whether_tied_or_not(name):
 def test_training_moves_only_the_updates_and_goes_on_after_loading(int8, tmp_path):
     def train(model):
         frozen = [to_numpy(weight) for weight in model.non_trainable_weights]
-        losses = model.fit(TOKENS[:, :-1], TOKENS[:, 1:], epochs=5, verbose=0).history["loss"]
+        losses = [model.train_on_batch(TOKENS[:, :-1], TOKENS[:, 1:])[0] for _ in range(5)]
         assert losses[-1] < losses[0] - 0.01
         for weight, value in zip(model.non_trainable_weights, frozen, strict=True):
             np.testing.assert_array_equal(to_numpy(weight), value)
@@ -183,7 +183,7 @@ def test_training_moves_only_the_updates_and_goes_on_after_loading(int8, tmp_pat
     if int8:
         model.quantize("int8")
     ka.enable_lora(model, 2)
-    model.compile(keras.optimizers.SGD(0.3), jit_compile=False)
+    model.compile(keras.optimizers.SGD(0.3), run_eagerly=keras.backend.backend() != "jax")
     train(model)
     train(reloaded(model, tmp_path))
 
@@ -204,7 +204,8 @@ def test_predict_and_generate_see_the_update_and_weights_load_merged(tmp_path):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("int8", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [False, True])
 def test_export(int8, tmp_path):
     import tensorflow as tf
 
@@ -222,6 +223,7 @@ def test_export(int8, tmp_path):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_keras_export_of_a_layer_with_both(tmp_path):
     import tensorflow as tf
 

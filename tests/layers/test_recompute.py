@@ -1,6 +1,7 @@
 """Computing activations again changes no result: with `recompute=True`, `remat` or a scope."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -18,10 +19,10 @@ IS_JAX = keras.backend.backend() == "jax"
 
 
 def trained(model, x, y, loss=None, **options):
-    """The history and every variable, seeds included, after two steps."""
+    """The scores and every variable, seeds included, after two steps."""
     model.compile(keras.optimizers.SGD(0.5), loss, **options)
-    history = model.fit(x, y, epochs=2, shuffle=False, verbose=0).history
-    return [np.array(history["loss"]), *map(to_numpy, model.variables)]
+    losses = [model.train_on_batch(x, y) for _ in range(2)]
+    return [np.array(losses), *map(to_numpy, model.variables)]
 
 
 def assert_same(found, expected):
@@ -37,21 +38,24 @@ def language_model(**options):
     return randomize(model)
 
 
+@functools.cache
+def trained_plainly():
+    return trained(language_model(), TOKENS, TOKENS[::-1], run_eagerly=not IS_JAX)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         pytest.param({"run_eagerly": True}, marks=[pytest.mark.tensorflow, pytest.mark.torch]),
-        pytest.param({"jit_compile": False}, marks=[pytest.mark.tensorflow, pytest.mark.slow]),
-        pytest.param({"jit_compile": True}, marks=[pytest.mark.tensorflow, pytest.mark.jax]),
+        pytest.param(
+            {"jit_compile": True}, marks=[pytest.mark.tensorflow, pytest.mark.jax, pytest.mark.slow]
+        ),
     ],
-    ids=["eager", "graph", "xla"],
+    ids=["eager", "xla"],
 )
 def test_training_with_dropout_gives_the_same_weights(options):
-    found, expected = (
-        trained(language_model(recompute=recompute), TOKENS, TOKENS[::-1], **options)
-        for recompute in (True, False)
-    )
-    assert_same(found, expected)
+    found = trained(language_model(recompute=True), TOKENS, TOKENS[::-1], **options)
+    assert_same(found, trained_plainly())
 
 
 def test_the_gradient_does_run_each_block_again():
@@ -130,12 +134,9 @@ def test_a_recomputing_model_saves_generates_and_shows_its_weights(tmp_path):
     ids=lambda mode: mode["mode"],
 )
 def test_a_remat_scope_gives_the_same_weights(mode):
-    def results(scope):
-        with scope:
-            model = language_model()
-        return trained(model, TOKENS, TOKENS[::-1], run_eagerly=not IS_JAX)
-
-    assert_same(results(keras.RematScope(**mode)), results(contextlib.nullcontext()))
+    with keras.RematScope(**mode):
+        model = language_model()
+    assert_same(trained(model, TOKENS, TOKENS[::-1], run_eagerly=not IS_JAX), trained_plainly())
 
 
 @pytest.mark.parametrize(
@@ -186,3 +187,36 @@ def test_a_users_remat_keeps_its_masks_in_a_graph():
         return total, tf.reduce_sum(tape.gradient(total, value) * value)
 
     assert_close(*sums(tf.constant(X[::-1])), 1e-4)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.slow
+def test_nested_recomputation_trains_in_a_graph_without_xla():
+    def results(scope, **options):
+        with scope:
+            model = ka.LanguageModel(9, 4, 1, 1, dropout=0.3, seed=1)
+        return trained(model, TOKENS, TOKENS[::-1], **options)
+
+    expected = results(contextlib.nullcontext(), run_eagerly=True)
+    assert_same(results(keras.RematScope("full"), jit_compile=False), expected)
+
+
+def test_under_a_scope_a_subclass_may_return_a_nest_and_weights_can_be_read():
+    class Pair(ka.MultiHeadAttention):
+        def call(self, source, target=None, *, value=None, training=None):
+            return {"output": super().call(source), "count": ops.ones((), "int32")}
+
+    with keras.RematScope("list_of_layers", layer_names=["pair"]):
+        layer = Pair(N, H, name="pair", seed=0)
+    plain = ka.MultiHeadAttention(N, H, seed=0)
+    found = layer(X)
+    assert to_numpy(found["count"]) == 1
+    assert_close(found["output"], plain(X))
+    assert_close(layer.attention_weights(X), plain.attention_weights(X))
+
+
+def test_a_draw_from_the_global_seed_is_refused():
+    keras.random.normal((1,))  # Makes the global seed.
+    template = ka.FeedForward(D, activation=lambda x: keras.random.dropout(x, 0.5))
+    with pytest.raises(ValueError, match="cannot be recomputed.*SeedGenerator"):
+        ka.TransformerEncoderLayer(D, N, H, feed_forward=template, recompute=True)(X)

@@ -211,3 +211,13 @@ def test_a_users_position_bias_may_differ_from_layer_to_layer(implementation):
     for block, slope in zip(decoder(position=None).blocks, (0.5, 2.0), strict=True):
         expected = block(expected, Y, attention_bias=slope * distances)
     assert_close(decoder(position=Steeper(), attention=template)(X, Y), expected)
+
+
+def test_a_layer_whose_cache_is_longer_than_the_others_keeps_its_own_length():
+    stack = decoder(cross_attention=False)
+    cache = stack.new_cache(B, F)
+    _, cache[1] = stack.blocks[1].extend(X[:, :3], cache[1])
+    expected = X[:, 3:]
+    for block, own in zip(stack.blocks, cache, strict=True):
+        expected, _ = block.extend(expected, own)
+    assert_close(stack.extend(X[:, 3:], cache)[0], expected)

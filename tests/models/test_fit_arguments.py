@@ -128,7 +128,7 @@ def test_a_subclass_that_adds_to_the_loss_reports_the_sum():
 
     model = Penalized(13, 8, 2, 1)
     model.compile(**EAGER)
-    assert model.evaluate(X, Y, verbose=0)[0] == pytest.approx(mean_loss(model) + 10)
+    assert model.evaluate(X, Y, batch_size=3, verbose=0)[0] == pytest.approx(mean_loss(model) + 10)
 
 
 @pytest.mark.parametrize("end_token", [2, (11, 2)])
@@ -193,3 +193,25 @@ def test_the_summary_shows_the_real_shapes():
     rows = [line for line in lines if "(None" in line]
     assert ["(None, None, 8) " in row for row in rows] == [True] * 4 + [False]
     assert "(None, None, 11) " in rows[4]
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Regressor(ka.TokenEncoder):
+    """One number for each row, and a `compile` with other arguments than Keras's."""
+
+    def call(self, inputs, training=None):
+        return super().call(inputs, training)[:, 0, 0]
+
+    def compile(self, rate):
+        super().compile(keras.optimizers.SGD(rate), "mse", **EAGER)
+
+
+def test_a_subclass_with_a_label_for_each_row_trains_as_in_keras(tmp_path):
+    model, labels = Regressor(13, 8, 2, 1, pad_token=None), np.array([0, 1, 1, 0])
+    errors = (to_numpy(model(X)) - labels) ** 2
+    model.compile(0.0)
+    logs = model.fit(X, labels, batch_size=1, class_weight={0: 3.0, 1: 1.0}, verbose=0).history
+    assert logs["loss"] == pytest.approx([(errors * [3, 1, 1, 3]).mean()])
+    model.save(tmp_path / "model.keras")
+    with pytest.warns(UserWarning, match="compile"):
+        assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X))

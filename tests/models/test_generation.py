@@ -13,7 +13,7 @@ import keras_attention as ka
 from keras_attention.decoding import Beam, Choice, Greedy, Sample, Strategy
 from keras_attention.models.prompts import bucket_length
 from tests.decoding.toy import arrays, rows
-from tests.helpers import to_numpy
+from tests.helpers import slow_on_every_backend, to_numpy
 from tests.models.tiny import language_model, shaken, translator
 
 PROMPTS = [[5, 3, 9, 4, 7], [8], [12, 6, 6]]
@@ -145,6 +145,7 @@ def test_buckets():
     assert [bucket_length(n, 20) for n in (3, 17, 21)] == [16, 20, 21]
 
 
+@slow_on_every_backend
 def test_the_compiled_loop_follows_the_weights_and_is_not_saved(tmp_path):
     model = language_model()
     scores = [assert_greedy(model).scores]
@@ -172,6 +173,7 @@ def test_a_model_that_has_generated_can_be_freed():
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_generate_works_inside_a_callers_graph(model):
     import tensorflow as tf
 

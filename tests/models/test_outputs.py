@@ -227,6 +227,7 @@ def test_a_model_reloads_by_itself_from_either_kind_of_file(tmp_path):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_keras_export_of_a_model_by_itself_takes_any_shape(tmp_path):
     import tensorflow as tf
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import to_numpy
+from tests.helpers import slow_on_every_backend, to_numpy
 from tests.layers.variants import MEMORY_REAL, REAL, VARIANTS, B, D, H, N
 from tests.references.compare import assert_close, each_document, normal, randomize, weights_of
 from tests.references.models import Model, cross_entropy
@@ -200,6 +200,7 @@ def test_a_token_encoders_loss_ignores_padding():
     assert logs["loss"] == pytest.approx(((states - target)[REAL] ** 2).mean(), rel=1e-5)
 
 
+@slow_on_every_backend
 def test_an_unbuilt_model_with_dropout_learns_to_count_in_mixed_precision():
     keras.utils.set_random_seed(0)
     model = ka.LanguageModel(V, 16, 2, 1, dropout=0.1, dtype="mixed_float16")

@@ -95,6 +95,7 @@ def test_encoder_and_decoder_need_the_same_rows(tmp_path):
         ask(directory, **request)
 
 
+@pytest.mark.slow
 def test_each_weight_is_stored_once_and_the_optimizer_not_at_all(tmp_path):
     model = ka.LanguageModel(4000, 64, 2, 1, tie_embeddings=True)
     model.build()
@@ -121,6 +122,7 @@ def test_outputs_are_float32_under_mixed_precision(tmp_path, policy):
     np.testing.assert_allclose(states[0], np.float32(model(REQUEST["tokens"]))[0], atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_generates_the_same(tmp_path):
     model = language_model()
     model.quantize("int8")
@@ -129,6 +131,7 @@ def test_a_quantized_model_generates_the_same(tmp_path):
     np.testing.assert_array_equal(answer["tokens"], expected.tokens)
 
 
+@pytest.mark.slow
 def test_an_xla_export_gives_the_same_answers_and_still_checks_requests(tmp_path):
     model, options = language_model(), {"max_new_tokens": 3, "strategy": Beam(2)}
     served = tf.saved_model.load(

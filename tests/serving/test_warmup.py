@@ -37,6 +37,7 @@ def echo():
     return keras.Model(x, x * 2)
 
 
+@pytest.mark.slow
 def test_every_signature_gets_a_request_that_it_can_run(tmp_path):
     options = {"max_new_tokens": 2, "strategy": ka.decoding.Sample()}
     directory = ka.export_saved_model(language_model(), tmp_path, **options)

@@ -26,9 +26,10 @@ class Rules:
     def of(cls, call: AttentionCall, mask: Mask | None) -> "Rules":
         """The rules of `call`. Those that are ours are equal from call to call."""
         score = call.score
-        if type(score) in (Dot, Additive):
+        kind: Any = type(score)
+        if kind in (Dot, Additive):
             # The scale is applied before the passes, and a score's weights are among their inputs.
-            score = _bare(type(score), soft_cap=getattr(score, "soft_cap", None))
+            score = _bare(kind, soft_cap=getattr(score, "soft_cap", None))
         function = call.position_bias.function if call.position_bias else None
         has_bias = call.scope.bias is not None
         return cls(_rule_alone(mask) or mask, score, function, has_bias, call.dropout)
@@ -45,7 +46,7 @@ class Rules:
 
 def _rule_alone(mask: Any) -> Mask | None:
     """A mask of ours without its tensors; None for any other."""
-    kind = type(mask)
+    kind: Any = type(mask)
     if kind in (And, Or):
         first, second = _rule_alone(mask.first), _rule_alone(mask.second)
         return first and second and _bare(kind, first=first, second=second)

@@ -9,7 +9,6 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full
-from keras_attention.core.recording import is_recording
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import call_in, takes_scope
@@ -100,7 +99,7 @@ class Block(TransformerBase):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        if self.recompute and not is_recording():  # Recorded weights must outlive the call.
+        if self.recompute:
             return self._recomputed(
                 self._in_scope, x, encoder_output, scope=scope, training=training
             )

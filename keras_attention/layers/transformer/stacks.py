@@ -192,7 +192,7 @@ class Stack(TransformerBase):
         """An empty cache for `max_length` real tokens a row. `encoder_output` is projected here."""
         self._build_for_cache(encoder_output, encoder_output_mask)
         arguments = batch_size, max_length, encoder_output, encoder_output_mask
-        return [block.new_cache(*arguments) for block in self.blocks]
+        return self._with_one_length([block.new_cache(*arguments) for block in self.blocks])
 
     def _cached_lengths(self, cache: StackCache, batch: int | None) -> Tensor:
         """Check `cache`, and give the number of tokens in each of its rows."""
@@ -221,7 +221,9 @@ class Stack(TransformerBase):
         x, extended = self._add_positions(self._enter(x, mask), step.tokens), []
         if positions is not None and self._keeps_positions:
             step = full.Step(cache[0]["attention"], x, mask, None)
-        share_step = self._advances_together(cache, x.shape[0])
+        share_step = self._has_plain_caches and full.advance_together(
+            [own.get("attention") if isinstance(own, dict) else None for own in cache]
+        )
         for block, own in zip(self.blocks, cache, strict=True):
             if share_step:
                 x, own = block._extend(x, own, step)
@@ -230,18 +232,18 @@ class Stack(TransformerBase):
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
 
-    def _advances_together(self, cache: StackCache, batch: int | None) -> bool:
-        """Whether one step serves all blocks. A user's subclass may keep a cache in its own way."""
-        for block, own in zip(self.blocks, cache, strict=True):
-            is_ours = all(
-                keeps_our(x, "new_cache", "extend")
-                for x in (block, getattr(block, "attention", None))
-            )
-            if not (is_ours and isinstance(own, dict) and "attention" in own):
-                return False
-            sizes = block.attention.key_value_head_count, block.attention.head_size
-            full.check(own["attention"], batch, *sizes)
-        return full.advance_together([own["attention"] for own in cache])
+    @property
+    def _has_plain_caches(self) -> bool:
+        """A user's subclass of a block or of attention may keep its cache in its own way."""
+        layers = (x for block in self.blocks for x in (block, getattr(block, "attention", None)))
+        return all(keeps_our(x, "new_cache", "extend") for x in layers)
+
+    def _with_one_length(self, cache: StackCache) -> StackCache:
+        """Caches that are known to be equally long, marked so by sharing one tensor for that."""
+        if not self._has_plain_caches:
+            return cache
+        length = cache[0]["attention"]["length"]
+        return [{**own, "attention": {**own["attention"], "length": length}} for own in cache]
 
 
 @register

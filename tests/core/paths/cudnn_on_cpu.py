@@ -34,8 +34,8 @@ def _backward(query, key, value, *others, scale, mask_type, **_):
     return pull_back(others[-1])
 
 
-def install(monkeypatch, version=91000):
-    monkeypatch.setattr(wrapper, "check_cudnn_version", lambda: version)
+def install(monkeypatch):
+    monkeypatch.setattr(wrapper, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(wrapper, "is_cuda_compute_capability_equal", lambda _: False)
     mlir.register_lowering(wrapper._dot_product_attention_fwd_p, mlir.lower_fun(_forward), "cpu")
     mlir.register_lowering(wrapper._dot_product_attention_bwd_p, mlir.lower_fun(_backward), "cpu")

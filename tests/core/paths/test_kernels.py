@@ -86,12 +86,15 @@ def test_a_long_input_gets_no_mask_over_all_pairs(kernel_calls, monkeypatch):
     assert not kernel_calls
 
 
-def test_a_cudnn_that_is_too_old_is_passed_over(kernel_calls, monkeypatch):
+def test_a_missing_cudnn_is_passed_over(kernel_calls, monkeypatch):
     if backend.NAME != "jax":
         pytest.skip("needs the jax backend")
     from tests.core.paths import cudnn_on_cpu
 
-    cudnn_on_cpu.install(monkeypatch, version=8000)
-    inputs = normal(3, *[(1, 8, 2, 8)] * 3)
+    def missing():
+        raise RuntimeError("cuDNN is not detected.")
+
+    monkeypatch.setattr(cudnn_on_cpu.wrapper, "check_cudnn_version", missing)
+    inputs = normal(3, *[(3, 8, 2, 8)] * 3)
     np.testing.assert_allclose(to_numpy(attend(*inputs)), reference(*inputs), atol=TOLERANCE)
     assert not kernel_calls
