@@ -55,6 +55,7 @@ def test_given_requests_are_written_in_order(tmp_path):
         np.testing.assert_array_equal(parse(record)[1]["x"], np.float32(value), strict=True)
 
 
+@pytest.mark.slow  # `make test` does not install the protos.
 def test_the_servers_own_protos_read_a_record(tmp_path):
     logs = pytest.importorskip("tensorflow_serving.apis.prediction_log_pb2")
     options = {
