@@ -115,7 +115,7 @@ CASES = {
         alone,
     ),
     "TransformerDecoder": (
-        lambda: ka.TransformerDecoder(D, N, 1, H, **VARIANTS["relative buckets"].options()),
+        lambda: ka.TransformerDecoder(D, N, 2, H, **VARIANTS["relative buckets"].options()),
         across,
     ),
     "TokenEncoder": (
