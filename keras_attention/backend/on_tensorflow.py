@@ -90,7 +90,7 @@ def with_gradient(
 ) -> Tensor:
     @tf.custom_gradient
     def function(*watched: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]]]:
-        # Unwatched, or the tape would keep every iteration of the loops.
+        # Hide the inputs from the tape, which would otherwise keep every iteration of the loops.
         values = [tf.stop_gradient(x) for x in watched]
         output, saved = forward(values, constants)
 
@@ -222,7 +222,7 @@ class _WorkersForKeras(tf.distribute.MultiWorkerMirroredStrategy):
         def local(x: Any) -> Tensor:
             return self._strategy.experimental_local_results(x)[0]
 
-        if tf.nest.is_nested(value):  # Keras averages the first batch, only to read its shapes.
+        if tf.nest.is_nested(value):  # The first batch, of which Keras wants only the shapes.
             return tf.nest.map_structure(local, value)
         is_scalar = local(value).shape.rank == 0  # Keras averages each metric over its axis 0.
         return self._strategy.reduce(reduce_op, value, None if is_scalar else axis)

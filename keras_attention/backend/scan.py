@@ -60,7 +60,7 @@ def _scan_on_tensorflow(
 
     length = ops.shape(sequences[0])[0]
     inputs = [tf.TensorArray(x.dtype, length).unstack(x) for x in sequences]
-    # An array that is empty at run time cannot be stacked, so these start with their blanks.
+    # An array that is empty at run time cannot be stacked, so each starts with a dummy entry.
     arrays = [
         tf.TensorArray(x.dtype, length + 1, element_shape=x.shape).write(0, x) for x in blanks
     ]

@@ -106,7 +106,7 @@ class Tensors:
             with _opened(path) as file:
                 for stored in file.keys():  # noqa: SIM118 (It is no dict.)
                     name = re.sub(r"\.gamma$", ".weight", stored.removeprefix(prefix))
-                    name = re.sub(r"\.beta$", ".bias", name)  # The first BERT files' names.
+                    name = re.sub(r"\.beta$", ".bias", name)  # As early BERT checkpoints name them.
                     if name in self.shapes:
                         raise ValueError(f"{folder.name} holds {name} twice, again in {path.name}.")
                     self.shapes[name] = tuple(file.get_slice(stored).get_shape())

@@ -85,7 +85,7 @@ def from_torch(module: Any, *, dtype: Any = None, name: str | None = None) -> ke
 
 def _kind(argument: str, module: Any, *names: str) -> str:
     """Which of these classes of `torch.nn` computes `module`'s output."""
-    nn = sys.modules.get("torch.nn")  # Whoever has a module has imported torch.
+    nn = sys.modules.get("torch.nn")  # A torch module implies that torch is imported.
     for name in names if nn else ():
         kind = getattr(nn, name)
         if getattr(type(module), "forward", None) is not kind.forward:

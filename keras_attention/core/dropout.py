@@ -57,7 +57,7 @@ def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     """The hashes of the rows `[..., 1]` and of the columns `[1, ..., L]` of a tensor of `shape`."""
 
     def hashed(count: Tensor, salt: Tensor) -> Tensor:
-        # The key enters twice, or two keys would give the same numbers at an offset.
+        # If the key were only added to the index, two keys would give one sequence, shifted.
         return mix(mix(ops.cast(indices(count), backend.HASH_DTYPE) + salt) + key)
 
     *leading, length = shape

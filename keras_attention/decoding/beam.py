@@ -48,7 +48,7 @@ class Beam(Strategy):
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
     ) -> Choice:
         vocabulary_size = ops.shape(logits)[1]
-        # A frozen beam has one continuation, at no cost, so that it holds one place and no more.
+        # A finished beam has one continuation, which is free, so it takes just one of the places.
         frozen = ops.where(ops.arange(vocabulary_size) == 0, 0.0, -math.inf)
         gains = ops.where(logits == -math.inf, logits, ops.log_softmax(logits))  # Never NaN.
         gains = ops.where(progress.finished[:, None], frozen, gains)  # [R, V]

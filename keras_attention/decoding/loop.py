@@ -159,7 +159,7 @@ def decode(
     rows = ops.arange(ops.shape(start_tokens)[0] * beam_size, dtype="int32")  # [R]
     if beam_size > 1:
         start_tokens, state = _take_rows((start_tokens, state), rows // beam_size)
-    is_spare = rows % beam_size > 0  # Or all of a row's beams would make the same choices.
+    is_spare = rows % beam_size > 0  # One beam a row starts, or all would choose alike.
     progress = Progress(
         index=ops.zeros((), "int32"),
         tokens=ops.full((ops.shape(rows)[0], length), plan.pad_token, "int32"),
@@ -181,7 +181,7 @@ def decode(
         totals = ops.take(ops.logsumexp(logits, axis=-1), sources)
         gains = ops.where(chosen == -math.inf, chosen, chosen - totals)
         if parents is not None:
-            # A frozen beam is continued by token 0; any other means that no candidate was left.
+            # A finished beam continues only with token 0. Another token means no real candidate.
             is_void = ops.logical_and(ops.take(progress.finished, parents), tokens != 0)
             fields, state = _take_rows((tuple(progress[1:]), state), parents)
             progress = Progress(progress.index, *fields)

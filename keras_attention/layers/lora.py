@@ -57,7 +57,7 @@ def enable_lora(
         )
     if any(getattr(layer, "lora_enabled", False) for layer in layers):
         raise ValueError(f"LoRA can be enabled once, and {name!r} already has it.")
-    for projection in chosen:  # Keras refuses the others only once the model is frozen.
+    for projection in chosen:  # Check first: Keras would refuse only after we froze weights.
         checks.choice("LoRA's quantization", projection.quantization_mode, None, "int8", "int4")
 
     model_or_layer.trainable = True  # Nothing below a frozen layer trains.
@@ -67,7 +67,7 @@ def enable_lora(
     for projection in chosen:
         projection.enable_lora(rank, lora_alpha=alpha)
     for layer in layers:
-        if isinstance(layer, keras.Model):  # These were compiled without the update.
+        if isinstance(layer, keras.Model):  # Its traced functions do not know the LoRA weights.
             layer.train_function = layer.test_function = layer.predict_function = None
 
 

@@ -22,7 +22,7 @@ class Projection(Recomputable, keras.layers.Dense):
             self.lora_kernel_a.assign(keras.initializers.HeUniform()(self.lora_kernel_a.shape))
 
     def quantize(self, mode: str | None = None, type_check: bool = True, **options: Any) -> None:
-        super().quantize(mode, type_check=False, **options)  # Keras would skip a subclass.
+        super().quantize(mode, type_check=False, **options)  # The check refuses subclasses.
 
 
 def new_projection(

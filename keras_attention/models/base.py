@@ -23,7 +23,7 @@ from keras_attention.support.subclasses import keeps_our
 class TokenModel(TokenObjective):
     """A model whose input is tokens `[B,L]`, or a dict that holds them."""
 
-    prefixes: ClassVar[tuple[str, ...]] = ("",)  # Of each token input; the last gives the output.
+    prefixes: ClassVar[tuple[str, ...]] = ("",)  # Of the token inputs' names, the output's last.
     optional_inputs: ClassVar[tuple[str, ...]] = ("document_ids", "positions")
 
     def __init__(

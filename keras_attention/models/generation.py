@@ -162,7 +162,7 @@ def _compiled(model: Any, plan: Plan, jit_compile: bool) -> Callable[..., Genera
     )
     entry = functions.pop(key, None)
     if entry is None:
-        reference = weakref.ref(model)  # A strong one would keep the model alive for ever.
+        reference = weakref.ref(model)  # A strong reference would keep the model alive for ever.
 
         def generate(tokens: Tensor, mask: Tensor, settings: Settings) -> Generation:
             return decode_prompts(reference(), tokens, mask, plan, settings)

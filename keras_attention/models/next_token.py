@@ -45,7 +45,7 @@ def _with_token_accuracy(metrics: Any) -> Any:
 
 class NextTokenModel(TokenModel, Generative):
     decoder: TransformerDecoder
-    _compile_takes_keras_arguments = True  # A subclass's is taken to, as well.
+    _compile_takes_keras_arguments = True  # Even a subclass's `compile` is called on loading.
 
     @property
     def _output_embedding(self) -> keras.layers.Embedding:

@@ -121,7 +121,7 @@ class Seq2SeqTransformer(NextTokenModel):
         self.encoder = self._new_stack(
             TransformerEncoder, "encoder", head_count, layer_count, *sizes, **options
         )
-        for name, x in options.items():  # Or a seeded template would give both stacks one seed.
+        for name, x in options.items():  # Clone, or a seeded template would seed both stacks alike.
             options[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
         options["cross_attention"] = cross_attention
         self.decoder = self._new_stack(

@@ -25,7 +25,7 @@ def trace(
     given = None if input_signature is None else _as_specs(input_signature)
     text = None
     specs: Any
-    if preprocess is not None:  # Then the given specs are its input, and not the model's.
+    if preprocess is not None:  # The given specs then describe its input, not the model's.
         text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
 
     if given is None and token_models.is_token_model(model):

@@ -64,7 +64,7 @@ def forward(model: Any, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:
             rules.append(vocabulary_rule(name, tokens, mask, sizes[name]))
             if model.max_length is not None:
                 rules.append(length_rule(name, mask, model.max_length))
-        if "encoder_tokens" in inputs:  # Or one row would be broadcast against many.
+        if "encoder_tokens" in inputs:  # Unchecked, one row would be broadcast against many.
             batch_size = tf.shape(inputs["encoder_tokens"])[0]
             rules.append(_row_rule("decoder_lengths", request["decoder_lengths"], batch_size))
         output = compiled(_checked(rules, inputs))

@@ -28,7 +28,7 @@ def new_version(base_path: str | os.PathLike[str], version: int | None) -> Itera
     if base.exists() and not base.is_dir():
         raise ValueError(f"base_path must be a folder. Received the file {str(base)!r}.")
     base.mkdir(parents=True, exist_ok=True)
-    _choose_number(base, version)  # Fail before the work, too.
+    _choose_number(base, version)  # Checked again at the end; this fails before any work.
     # The server passes over a name that is no number. Being inside `base` keeps it on one device.
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=base) as private:
         draft = Draft(Path(private) / "model")  # Unlike its parent, other users can read this.

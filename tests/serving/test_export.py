@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -190,3 +191,15 @@ def test_a_mistake_is_named(tmp_path, make, options, message):
     with pytest.raises(ValueError, match=message):
         ka.export_saved_model(make(), **{"base_path": tmp_path} | options)
     assert not os.listdir(tmp_path)
+
+
+def test_a_table_is_found_through_other_functions_and_after_gc_freeze(tmp_path):
+    holder = {"tables": [new_table()]}
+    gc.freeze()  # As servers do before they fork. It hides objects from `gc.get_objects`.
+
+    def look_up(text):
+        return holder["tables"][0][text]
+
+    path = ka.export_saved_model(Applies(abs), tmp_path, preprocess=lambda text: look_up(text))
+    served = tf.saved_model.load(path).signatures["serving_default"]
+    assert served(text=tf.constant(["a", "b"]))["output"].numpy().tolist() == [2, 1]

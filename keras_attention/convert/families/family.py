@@ -17,7 +17,7 @@ HEAD = "lm_head.weight"
 @dataclass(frozen=True)
 class Family:
     recipe: Callable[[Config, Tensors], Recipe]
-    prefix: str  # Before the body's names, in a model with a head.
+    prefix: str  # What the tensors' names begin with, in a checkpoint that has a task head.
     strays: str  # Matches the tensors that files hold and that transformers does not use either.
 
 

@@ -72,7 +72,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         ),
         "norm": RMSNormalization(epsilon=config.positive("layer_norm_epsilon", 1e-6)),
     }
-    for stack in ("encoder", "decoder"):  # One that differs stays, and is refused as unused.
+    for stack in ("encoder", "decoder"):  # Drop copies; a differing table is refused later.
         tensors.merge("shared.weight", f"{stack}.embed_tokens.weight")
     sources = _stack("encoder", depth, gated)
     if config.is_one_of("T5EncoderModel", "T5ForTokenClassification"):

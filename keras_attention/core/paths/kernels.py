@@ -20,7 +20,7 @@ def kernel_objection(call: AttentionCall) -> str | None:
     if call.position_bias or call.scope.bias is not None:
         return "a bias"
     if call.heads_first:
-        return "a cache"  # Its unused part needs a mask.
+        return "a cache"  # Its empty slots would need a mask.
     if call.value.shape[-1] != head_size:
         return "value heads of another size"
     return size_objection(call)

@@ -18,5 +18,5 @@ def is_long(call: AttentionCall, limit: int = DENSE_PAIRS) -> bool:
 def size_objection(call: AttentionCall) -> str | None:
     """Why only the dense path can take inputs of these sizes, or None."""
     if not all(isinstance(length, int | None) for length in call.static_lengths):
-        return "symbolic lengths"  # JAX's, in shape inference and export, cannot be compared.
+        return "symbolic lengths"  # JAX's symbolic sizes cannot be compared with a limit.
     return "an empty input" if 0 in (call.query.shape[0], *call.static_lengths) else None

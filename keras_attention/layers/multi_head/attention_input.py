@@ -43,7 +43,9 @@ class AttentionInput(_Fields):
         mask: Tensor | None = None,
         batch_size: Tensor | int | None = None,
     ) -> "AttentionInput":
-        if hasattr(source, "shape") and hasattr(target, "shape"):  # Tree maps put anything here.
+        if hasattr(source, "shape") and hasattr(
+            target, "shape"
+        ):  # `keras.tree` fills in non-tensors.
             check_ranks(tuple(source.shape), tuple(target.shape))
         return super().__new__(cls, source, target, mask, batch_size)
 

@@ -84,7 +84,7 @@ class Block(TransformerBase):
         """The one forward pass, for whole sequences and for decoding."""
 
         def residual(x: Tensor, sublayer: _Sublayer, norm: keras.Layer) -> Tensor:
-            # The casts: layers inside a template, as in a Sequential, keep their own dtypes.
+            # Cast each result, since the layers inside a Sequential template keep their own dtypes.
             change = sublayer(ops.cast(norm(x), x.dtype) if self.norm_first else x)
             total = x + self._drop(ops.cast(change, x.dtype), training)
             return total if self.norm_first else ops.cast(norm(total), x.dtype)
@@ -118,7 +118,7 @@ class Block(TransformerBase):
         return self._run(x, attend, cross_attend, training)
 
     def _check_positions(self, positions: Tensor | None) -> None:
-        if takes_scope(self.attention):  # Any other gets them as an argument, and checks them.
+        if takes_scope(self.attention):  # A user's subclass checks them when it is called.
             self.attention._check_positions(positions)
 
     @backend.untransformed
