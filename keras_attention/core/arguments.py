@@ -25,18 +25,18 @@ def checked_positions(x: Any, batch: int | None, length: int | None) -> Tensor |
     if x is None:
         return None
     x = checks.as_exact_tensor("positions", x)
-    if checks.dtype_of(x) == "int64" and not isinstance(x, keras.KerasTensor):
-        backend.check((x >= -(2**31)) & (x <= 2**31 - 1), "positions must fit in 32 bits.")
+    if checks.dtype_of(x) == "int64":
+        checks.fits_in_32_bits("positions", x)
     x = checks.integers("positions", x)
     checks.rows("positions", x, "B, T", batch, length)
     return x
 
 
 def checked_ids(name: str, x: Any) -> Tensor:
-    """Ids as integers. Ids of 64 bits stay so, since a hash cut to 32 may equal another."""
+    """Ids as integers. Those of 64 bits are never cut down, since two might then be equal."""
     x = checks.as_exact_tensor(name, x)
     dtype = checks.dtype_of(x)
-    if dtype in ("int64", "uint64"):
+    if dtype in ("int64", "uint64") and backend.NAME == "tensorflow":
         return ops.cast(x, "int64")
     if dtype == "float32" and not isinstance(x, keras.KerasTensor):
         backend.check(

@@ -89,11 +89,20 @@ class TokenModel(TokenObjective):
             if x is not None:
                 checks.known_rank(name, x)
                 x, real = backend.densify(x)
-                named[name] = x if ops.is_tensor(x) else checks.as_exact_tensor(name, x)
+                named[name] = checks.as_exact_tensor(name, x)
                 mask_name = name.replace("tokens", "padding_mask")
                 if real is not None and name in required and inputs.get(mask_name) is None:
                     named[mask_name] = real
         return named
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().fit(_with_exact_ids(x), *args, **kwargs)
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(_with_exact_ids(x), *args, **kwargs)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(_with_exact_ids(x), *args, **kwargs)
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """The checked tokens, and which are real: by the padding mask, or else by `pad_token`."""
@@ -151,3 +160,12 @@ class TokenModel(TokenObjective):
     @property
     def _has_a_label_per_token(self) -> bool:
         return self.pad_token is not None or keeps_our(self, "call")  # A subclass may pool.
+
+
+def _with_exact_ids(x: Any) -> Any:
+    """Beyond TensorFlow, Keras cuts arrays to 32 bits as it makes batches. Refuse ids that lose."""
+    if backend.NAME != "tensorflow" and isinstance(x, dict):
+        for name, ids in x.items():
+            if name.endswith("document_ids") and str(getattr(ids, "dtype", "")).endswith("int64"):
+                checks.fits_in_32_bits(name, ids)
+    return x

@@ -100,22 +100,29 @@ def boolean(name: str, mask: Any) -> Tensor:
 
 
 def as_exact_tensor(name: str, x: Any) -> Tensor:
-    """Integers as a tensor, refused if the backend would cut them down to 32 bits on the way."""
-    if any(isinstance(y, keras.KerasTensor) or ops.is_tensor(y) for y in keras.tree.flatten(x)):
+    """`x` as a tensor. Beyond TensorFlow, Keras cuts integers to 32 bits, so larger are refused."""
+    if isinstance(x, list | tuple) and any(map(_is_tensor, keras.tree.flatten(x))):
         return as_tensor(x)
     try:
-        array = np.asarray(x)
+        exact = x if _is_tensor(x) else np.asarray(x)
     except ValueError as error:
         raise ValueError(f"The rows of {name} must be of one length: pad them.") from error
-    if array.dtype.kind not in "iu" or np.array_equal(array, array.astype("int32")):
-        return ops.convert_to_tensor(x)
-    tensor = ops.convert_to_tensor(array.astype("int64"))
-    if dtype_of(tensor) != "int64":
-        raise ValueError(
-            f"{name} must fit in 32 bits on this backend. Received values from {array.min()} to "
-            f"{array.max()}."
-        )
-    return tensor
+    if backend.NAME != "tensorflow" and str(exact.dtype).endswith("int64"):
+        fits_in_32_bits(name, exact)
+    return x if _is_tensor(x) else as_tensor(exact if exact.dtype == "int64" else x)
+
+
+def fits_in_32_bits(name: str, x: Any) -> None:
+    if isinstance(x, keras.KerasTensor):
+        return
+    # With operators, since `keras.ops` would cut the numbers down first.
+    backend.check(
+        (x >= -(2**31)) & (x <= 2**31 - 1), f"{name} must fit in 32 bits, but has larger numbers."
+    )
+
+
+def _is_tensor(x: Any) -> bool:
+    return ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
 
 
 def integers(name: str, x: Any) -> Tensor:

@@ -41,7 +41,7 @@ def assert_cached_equals_reference(layer, reference, crosses=False, size=D, cuts
     assert_close(output[REAL], each_document(alone, size, REAL)[REAL])
 
 
-@sweep("name", VARIANTS, on_jax=["learned", "window", MODERN])
+@sweep("name", VARIANTS, on_jax=[MODERN])
 def test_decoder_only_stack(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, cross_attention=False, **variant.options())

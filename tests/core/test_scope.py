@@ -10,7 +10,7 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.core.scope import Scope
-from tests.helpers import to_numpy
+from tests.helpers import gradients, to_numpy
 from tests.references.compare import assert_close, normal, randomize
 
 X = normal(1, 6, 8)
@@ -178,7 +178,7 @@ def test_ids_that_differ_only_in_their_high_bits_are_two_documents(
         2, 4, position=ka.positions.Sinusoidal(), implementation=implementation
     )
     layer, ids = built(layer), np.repeat(np.array([[1, 2**32 + 1]], dtype), 3, axis=1)
-    if keras.backend.backend() == "jax":  # It has no 64-bit integers by default.
+    if keras.backend.backend() != "tensorflow":  # Keras has 64-bit integers only there.
         with pytest.raises(ValueError, match="document_ids must fit in 32 bits"):
             layer(X, document_ids=ids)
     else:
@@ -196,3 +196,82 @@ def test_ids_that_differ_only_in_their_high_bits_are_two_documents(
 def test_a_number_that_would_turn_into_another_is_refused(name, value):
     with pytest.raises(ValueError, match=name):
         ka.LanguageModel(12, 8, 2, 1)({"tokens": np.array([[3, 4]]), name: value})
+
+
+@pytest.mark.torch
+def test_a_torch_tensor_of_large_ids_is_refused_too():
+    import torch
+
+    with pytest.raises(ValueError, match="document_ids must fit in 32 bits"):
+        ka.MultiHeadAttention(2, 4)(X, document_ids=torch.tensor(PACKED * 2**32))
+
+
+def allowed_pairs(mask, source_length, target_length):
+    """`[F,T]`, read off the context: with one-hot values, it is the weights."""
+    query, value = (
+        np.zeros((1, source_length, 1, target_length), "float32"),
+        np.eye(target_length, dtype="float32")[None, :, None],
+    )
+    return (to_numpy(ka.attend(query, value, value, mask=mask))[0, :, 0] > 0).astype(int).tolist()
+
+
+def test_a_query_with_no_real_key_to_stand_on_comes_before_them_all():
+    mask = ka.masks.Causal() & ka.masks.Padding([[0, 0, 1, 1]])
+    assert allowed_pairs(mask, 3, 4) == [[0, 0, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
+    mask = ka.masks.Causal() & ka.masks.Padding([[1, 1, 0, 0]])
+    assert allowed_pairs(mask, 3, 4) == [[0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 0]]
+
+
+@pytest.mark.tensorflow
+def test_lengths_that_turn_out_equal_in_a_graph_pair_up_slot_for_slot():
+    import tensorflow as tf
+
+    def run(query, key):
+        mask = ka.masks.Causal() & ka.masks.Padding([[1, 1, 0]])
+        return ka.attend(query, key, key, mask=mask, implementation="dense")
+
+    specs = [tf.TensorSpec((1, None, 1, 3))] * 2
+    eye = np.eye(3, dtype="float32")[None, :, None]
+    weights = tf.function(run, specs, autograph=False)(0 * eye, eye)[0, :, 0]
+    assert_close(weights, np.array([[1, 0, 0], [0.5, 0.5, 0], [0.5, 0.5, 0]]))
+
+
+def test_nan_in_a_query_that_a_mask_tensor_hides_reaches_no_gradient():
+    query, key = normal(2, 1, 3, 1, 4)
+    query[0, 1] = np.nan
+    allowed = np.array([[[1], [0], [1]]], bool)
+    (gradient,) = gradients(lambda key: ops.sum(ka.attend(query, key, key, mask=allowed)), [key])
+    assert np.isfinite(gradient).all()
+
+
+def test_a_decoder_cuts_an_or_that_looks_ahead():
+    template = ka.MultiHeadAttention(pattern=ka.masks.Causal() | ka.masks.Window(0, 1))
+    block = ka.TransformerDecoderLayer(8, 2, attention=template, cross_attention=False)
+    np.testing.assert_array_equal(
+        to_numpy(block.attention.attention_weights(X))[0, 0] > 0, np.tri(6)
+    )
+
+
+def test_positions_mark_no_documents_in_padding_or_without_a_causal_pattern():
+    around = built(ka.MultiHeadAttention(2, 4, pattern=ka.masks.Window(5, 5)))
+    assert to_numpy(around.attention_weights(X, positions=PACKED)).all()
+
+    causal, at = (
+        built(ka.MultiHeadAttention(2, 4, pattern=ka.masks.Causal())),
+        np.array([[0, 0, 1, 2, 0, 0]]),
+    )
+    weights = causal.attention_weights(X, positions=at, mask=np.arange(6)[None] < 4)
+    np.testing.assert_array_equal(to_numpy(weights)[0, 0, :4, :4] > 0, (at <= at.T)[:4, :4])
+
+
+def test_two_masks_of_a_users_class_are_two_rules():
+    class Nearest(ka.masks.Mask):
+        def __init__(self, count):
+            self.count = count
+
+        def allows(self, query, key):
+            return ops.abs(query - key) < self.count
+
+    scope, masks = Scope(6, 6, same=True), [Nearest(1), Nearest(2)]
+    assert [scope.under(mask).mask for mask in masks] == masks
+    assert scope.under(masks[0]) is scope.under(masks[0])

@@ -55,13 +55,13 @@ def unpadded():
 CASES = {case.__name__: case for case in (language, translator, encoder, unpadded)}
 
 
-def train(name, scope=UNSCOPED, callbacks=(), validate=False):
+def train(name, scope=UNSCOPED, callbacks=(), validate=False, run_eagerly=False):
     with scope():
         model, loss, data = CASES[name]()
         if callbacks:
             model.build()
         # Not Adam, which would hide a gradient of the wrong size.
-        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), loss)
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.5), loss, run_eagerly=run_eagerly)
     history = model.fit(
         **dict(zip(("x", "y", "sample_weight"), data, strict=False)),
         validation_data=data if validate else None,

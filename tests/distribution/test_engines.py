@@ -24,7 +24,8 @@ WORKER = ["-m", "tests.distribution.worker"]
 
 @functools.cache
 def on_one_device(case):
-    return runs.train(case, validate=case == "language")
+    eager = keras.backend.backend() == "tensorflow"  # So few steps cost it less than tracing does.
+    return runs.train(case, validate=case == "language", run_eagerly=eager)
 
 
 def assert_like_one_device(folder, case, index=0):

@@ -47,6 +47,6 @@ def test_translations_are_those_of_transformers(tmp_path, capsys):
 
 
 def test_lora_teaches_the_date_format(tmp_path, capsys):
-    _, lines = run("fine_tune_lora", capsys, "--output", tmp_path / "dates.keras")
+    _, lines = run("fine_tune_lora", capsys, "--steps", 50, "--output", tmp_path / "dates.keras")
     before, after = map(int, re.findall(r"(\d+) of 32 right", "\n".join(lines)))
     assert before == 0 and after >= 26

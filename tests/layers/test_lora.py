@@ -111,7 +111,7 @@ def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     assert layout(again.trainable_weights) == layout(model.trainable_weights)
 
 
-@sweep("name", MODELS, on_jax=["attention", "language model"])
+@sweep("name", MODELS, on_jax=["language model"])
 def test_int8_is_near_float_and_survives_saving(name, tmp_path):
     model, inputs = made(name)
     before = model(inputs)

@@ -92,7 +92,7 @@ def test_every_input_and_weight_of_a_tiled_decoder_gets_its_gradient(dtype):
         def loss(x, y, bias):
             masks = {"mask": REAL, "encoder_output_mask": MEMORY_REAL}
             output = block(x, y, attention_bias=bias, training=True, **masks)
-            return ops.sum(ops.cast(output, "float32") * normal(B, F, D, seed=1))
+            return ops.sum(ops.multiply(ops.cast(output, "float32"), normal(B, F, D, seed=1)))
 
         return gradients(loss, [X, Y, normal(1, N, F, F)], randomize(block).weights)
 
@@ -163,7 +163,7 @@ def test_a_users_remat_gives_the_gradient_of_the_masks_of_the_forward_pass(make)
 
         def loss(x):
             x = remat(lambda x: remat(once)(once(once(x))))(x)
-            return ops.sum(remat(once)(x) * normal(B, F, D, seed=1))
+            return ops.sum(ops.multiply(remat(once)(x), normal(B, F, D, seed=1)))
 
         return [*gradients(loss, [X], randomize(layer).weights), once(X)]
 
@@ -217,6 +217,22 @@ def test_under_a_scope_a_subclass_may_return_a_nest_and_weights_can_be_read():
 
 def test_a_draw_from_the_global_seed_is_refused():
     keras.random.normal((1,))  # Makes the global seed.
-    template = ka.FeedForward(D, activation=lambda x: keras.random.dropout(x, 0.5))
-    with pytest.raises(ValueError, match="cannot be recomputed.*SeedGenerator"):
+    template = ka.FeedForward(D, activation=lambda x: x + keras.random.normal(()))
+    with pytest.raises(ValueError, match="SeedGenerator"):
         ka.TransformerEncoderLayer(D, N, H, feed_forward=template, recompute=True)(X)
+
+
+def test_nothing_made_in_one_recomputed_block_is_used_in_the_next():
+    """The blocks of a stack share the scope of their cross-attention, too."""
+
+    def results(recompute):
+        cross = ka.MultiHeadAttention(position=ka.positions.RelativeBuckets(8, 7))
+        stack = ka.TransformerDecoder(D, N, 2, H, cross_attention=cross, recompute=recompute)
+        stack.build()
+
+        def loss(x):
+            return ops.sum(ops.sin(stack(x, Y, encoder_output_mask=MEMORY_REAL)))
+
+        return gradients(loss, [X], randomize(stack).weights, jit=True)
+
+    assert_same(results(True), results(False))

@@ -215,3 +215,13 @@ def test_a_subclass_with_a_label_for_each_row_trains_as_in_keras(tmp_path):
     model.save(tmp_path / "model.keras")
     with pytest.warns(UserWarning, match="compile"):
         assert_close(keras.saving.load_model(tmp_path / "model.keras")(X), model(X))
+
+
+@pytest.mark.jax
+@pytest.mark.torch
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_ids_that_keras_would_cut_down_for_a_batch_are_refused(method):
+    model = language_model()
+    model.compile()
+    with pytest.raises(ValueError, match="document_ids must fit in 32 bits"):
+        getattr(model, method)({"tokens": X, "document_ids": X * 2**32})

@@ -91,6 +91,8 @@ def test_a_row_decodes_the_same_alone_and_in_a_batch(model, strategy):
     assert rows(model.generate(prompts, **options))[:3] == alone
 
 
+@pytest.mark.tensorflow  # test_beam.py has the search itself on JAX.
+@pytest.mark.torch
 def test_a_wide_beam_ranks_every_translation():
     model, every = translator(), list(itertools.product(range(7), repeat=2))
     options = {"max_new_tokens": 2, "strategy": Beam(49), "stop_tokens": ()}

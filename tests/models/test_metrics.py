@@ -58,6 +58,9 @@ def tagger():
     return model, to_numpy(model(TOKENS))[REAL]
 
 
+# Each metric costs JAX a second to compile. test_training.py has one of each kind there.
+@pytest.mark.tensorflow
+@pytest.mark.torch
 @pytest.mark.parametrize("sparse", [False, True], ids=["one-hot labels", "class labels"])
 def test_every_metric_of_keras_counts_real_tokens_only(sparse):
     (model, predictions), labels = tagger(), CLASSES if sparse else ONE_HOT
@@ -71,7 +74,7 @@ def test_every_metric_of_keras_counts_real_tokens_only(sparse):
         loss=lambda y, p: p[..., 0],
         metrics=plain,
         weighted_metrics=weighted,
-        run_eagerly=keras.backend.backend() != "jax",
+        run_eagerly=True,
     )
     # Two batches, padded to different lengths.
     batches = [

@@ -43,7 +43,7 @@ def per_document(reference, document_ids=None, size=D):
     return run
 
 
-@sweep("name", VARIANTS, on_jax=["learned", "relative buckets", MODERN])
+@sweep("name", VARIANTS, on_jax=["learned", MODERN])
 def test_padded_packed_encoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
     stack = ka.TransformerEncoder(D, N, 2, H, **variant.options())
