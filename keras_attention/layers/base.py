@@ -76,15 +76,13 @@ class Layer(Configured):
 
     def _as_input(self, x: Any) -> Tensor | None:
         """Arrays and lists as tensors. Tensors stay, since a copy would lose the Keras mask."""
-        return x if x is None or _is_tensor(x) else ops.convert_to_tensor(x, self.compute_dtype)
-
-
-def _is_tensor(x: Any) -> bool:
-    return ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
+        return (
+            x if x is None or checks.is_tensor(x) else ops.convert_to_tensor(x, self.compute_dtype)
+        )
 
 
 def _holds_tensor(nest: Any) -> bool:
-    return any(map(_is_tensor, keras.tree.flatten(nest)))
+    return any(map(checks.is_tensor, keras.tree.flatten(nest)))
 
 
 class Attention(Layer):

@@ -141,9 +141,8 @@ class TokenObjective(Configured, keras.Model):
         weight, counted = sample_weight, None
         if x is not None:
             y, weight, counted = self._labels(x, y, y_pred, sample_weight)
-            y_pred = with_mask(
-                y_pred, counted
-            )  # On JAX a model's own mask does not reach the loss.
+            # On JAX a model's own mask does not reach the loss.
+            y_pred = with_mask(y_pred, counted)
         loss = super().compute_loss(x, y, y_pred, weight, training)
         has_tokens = counted is not None or len(getattr(y_pred, "shape", ())) > 2
         if x is None or not (has_tokens and self._loss_is_a_mean):

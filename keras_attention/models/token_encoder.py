@@ -118,7 +118,7 @@ class TokenEncoder(TokenModel):
     def _warn_of_packing(self, positions: Tensor, real: Tensor | None) -> None:
         """Without a causal pattern, positions that start again may well be meant for one text."""
         pattern = self.encoder.blocks[0].attention.pattern
-        if pattern is not None and pattern.is_causal:
+        if (pattern is not None and pattern.is_causal) or not backend.is_concrete(positions):
             return
         start_again = ops.any(restarts(positions, real))
         if backend.is_concrete(start_again) and start_again:

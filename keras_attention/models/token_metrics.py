@@ -64,12 +64,11 @@ def update(
     """Add a batch to `metric`. `counted` is `[B,L]`, and so is `weight` in its first two axes."""
     weight = weight if is_weighted else None
     counted = ops.cast(counted, "float32")
-    if is_users_own(metric) or isinstance(metric, keras.metrics.MeanMetricWrapper):
-        if is_weighted and is_users_own(metric):
+    is_own = is_users_own(metric)
+    if is_own or isinstance(metric, keras.metrics.MeanMetricWrapper):
+        if is_own and is_weighted:
             weight = _token_weights(counted, weight)
-        elif (
-            not is_users_own(metric) and len(y.shape) == 3 and y.shape[-1] == y_pred.shape[-1] != 1
-        ):
+        if not is_own and len(y.shape) == 3 and y.shape[-1] == y_pred.shape[-1] != 1:
             y, y_pred = (_harmless_padding(x, counted) for x in (y, y_pred))
         # A mean weighs by the Keras mask and averages each row, so that a token would count for
         # less in a batch that is padded longer. The length as its weight undoes that.

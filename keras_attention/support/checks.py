@@ -101,15 +101,15 @@ def boolean(name: str, mask: Any) -> Tensor:
 
 def as_exact_tensor(name: str, x: Any) -> Tensor:
     """`x` as a tensor. Beyond TensorFlow, Keras cuts integers to 32 bits, so larger are refused."""
-    if isinstance(x, list | tuple) and any(map(_is_tensor, keras.tree.flatten(x))):
+    if isinstance(x, list | tuple) and any(map(is_tensor, keras.tree.flatten(x))):
         return as_tensor(x)
     try:
-        exact = x if _is_tensor(x) else np.asarray(x)
+        exact = x if is_tensor(x) else np.asarray(x)
     except ValueError as error:
         raise ValueError(f"The rows of {name} must be of one length: pad them.") from error
     if backend.NAME != "tensorflow" and str(exact.dtype).endswith("int64"):
         fits_in_32_bits(name, exact)
-    return x if _is_tensor(x) else as_tensor(exact if exact.dtype == "int64" else x)
+    return x if is_tensor(x) else as_tensor(exact if exact.dtype == "int64" else x)
 
 
 def fits_in_32_bits(name: str, x: Any) -> None:
@@ -121,7 +121,7 @@ def fits_in_32_bits(name: str, x: Any) -> None:
     )
 
 
-def _is_tensor(x: Any) -> bool:
+def is_tensor(x: Any) -> bool:
     return ops.is_tensor(x) or isinstance(x, keras.KerasTensor)
 
 

@@ -19,10 +19,6 @@ def _always(call: AttentionCall) -> bool:
     return True
 
 
-def _is_long(call: AttentionCall) -> bool:
-    return sizes.is_long(call)
-
-
 def _tiles_pay(call: AttentionCall) -> bool:
     # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
     skips = reads_positions(call.scope.mask)
@@ -33,7 +29,7 @@ def _tiles_pay(call: AttentionCall) -> bool:
 # has no objection and is worth it gets the call, and the dense path gets what is left.
 TABLE: dict[str, list[tuple[ModuleType, Callable[[AttentionCall], bool]]]] = {
     # On short inputs the dense path keeps up with torch's kernel, and has second derivatives.
-    "cpu": [(sdpa, _is_long), (tiled, _tiles_pay)],
+    "cpu": [(sdpa, sizes.is_long), (tiled, _tiles_pay)],
     "gpu": [(cudnn, _always), (sdpa, _always), (tiled, _tiles_pay)],
     "other": [(tiled, _tiles_pay)],
 }

@@ -43,9 +43,8 @@ class AttentionInput(_Fields):
         mask: Tensor | None = None,
         batch_size: Tensor | int | None = None,
     ) -> "AttentionInput":
-        if hasattr(source, "shape") and hasattr(
-            target, "shape"
-        ):  # `keras.tree` fills in non-tensors.
+        # `keras.tree` makes these with fields that are no tensors.
+        if hasattr(source, "shape") and hasattr(target, "shape"):
             check_ranks(tuple(source.shape), tuple(target.shape))
         return super().__new__(cls, source, target, mask, batch_size)
 
