@@ -8,7 +8,7 @@ from keras_attention.convert import from_huggingface, from_keras, from_torch
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
-from keras_attention.inspection import attention_maps, plot_attention
+from keras_attention.inspection import attention_maps, attention_paths, plot_attention
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.lora import enable_lora
 from keras_attention.layers.multi_head import AttentionInput, MultiHeadAttention
@@ -37,6 +37,7 @@ from keras_attention.models.sharding import layout_map
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
 from keras_attention.support import old_paths
+from keras_attention.support.target_device import tuned_for
 
 __version__ = "0.1.0"
 
@@ -65,6 +66,7 @@ __all__ = [
     "TransformerPositionalEncoding",
     "attend",
     "attention_maps",
+    "attention_paths",
     "decoding",
     "enable_lora",
     "export_saved_model",
@@ -76,5 +78,6 @@ __all__ = [
     "plot_attention",
     "positions",
     "scores",
+    "tuned_for",
     "unregularized_weights",
 ]

@@ -47,15 +47,15 @@ def to_numpy(x):
     return array.astype("float32") if array.dtype.name == "bfloat16" else array
 
 
-def gradients(function, arguments, variables=(), jit=False):
+def gradients(function, arguments, variables=(), jit=False, xla=False):
     """Gradients of the scalar `function(*arguments)`, as one flat list of NumPy arrays.
 
     The list has an entry for each float array in `arguments`, then one for each of the Keras
     `variables`. What the function does not depend on gets zeros. On JAX, `jit` compiles one
-    program, which costs less than compiling each operation alone.
+    program, which costs less than compiling each operation alone. `xla` does so on TensorFlow.
     """
     differentiate = {
-        "tensorflow": _on_tensorflow,
+        "tensorflow": partial(_on_tensorflow, xla=xla),
         "jax": partial(_on_jax, jit=jit),
         "torch": _on_torch,
     }
@@ -64,9 +64,12 @@ def gradients(function, arguments, variables=(), jit=False):
     return [to_numpy(gradient) for gradient in found]
 
 
-def _on_tensorflow(function, tensors, variables):
+def _on_tensorflow(function, tensors, variables, xla):
     import tensorflow as tf
 
+    if xla:
+        step = tf.function(_on_tensorflow, jit_compile=True, autograph=False)
+        return step(function, tensors, variables, False)
     sources = tensors + [variable.value for variable in variables]
     with tf.GradientTape() as tape:
         tape.watch(sources)

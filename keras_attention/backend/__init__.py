@@ -5,6 +5,8 @@ densify(x)                         a ragged batch as `(dense, mask)`; anything e
 assert_in_graph(condition, text)   fail at run time, where the backend can
 untransformed(function)            keep AutoGraph from rewriting `function`
 matmul(a, b, ...)                  a batched product that transposes without a copy
+wide_matmul(a, b, dtype, ...)      the product in float32 of factors that are rounded to `dtype`
+has_wide_matmul()                  whether the program being traced can use that
 softmax(x)                         over the last axis, without Keras's warning when that is 1
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
 add_rows(x, rows, updates)         `x` with `updates[n]` added to `x[rows[n]]`
@@ -13,21 +15,27 @@ add_tile(buffer, index, update)    the buffer with `update` added at `index`; ma
 read_tiles(buffer, shape, dtype)   the buffer as a tensor
 vjp(function, inputs)              the result, and a function from its gradient to the inputs'
 with_gradient(forward, backward, inputs, constants)   a function with a gradient of its own
+after(previous, tensors)           the same tensors, which a compiler has only after `previous`
+traces_apart(key)                  a context whose traces the backend does not reuse in another
+trace(function)                    run `function()` for its Python effects, computing the least
 traced_once(function)              a function that is traced once for all calls with like shapes
 recompute(function, inputs)        `function(*inputs)`, a pair, which the gradient computes again
 recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any
 read_variable(variable)            a variable's value of the moment, as a tensor
-device_of(x)                       where an operation on `x` runs: "cpu", "gpu" or "other"
+device_of(x)                       where an operation on `x` runs: "cpu", "gpu", or else "tpu"
+device_integer()                   a signed integer type whose arithmetic stays on a GPU
+may_be_replica_thread()            whether this may be a thread that a strategy has started
 replica_id(), replica_count()      this replica's index, and how many there are
 replica_sum(x)                     the sum of `x` over all replicas
 strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Keras's `fit` can use
 HASH_DTYPE                         a 32-bit integer type whose products wrap around
 
-A kernel that only one backend has is reached through `active`, which is that backend's module.
+The vendors' kernels are in `kernels`, a module that differs by backend. TensorFlow has none.
 """
 
 import importlib
 import os
+from typing import Any
 
 import keras
 
@@ -49,16 +57,23 @@ if NAME not in ("tensorflow", "jax", "torch"):
         "set KERAS_BACKEND to one of those."
     )
 active = importlib.import_module(f"{__name__}.on_{NAME}")
+kernels: Any = (
+    None if NAME == "tensorflow" else importlib.import_module(f"{active.__name__}_kernels")
+)
 
 HASH_DTYPE = active.HASH_DTYPE
 add_rows = active.add_rows
 add_tile = active.add_tile
+after = active.after
 assert_in_graph = active.assert_in_graph
 densify = active.densify
+device_integer = active.device_integer
 device_of = active.device_of
+has_wide_matmul = active.has_wide_matmul
 is_concrete = active.is_concrete
 loop = active.loop
 matmul = active.matmul
+may_be_replica_thread = active.may_be_replica_thread
 read_tiles = active.read_tiles
 read_variable = active.read_variable
 recompute = active.recompute
@@ -68,9 +83,12 @@ replica_id = active.replica_id
 replica_sum = active.replica_sum
 softmax = active.softmax
 strategy_for_keras = active.strategy_for_keras
+trace = active.trace
 traced_once = active.traced_once
+traces_apart = active.traces_apart
 untransformed = active.untransformed
 vjp = active.vjp
+wide_matmul = active.wide_matmul
 with_gradient = active.with_gradient
 zero_tiles = active.zero_tiles
 

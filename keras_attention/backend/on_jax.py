@@ -1,7 +1,8 @@
 """The backend functions on JAX."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -37,6 +38,26 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     left, right = "ki" if transpose_a else "ik", "jk" if transpose_b else "kj"
     return jnp.einsum(f"...{left},...{right}->...ij", a, b)
+
+
+def has_wide_matmul() -> bool:
+    return True
+
+
+def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
+    return _wide_matmul(a.astype(dtype), (b.mT if transpose_b else b).astype(dtype))
+
+
+@jax.custom_jvp
+def _wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+
+
+@_wide_matmul.defjvp
+def _narrow_derivative(factors: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    """JAX's own rule would give the gradient's products a factor in float32."""
+    (a, b), (d_a, d_b) = factors, tangents
+    return _wide_matmul(a, b), (d_a @ b + a @ d_b).astype(jnp.float32)
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
@@ -81,36 +102,36 @@ def read_variable(variable: Any) -> Tensor:
     return variable.value
 
 
+def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    return jax.lax.optimization_barrier((previous, tensors))[1]
+
+
+def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
+    return nullcontext() if key is None else _trace_context()(key)
+
+
+@cache
+def _trace_context() -> Any:
+    return jax.make_user_context(None)
+
+
+def trace(function: Callable[[], None]) -> None:
+    jax.eval_shape(function)
+
+
 def device_of(x: Tensor) -> str:
-    platform = jax.default_backend()
-    return platform if platform in ("cpu", "gpu") else "other"
+    is_placed = isinstance(x, jax.Array) and is_concrete(x)
+    device = next(iter(x.devices())) if is_placed else jax.config.jax_default_device
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    return {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}.get(platform, "tpu")
 
 
-def _has_ampere() -> bool:
-    device = jax.local_devices()[0]
-    return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
+def device_integer() -> str:
+    return "int32"
 
 
-def cudnn_objection(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> str | None:
-    if query.dtype.itemsize != 2:
-        return f"{query.dtype}; use mixed_bfloat16"
-    if query.shape[-1] % 8 or query.shape[-1] > 128:
-        return "a head size other than 8, 16 … 128"
-    if not _has_ampere():
-        return "needs an NVIDIA card from Ampere on"
-    try:  # Which shapes it takes depends on cuDNN's version, and only JAX knows the rules.
-        jax.eval_shape(partial(cudnn_attention, **options), query, key, value)
-    except (NotImplementedError, RuntimeError) as error:
-        return str(error)
-    return None
-
-
-def cudnn_attention(
-    query: Tensor, key: Tensor, value: Tensor, *, scale: float, causal: bool
-) -> Tensor:
-    return jax.nn.dot_product_attention(
-        query, key, value, scale=scale, is_causal=causal, implementation="cudnn"
-    )
+def may_be_replica_thread() -> bool:
+    return False
 
 
 def replica_id() -> int:

@@ -1,6 +1,7 @@
-"""The backend functions on TensorFlow. None emits an op that only XLA can run."""
+"""The backend functions on TensorFlow. Only `wide_matmul` emits an op that needs XLA."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -31,6 +32,33 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     return tf.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+def _is_compiling() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+has_wide_matmul = _is_compiling  # TensorFlow's own kernels give a product its factors' type.
+
+
+def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
+    @tf.custom_gradient
+    def product(a: Tensor, b: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
+            upstream = tf.cast(upstream, dtype)
+            to_b = matmul(upstream, a, True) if transpose_b else matmul(a, upstream, True)
+            return matmul(upstream, b, transpose_b=not transpose_b), to_b
+
+        factors = tf.stop_gradient(a), tf.stop_gradient(b), transpose_b
+        return _compiled_product.get_concrete_function(*factors)(*factors), gradient
+
+    return product(tf.cast(a, dtype), tf.cast(b, dtype))
+
+
+# A function that was traced under XLA can later be called without it. This part still needs XLA.
+@tf.function(jit_compile=True, autograph=False)
+def _compiled_product(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+    return tf.matmul(a, b, transpose_b=transpose_b, output_type=tf.float32)
 
 
 def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
@@ -98,11 +126,12 @@ def with_gradient(
             upstream = tf.convert_to_tensor(upstream)
             gradients = backward(values, constants, saved, tf.stop_gradient(upstream))
             # A second derivative would come out as zero. Tie in a term that refuses it instead.
+            empties = (tf.cast(x[None][:0], tf.float32) for x in (upstream, *watched))
             refusal = tf.raw_ops.PreventGradient(
-                input=tf.add_n([tf.reduce_sum(x[None][:0]) for x in (upstream, *watched)]),
+                input=tf.add_n([tf.reduce_sum(x) for x in empties]),
                 message='Second derivatives of attention need implementation="dense".',
             )
-            return [x + refusal for x in gradients]
+            return [x + tf.cast(refusal, x.dtype) for x in gradients]
 
         return tf.identity(output), gradient
 
@@ -184,8 +213,34 @@ def read_variable(variable: Any) -> Tensor:
     return tf.convert_to_tensor(variable.value)
 
 
+def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    if tf.executing_eagerly() or not previous:
+        return tensors
+    # XLA ignores control dependencies. No compiler knows that this is False, and NaN leaves it so.
+    firsts = [tf.reshape(x[:1, :1, :1, :1], [-1]) > float("inf") for x in previous]
+    never = tf.reduce_any(tf.concat(firsts, 0))
+    return [x | never if x.dtype.is_bool else x + tf.cast(never, x.dtype) for x in tensors]
+
+
+def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
+    return nullcontext()  # TensorFlow has no such thing.
+
+
+def trace(function: Callable[[], None]) -> None:
+    tf.function(function).get_concrete_function()
+
+
 def device_of(x: Tensor) -> str:
-    return "gpu" if tf.config.get_visible_devices("GPU") else "cpu"
+    kinds = {device.device_type for device in tf.config.list_logical_devices()}
+    return "tpu" if "TPU" in kinds else "gpu" if "GPU" in kinds else "cpu"
+
+
+def device_integer() -> str:
+    return "int32" if _is_compiling() else "int64"  # See HASH_DTYPE.
+
+
+def may_be_replica_thread() -> bool:
+    return tf.distribute.has_strategy()
 
 
 def replica_id() -> Tensor:

@@ -1,6 +1,7 @@
 """The backend functions on torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -33,6 +34,14 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+
+def has_wide_matmul() -> bool:
+    return False  # The products that matter are inside the fused kernels.
+
+
+def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
+    return matmul(*(keras.ops.cast(x, dtype).float() for x in (a, b)), transpose_b=transpose_b)
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -115,29 +124,29 @@ def read_variable(variable: Any) -> Tensor:
     return variable.value
 
 
+def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    return tensors
+
+
+def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
+def trace(function: Callable[[], None]) -> None:
+    with torch.no_grad():
+        function()
+
+
 def device_of(x: Tensor) -> str:
-    return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "other")
+    return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "tpu")
 
 
-def sdpa_objection(
-    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, causal: bool
-) -> str | None:
-    if not query.is_cuda:
-        return None
-    cuda, grouped = torch.backends.cuda, query.shape[1] != key.shape[1]
-    call = cuda.SDPAParams(query, key, value, allowed, 0.0, causal, grouped)
-    if cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call):
-        return None
-    return "no fused kernel fits, so torch would build all scores"
+def device_integer() -> str:
+    return "int32"
 
 
-def sdpa(
-    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor | None, causal: bool, scale: float
-) -> Tensor:
-    grouped = query.shape[1] != key.shape[1]
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, allowed, is_causal=causal, scale=scale, enable_gqa=grouped
-    )
+def may_be_replica_thread() -> bool:
+    return False
 
 
 def replica_id() -> int:

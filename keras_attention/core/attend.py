@@ -12,7 +12,8 @@ from keras_attention.core import arguments
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks import Mask, as_mask
 from keras_attention.core.paths import dense
-from keras_attention.core.paths.choose import IMPLEMENTATIONS, choose
+from keras_attention.core.paths.choose import IMPLEMENTATIONS, choose, tuned
+from keras_attention.core.recording import note_path
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, Score
 from keras_attention.support import checks
@@ -47,8 +48,8 @@ def attend(
         score: one of `ka.scores`; by default the scaled dot product.
         dropout: the share of weights to drop. Pass 0 outside training.
         seed: for dropout: a `keras.random.SeedGenerator`, or an integer for a fixed mask.
-        implementation: `"dense"` builds all scores at once, `"tiled"` takes linear memory, and
-            `"auto"` picks one of them or the backend's fused kernel.
+        implementation: `"dense"` builds all scores at once, `"tiled"` takes linear memory,
+            `"strips"` suits GPUs and TPUs, and `"auto"` picks one of them or a vendor's kernel.
 
     Returns:
         The context, `[B,F,N,V]`, in the dtype of the inputs.
@@ -109,14 +110,16 @@ def _checked_inputs(*inputs: Tensor) -> list[Tensor]:
 
 def context_of(call: AttentionCall, implementation: str = "auto") -> Tensor:
     """The context `[B,F,N,V]`, by the path that suits the call."""
-    call = _with_bias_as_mask(call)
-    return choose(call, implementation).context(call)
+    call = _prepared(call)
+    choice = choose(call, implementation)
+    note_path(choice.name, choice.reason)
+    return choice.path.context(call)
 
 
 def weights_of(call: AttentionCall) -> Tensor:
     """The weights `[B,N,F,T]`."""
-    return dense.weights(_with_bias_as_mask(call))
+    return dense.weights(_prepared(call))
 
 
-def _with_bias_as_mask(call: AttentionCall) -> AttentionCall:
-    return dataclasses.replace(call, scope=call.scope.with_bias_as_mask(call.dtype))
+def _prepared(call: AttentionCall) -> AttentionCall:
+    return tuned(dataclasses.replace(call, scope=call.scope.with_bias_as_mask(call.dtype)))

@@ -5,13 +5,16 @@ from typing import Any
 
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
+from keras_attention.core.mask_analysis import with_integers
 from keras_attention.core.masks import along_keys, along_queries
 from keras_attention.core.position_bias import PositionBias
 from keras_attention.core.scope import Scope
-from keras_attention.core.scores import Dot, Score
+from keras_attention.core.scores import Dot, NarrowDot, Score
 from keras_attention.support.checks import dtype_of
+from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.tensors import swap_heads, wide_dtype
 
 
@@ -31,6 +34,7 @@ class AttentionCall:
     dropout: float = 0.0
     seed: Any = None
     heads_first: bool = False  # key and value are [B, K, T, ·], as a cache holds them
+    on_accelerator: bool = False  # set by `choose.tuned`
 
     @property
     def dtype(self) -> str:
@@ -49,6 +53,25 @@ class AttentionCall:
         """The key or the value as `[B,T,K,·]`."""
         return swap_heads(x) if self.heads_first else x
 
+    @property
+    def narrow_score(self) -> NarrowDot | None:
+        """The score as one that takes the query and the key as they are, where that is faster."""
+        score, dtype = self.score, dtype_of(self.query)
+        if not (self.on_accelerator and type(score) is Dot and dtype in ("float16", "bfloat16")):
+            return None
+        scale = score.scale_for(self.query.shape[-1])
+        return NarrowDot(scale, score.soft_cap, dtype) if backend.has_wide_matmul() else None
+
+    @property
+    def _integers(self) -> str:
+        """The dtype in which to compare the positions of all pairs."""
+        return backend.device_integer() if self.on_accelerator else "int32"
+
+    @property
+    def mask_operands(self) -> tuple[Any, ...]:
+        """The tensors that the mask's rule reads. Each broadcasts to `[B,N,F,T]`."""
+        return with_integers(self.scope.mask, self.scope.mask_operands, self._integers)
+
     def score_weights(self) -> list[Tensor]:
         return [self.widened(x) for x in self.score.operands(self.query.shape[-1])]
 
@@ -58,7 +81,10 @@ class AttentionCall:
 
     def position_operands(self) -> tuple[Tensor, Tensor]:
         """The positions that a position bias reads, `[B,1,F,1]` and `[B,1,1,T]`."""
-        return along_queries(self.scope.query_positions), along_keys(self.scope.key_positions)
+        query, key = self.scope.query_positions, self.scope.key_positions
+        if self._integers != "int32" and keeps_our(self.position_bias, "function"):
+            query, key = ops.cast(query, self._integers), ops.cast(key, self._integers)
+        return along_queries(query), along_keys(key)
 
     def draw_hashes(self) -> tuple[Tensor, Tensor]:
         """The hashes of the rows and the columns for a new dropout mask."""

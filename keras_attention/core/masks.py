@@ -209,7 +209,10 @@ class Padding(_Flags):
         if mask is None and query_mask is None:
             raise ValueError("Padding needs mask or query_mask. Received None for both.")
         self.mask = None if mask is None else checks.boolean("mask", mask)
-        self.query_mask = None if query_mask is None else checks.boolean("query_mask", query_mask)
+        # Kernels tell self-attention by its having one mask, so that stays one object.
+        self.query_mask = self.mask if query_mask is mask else None
+        if query_mask is not None and query_mask is not mask:
+            self.query_mask = checks.boolean("query_mask", query_mask)
 
     def check(self, sizes: Shape) -> None:
         if self.mask is not None:

@@ -1,4 +1,4 @@
-"""Collecting attention weights from an ordinary call, so that they share its code path."""
+"""Collecting attention's weights, or the paths that it takes, from an ordinary call."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from keras_attention.backend.types import Tensor
 
 class _State(threading.local):
     records: list[tuple[keras.Layer, Tensor]] | None = None
+    paths: list[tuple[keras.Layer | None, tuple[str, str]]] | None = None
 
 
 _state = _State()
@@ -35,3 +36,29 @@ def record(layer: keras.Layer, weights: Callable[[], Tensor]) -> None:
     """Compute and keep a layer's weights, but only inside `recording()`."""
     if _state.records is not None:
         _state.records.append((layer, weights()))
+
+
+@contextmanager
+def listing_paths() -> Iterator[list[tuple[keras.Layer | None, tuple[str, str]]]]:
+    """Give a list that gains (layer, (path, reason)) for each attention, likewise."""
+    paths: list[tuple[keras.Layer | None, tuple[str, str]]] = []
+    outer, _state.paths = _state.paths, paths
+    try:
+        yield paths
+    finally:
+        _state.paths = outer
+
+
+@contextmanager
+def attending(layer: keras.Layer) -> Iterator[None]:
+    """List what attends inside as one use of `layer`, be it in a sublayer or in a loop."""
+    paths = _state.paths
+    start = len(paths or ())
+    yield
+    if paths is not None and paths[start:]:
+        paths[start:] = [(layer, paths[-1][1])]
+
+
+def note_path(name: str, reason: str) -> None:
+    if _state.paths is not None:
+        _state.paths.append((None, (name, reason)))

@@ -151,6 +151,12 @@ class Scope:
     # Where each token stands. Users' masks read these in `Mask.operands`.
 
     @property
+    def queries_are_keys(self) -> bool:
+        """Whether each query is known to stand on the key in its own slot."""
+        has_one_padding = self.key_mask is not None and self.query_mask is self.key_mask
+        return self.same or (has_one_padding and self._queries_are_last)
+
+    @property
     def counts_slots(self) -> bool:
         """Whether each key's position is its index in the tensor."""
         others = self.key_mask, self.document_ids, self.positions

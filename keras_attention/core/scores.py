@@ -1,5 +1,6 @@
 """Scores: how well a query matches a key, before the softmax."""
 
+import dataclasses
 from typing import Any
 
 import keras
@@ -122,3 +123,20 @@ class Additive(keras.layers.Layer, Score):
     def get_config(self) -> dict[str, Any]:
         initializer = keras.initializers.serialize(self.initializer)
         return {**super().get_config(), "initializer": initializer}
+
+
+@dataclasses.dataclass(frozen=True)
+class NarrowDot(Score):
+    """`Dot` on an accelerator: the factors stay in 16 bits, and their product is in float32.
+
+    It scales that product, since scaling the query would round it again.
+    """
+
+    scale: float
+    soft_cap: float | None
+    dtype: str
+
+    def pairs(self, query: Tensor, key: Tensor, *operands: Tensor) -> Tensor:
+        scores = backend.wide_matmul(query, key, self.dtype, transpose_b=True)
+        scores = scores * (self.scale / (self.soft_cap or 1))
+        return scores if self.soft_cap is None else ops.tanh(scores) * self.soft_cap

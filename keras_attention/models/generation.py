@@ -20,6 +20,7 @@ from keras_attention.decoding.loop import (
 )
 from keras_attention.decoding.strategy import Prompt, Settings, Strategy
 from keras_attention.models.prompts import bucket_length, prompt_rules, read_prompts, repack
+from keras_attention.support.target_device import target_device
 
 KEPT_FUNCTION_COUNT = 16
 
@@ -159,6 +160,7 @@ def _compiled(model: Any, plan: Plan, jit_compile: bool) -> Callable[..., Genera
         plan.stop_tokens,
         plan.pad_token,
         jit_compile,
+        target_device(),
     )
     entry = functions.pop(key, None)
     if entry is None:

@@ -18,6 +18,15 @@ def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
     return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
 
 
+def _pair_times_distance(query: Tensor, key: Tensor, head: Tensor, slopes: Tensor) -> Tensor:
+    return abs(key - query) * slopes[0, head, 0, 0]
+
+
+def _pair_by_distance(query: Tensor, key: Tensor, head: Tensor, table: Tensor) -> Tensor:
+    limit = table.shape[0] // 2
+    return table[(key - query).clip(-limit, limit) + limit, head]
+
+
 def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
     """`table` has a row `[N]` for each distance from -limit to limit."""
     limit = table.shape[0] // 2
@@ -44,9 +53,8 @@ class Alibi(PositionScheme):
 
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         slopes = -self.slopes(head_count).reshape(1, -1, 1, 1)
-        return PositionBias(
-            _times_distance, ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype))
-        )
+        table = ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype))
+        return PositionBias(_times_distance, table, _pair_times_distance)
 
 
 @register
@@ -119,4 +127,5 @@ class RelativeBuckets(PositionScheme):
 
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         buckets = self._buckets(not causal if self.bidirectional is None else self.bidirectional)
-        return PositionBias(_by_distance, ops.take(self.embeddings, buckets, axis=0))
+        table = ops.take(self.embeddings, buckets, axis=0)
+        return PositionBias(_by_distance, table, _pair_by_distance)

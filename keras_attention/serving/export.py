@@ -11,6 +11,7 @@ from keras_attention.decoding.strategy import Strategy
 from keras_attention.models.generation import Generative, plan_for
 from keras_attention.serving.versions import new_version
 from keras_attention.support import checks
+from keras_attention.support.target_device import tuned_for
 
 
 def export_saved_model(
@@ -26,6 +27,7 @@ def export_saved_model(
     warmup_requests: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
     version: int | None = None,
     jit_compile: bool = False,
+    device: str = "cpu",
 ) -> str:
     """Write a model as the next version under `base_path`, for TF Serving with its default flags.
 
@@ -64,6 +66,8 @@ def export_saved_model(
             `{}` writes none.
         version: The version's number, which must be free. By default, the highest so far plus one.
         jit_compile: Whether to compile the model with XLA, which the server must then have enabled.
+        device: Where the server runs, as in `ka.tuned_for`. The export is fastest there, and runs
+            anywhere. Neither this machine's devices nor an enclosing `tuned_for` count.
 
     Returns:
         The new version's folder. It appears whole or not at all.
@@ -112,7 +116,7 @@ def export_saved_model(
             f"Received a {type(model).__name__}."
         )
 
-    with new_version(base_path, version) as draft:
+    with tuned_for(device), new_version(base_path, version) as draft:
         functions = signatures.trace(
             model, plan, input_signature, preprocess, postprocess, jit_compile
         )

@@ -12,6 +12,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.target_device import target_device, targeting
 
 
 class Recomputable:
@@ -45,6 +46,7 @@ def recomputed(layer: Any, function: Callable[..., Any], /, *args: Any, **kwargs
     in_layer = functools.partial(_in_a_layer, layer, kwargs.get("training"))
     values = in_layer(lambda: [x.value for x in weights])
     before = in_layer(lambda: [backend.read_variable(x) for x in states])
+    device = target_device()  # The second run may come after its block has ended.
     inner_losses: list[Tensor] = []
     structures: list[Any] = []
 
@@ -52,7 +54,7 @@ def recomputed(layer: Any, function: Callable[..., Any], /, *args: Any, **kwargs
         count = len(given.floats)
         positional, named = given._replace(floats=inputs[:count]).joined()
         mapping = list(zip([*weights, *states], [*inputs[count:], *before], strict=True))
-        with keras.StatelessScope(mapping, collect_losses=True) as run:
+        with keras.StatelessScope(mapping, collect_losses=True) as run, targeting(device):
             start = [run.get_current_value(x) for x in states]
             result = _Nest.of(in_layer(lambda: function(*positional, **named)))
         if len(run.state_mapping) > len({id(variable) for variable, _ in mapping}):

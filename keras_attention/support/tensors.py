@@ -44,3 +44,9 @@ def indices(length: Tensor) -> Tensor:
 def swap_heads(x: Tensor) -> Tensor:
     """`[B,L,N,H]` as `[B,N,L,H]`, or back."""
     return ops.transpose(x, (0, 2, 1, 3))
+
+
+def fill_up(x: Tensor, length: int, axis: int = 1) -> Tensor:
+    """`x` with zeros at the end of `axis`, up to `length`."""
+    widths = [[0, length - size if index == axis else 0] for index, size in enumerate(x.shape)]
+    return x if x.shape[axis] == length else ops.pad(x, widths)

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import keras
 import numpy as np
+from keras import ops
 
 import keras_attention as ka
+from tests.helpers import gradients
 
 
 def normal(seed, *shapes):
@@ -106,10 +108,12 @@ def _draw_mask(rng, shape):
     return mask, allowed
 
 
-def draw(seed):
+def draw(seed, dot_product=False):
+    """With `dot_product`, the score is one, and the values are as wide as the keys."""
     rng = np.random.default_rng(seed)
     batch, groups, group_size = rng.integers(1, 3, 3)
     length, size, value_size = rng.integers(1, 14), rng.integers(2, 6), rng.integers(1, 6)
+    value_size = size if dot_product else value_size
     source_length = length if rng.random() < 0.6 else rng.integers(1, 14)
     shape = batch, groups * group_size, source_length, length
     inputs = normal(
@@ -129,6 +133,62 @@ def draw(seed):
         (None, None),
         (ka.scores.Dot(0.7, soft_cap=1.5), lambda q, keys: 1.5 * np.tanh(keys @ q * 0.7 / 1.5)),
         (additive, lambda q, keys: np.tanh(keys + q) @ v),
-    ][rng.integers(3)]
+    ][rng.integers(3 - dot_product)]
     mask, allowed = _draw_mask(rng, shape)
     return Drawn(inputs, mask, score, reference(*inputs[:3], allowed, *inputs[3:], score=rule))
+
+
+def _draw_padding(rng, length):
+    """On the right, on the left, in holes, everywhere and nowhere; or one row for all five."""
+    holes = rng.random(length) < 0.6
+    rows = np.array([np.sort(holes)[::-1], np.sort(holes), holes, holes & False, holes | True])
+    return rng.permutation(rows) if rng.random() < 0.8 else holes[None]
+
+
+def draw_padded(seed):
+    """What a vendor's kernel should take, with NaN in the padding."""
+    rng = np.random.default_rng(seed)
+    length, groups, group_size = rng.choice([1, 7, 13, 128, 131]), *rng.integers(1, 3, 2)
+    kind, left = ["plain", "causal", "window", "cross"][seed % 4], rng.integers(6)
+    source_length = rng.integers(2, 14) if kind == "cross" else length
+    keys = _draw_padding(rng, length) if rng.random() < 0.8 else None
+    queries = keys
+    if kind == "cross":
+        queries = _draw_padding(rng, source_length) if rng.random() < 0.6 else None
+    mask = None if keys is None and queries is None else ka.masks.Padding(keys, queries)
+
+    keys = np.ones((1, length), bool) if keys is None else keys
+    queries = np.ones((1, source_length), bool) if queries is None else queries
+    allowed = queries[:, :, None] & keys[:, None, :]
+    if kind in ("causal", "window"):
+        pattern = ka.masks.Causal() if kind == "causal" else ka.masks.Window(left, 0)
+        mask = pattern if mask is None else mask & pattern
+        behind = keys.cumsum(1)[:, :, None] - keys.cumsum(1)[:, None, :]
+        allowed = allowed & (behind >= 0) & (behind <= (left if kind == "window" else length))
+    inputs = normal(seed, (5, source_length, groups * group_size, 8), *[(5, length, groups, 8)] * 2)
+    expected = reference(*inputs, allowed[:, None], score=lambda q, keys: keys @ q * 0.3)
+    pairs = zip(inputs, (queries, keys, keys), strict=True)
+    inputs = [np.where(real[:, :, None, None], x, np.nan).astype("float32") for x, real in pairs]
+    return Drawn(inputs, mask, ka.scores.Dot(0.3), expected)
+
+
+def assert_like_dense(drawn, implementation, options):
+    """In the context and in every gradient; and without `options`, like the reference."""
+    variables = getattr(drawn.score, "weights", [])
+
+    def results(implementation):
+        def loss(upstream, *inputs):  # Its gradient in `upstream` is the context itself.
+            return ops.sum(
+                upstream * drawn.attend(*inputs, implementation=implementation, **options)
+            )
+
+        return gradients(
+            loss, [*normal(0, drawn.expected.shape), *drawn.inputs], variables, jit=True
+        )
+
+    found = results(implementation)
+    for actual, expected in zip(found, results("dense"), strict=True):
+        assert np.isfinite(actual).all()
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+    if not options:
+        np.testing.assert_allclose(found[0], drawn.expected, atol=1e-5)

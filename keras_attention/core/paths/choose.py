@@ -4,43 +4,131 @@ A path is a module with two functions of an `AttentionCall`: `objection`, which 
 take the call or gives None, and `context`.
 """
 
+import dataclasses
 from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
 from keras_attention import backend
+from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.mask_analysis import reads_positions
-from keras_attention.core.paths import cudnn, dense, sdpa, sizes, tiled
+from keras_attention.core.paths import cudnn, dense, flex, sdpa, sizes, strips, tiled
+from keras_attention.support.target_device import target_device
 
-IMPLEMENTATIONS = ("auto", "dense", "tiled")
+IMPLEMENTATIONS = ("auto", "dense", "tiled", "strips")
+
+Row = tuple[ModuleType, Callable[[AttentionCall], str | None]]
 
 
-def _always(call: AttentionCall) -> bool:
-    return True
+class Choice(NamedTuple):
+    path: ModuleType
+    reason: str  # why the paths before it were passed over
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.path)
 
 
-def _tiles_pay(call: AttentionCall) -> bool:
+# When a path that could take a call should still leave it to a later one.
+
+
+def _never(call: AttentionCall) -> None:
+    return None
+
+
+def _if_short(call: AttentionCall, limit: int) -> str | None:
+    return None if sizes.is_long(call, limit) else "short enough for all scores at once"
+
+
+def _if_short_for_a_cpu(call: AttentionCall) -> str | None:
     # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
     skips = reads_positions(call.scope.mask)
-    return sizes.is_long(call, sizes.DENSE_PAIRS // 2 if skips else sizes.DENSE_PAIRS)
+    return _if_short(call, sizes.DENSE_PAIRS // 2 if skips else sizes.DENSE_PAIRS)
 
 
-# For each kind of device: the paths in order, each with when it is worth taking. The first that
-# has no objection and is worth it gets the call, and the dense path gets what is left.
-TABLE: dict[str, list[tuple[ModuleType, Callable[[AttentionCall], bool]]]] = {
-    # On short inputs the dense path keeps up with torch's kernel, and has second derivatives.
-    "cpu": [(sdpa, sizes.is_long), (tiled, _tiles_pay)],
-    "gpu": [(cudnn, _always), (sdpa, _always), (tiled, _tiles_pay)],
-    "other": [(tiled, _tiles_pay)],
+def _if_short_for_an_accelerator(call: AttentionCall) -> str | None:
+    return _if_short(call, sizes.ACCELERATOR_DENSE_PAIRS)
+
+
+def _if_one_query(call: AttentionCall) -> str | None:
+    queries, keys = call.static_lengths
+    return "one query, which would be filled up to 128" if queries == 1 and keys != 1 else None
+
+
+def _if_within_a_block(call: AttentionCall) -> str | None:
+    is_small = any(length is not None and length < sizes.BLOCK for length in call.static_lengths)
+    return "too short to be worth compiling a kernel" if is_small else None
+
+
+def _if_pairs_are_masked(call: AttentionCall) -> str | None:
+    return "a mask over all pairs" if sdpa.needs_pair_mask(call.scope) else None
+
+
+def _if_many_pairs_are_masked(call: AttentionCall) -> str | None:
+    return _if_pairs_are_masked(call) if sizes.is_long(call, sizes.MASK_PAIRS) else None
+
+
+def _unless_sdpa_pays_on_a_cpu(call: AttentionCall) -> str | None:
+    if call.dropout:
+        return "dropout, for which it builds all scores on a CPU"
+    # On short inputs the dense path keeps up with the kernel, and has second derivatives.
+    return _if_short(call, sizes.DENSE_PAIRS) or _if_pairs_are_masked(call)
+
+
+_ON_TORCH = backend.NAME == "torch"
+_CPU_KERNELS: list[Row] = [(sdpa, _unless_sdpa_pays_on_a_cpu)] if _ON_TORCH else []
+_GPU_KERNELS: list[Row] = (
+    [(sdpa, _if_pairs_are_masked), (flex, _if_within_a_block), (sdpa, _if_many_pairs_are_masked)]
+    if _ON_TORCH
+    else [(cudnn, _if_one_query)]
+)
+_PLAIN: list[Row] = [(strips, _if_short_for_an_accelerator), (tiled, _if_short_for_an_accelerator)]
+
+# For each kind of device, the paths in order. The dense path gets what they all leave.
+TABLE: dict[str, list[Row]] = {
+    "cpu": [*_CPU_KERNELS, (tiled, _if_short_for_a_cpu)],
+    "gpu": [*_GPU_KERNELS, *_PLAIN],
+    "tpu": _PLAIN,
+}
+_ASKED_FOR: dict[str, list[Row]] = {
+    "dense": [],
+    "tiled": [(tiled, _never)],
+    "strips": [(strips, _never), (tiled, _never)],
 }
 
 
-def choose(call: AttentionCall, implementation: str = "auto") -> ModuleType:
+def tuned(call: AttentionCall) -> AttentionCall:
+    """`call`, marked for the kind of device that will run it."""
+    return dataclasses.replace(call, on_accelerator=_device_for(call.query) in ("gpu", "tpu"))
+
+
+def choose(call: AttentionCall, implementation: str = "auto") -> Choice:
     """The path for `call`. `implementation` is one of `IMPLEMENTATIONS`."""
-    if implementation == "dense":
-        return dense
-    rows = [(tiled, _always)] if implementation == "tiled" else TABLE[backend.device_of(call.query)]
-    for path, is_worth_it in rows:
-        if path.objection(call) is None and is_worth_it(call):
-            return path
-    return dense
+    device = _device_for(call.query)
+    if device == "portable":
+        return Choice(dense, 'tuned_for("portable") allows no other path')
+    if reason := sizes.size_objection(call):
+        return Choice(dense, f"no other path takes {reason}")
+
+    is_free = implementation == "auto"
+    asked = [] if is_free else [f'implementation="{implementation}"']
+    passed_over: dict[ModuleType, str] = {}
+    for path, hesitation in TABLE[device] if is_free else _ASKED_FOR[implementation]:
+        passed_over.pop(path, None)
+        # Hesitation comes first, since an objection may have to trace the mask.
+        if (reason := hesitation(call) or path.objection(call)) is None:
+            break
+        passed_over[path] = reason
+    else:
+        path = dense
+    reasons = [*asked, *(f"{_name_of(other)}: {why}" for other, why in passed_over.items())]
+    return Choice(path, ". ".join(reasons) or f"the first choice on a {device.upper()}")
+
+
+def _device_for(query: Tensor) -> str:
+    return target_device() or backend.device_of(query)
+
+
+def _name_of(path: ModuleType) -> str:
+    return path.__name__.rpartition(".")[2]

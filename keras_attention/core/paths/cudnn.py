@@ -1,26 +1,73 @@
-"""cuDNN's flash attention, through JAX."""
+"""cuDNN's flash attention, through JAX.
+
+It gets lengths and never a mask tensor. That would become a finite bias, through which a large
+score leaks.
+"""
+
+from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.paths import kernels
+from keras_attention.core.mask_analysis import window_sides
+from keras_attention.core.paths import kernels, sizes
+from keras_attention.core.paths.compaction import Compaction
+from keras_attention.core.scope import Scope
+from keras_attention.support.tensors import fill_up, zero_rows
 
 
 def objection(call: AttentionCall) -> str | None:
     if backend.NAME != "jax":
         return "needs the jax backend"
-    if reason := kernels.kernel_objection(call):
+    if reason := kernels.plain_score_objection(call) or kernels.mask_objection(call.scope):
         return reason
-    if call.scope.mask is not None and not kernels.is_plain_causal(call.scope):
-        # cuDNN turns a mask tensor into a finite bias, through which a large score would leak.
-        return "a mask other than Causal"
-    return backend.active.cudnn_objection(call.query, call.key, call.value, **_options(call))
+    if call.dropout:  # JAX bakes the kernel's seed into the program: every step would drop alike.
+        return "dropout on the weights; use attention_dropout_probability=0"
+    masks = call.scope.query_mask, call.scope.key_mask
+    return backend.kernels.cudnn_objection(call.query, call.key, call.value, *masks)
 
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
-    return backend.active.cudnn_attention(call.query, call.key, call.value, **_options(call))
+    scope, causal = call.scope, kernels.has_pattern(call.scope)
+    # Under a pattern the queries keep in step with the keys.
+    queries = _Side(scope, call.query, scope.key_mask if causal else scope.query_mask)
+    keys = _Side(scope, call.key, scope.key_mask)
+    left = window_sides(scope.mask)[0]
+    context = backend.kernels.cudnn_attention(
+        queries.compact(call.query),
+        keys.compact(call.key),
+        keys.compact(call.value),
+        () if queries.is_whole and keys.is_whole else (queries.lengths(), keys.lengths()),
+        scale=kernels.scale(call),
+        causal=causal,
+        left=left if left is not None and left < keys.length else None,
+    )
+    context = queries.restore(context)
+    if queries.real is not scope.query_mask:
+        context = zero_rows(context, scope.query_mask)
+    if keys.moves is not None and keys.real is not queries.real:
+        context = zero_rows(context, keys.moves.lengths > 0)
+    return context
 
 
-def _options(call: AttentionCall) -> dict[str, float | bool]:
-    return {"scale": kernels.scale(call), "causal": call.scope.mask is not None}
+class _Side:
+    """The queries or the keys as the kernel wants them: real ones first, in whole blocks."""
+
+    def __init__(self, scope: Scope, x: Tensor, real: Tensor | None) -> None:
+        self.real, (self.batch, self.length) = real, x.shape[:2]
+        # JAX refuses some odd lengths in training, and cuDNN has had faults at half a block.
+        self.width = sizes.in_blocks(self.length)
+        self.moves = None if real is None else Compaction.of(scope, real, self.batch, self.width)
+        self.is_whole = real is None and self.width == self.length
+
+    def lengths(self) -> Tensor:
+        if self.moves is None:
+            return ops.full((self.batch,), self.length, "int32")
+        return ops.maximum(self.moves.lengths, 1)  # A length of 0 gives NaN.
+
+    def compact(self, x: Tensor) -> Tensor:
+        return fill_up(x, self.width) if self.moves is None else self.moves.compact(x)
+
+    def restore(self, x: Tensor) -> Tensor:
+        return x[:, : self.length] if self.moves is None else self.moves.restore(x)

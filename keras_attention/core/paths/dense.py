@@ -34,8 +34,10 @@ def weights(call: AttentionCall) -> Tensor:
 
 def scores(call: AttentionCall) -> Tensor:
     """`[B,N,F,T]`, with both biases, before the mask."""
-    query = swap_heads(call.score.prepare(widen(call.query)))
-    scores = grouped_scores(call.score, query, widen(call.by_head(call.key)), call.score_weights())
+    query, key = call.query, call.by_head(call.key)
+    if (score := call.narrow_score) is None:
+        query, key = call.score.prepare(widen(query)), widen(key)
+    scores = grouped_scores(score or call.score, swap_heads(query), key, call.score_weights())
     if (bias := call.position_bias) is not None:
         scores = scores + call.scope.shared(
             "position bias",
@@ -49,17 +51,19 @@ def normalize(scores: Tensor, allowed: Tensor | None) -> Tensor:
     """Ready scores as weights over the last axis. A score of -inf counts as masked."""
     scores = widen(scores)
     finite = ops.not_equal(scores, float("-inf"))
-    mask = _PairMask.of(finite if allowed is None else finite & allowed, dtype_of(scores))
+    mask = PairMask.of(finite if allowed is None else finite & allowed, dtype_of(scores))
     return fill(mask.has_keys, mask.softmax(scores))
 
 
-class _PairMask(NamedTuple):
+class PairMask(NamedTuple):
+    """A mask tensor, ready for a softmax."""
+
     allowed: Tensor  # [B, N, F, T]
     has_keys: Tensor  # [B, N, F, 1]
     hidden_score: Tensor  # [B, N, F, 1]
 
     @classmethod
-    def of(cls, allowed: Tensor, dtype: str) -> "_PairMask":
+    def of(cls, allowed: Tensor, dtype: str) -> "PairMask":
         has_keys = ops.any(allowed, axis=-1, keepdims=True)
         # A row of only -inf would give NaN, so a row without keys gets scores of 0.
         return cls(allowed, has_keys, fill(~has_keys, ops.zeros((), dtype), float("-inf")))
@@ -69,7 +73,7 @@ class _PairMask(NamedTuple):
         return backend.softmax(ops.where(self.allowed, scores, self.hidden_score))
 
 
-def _raw_weights(call: AttentionCall) -> tuple[Tensor, _PairMask | None]:
+def _raw_weights(call: AttentionCall) -> tuple[Tensor, PairMask | None]:
     """The weights before `_finish`."""
     scope, rule = call.scope, call.scope.mask
     if rule is None:
@@ -77,7 +81,7 @@ def _raw_weights(call: AttentionCall) -> tuple[Tensor, _PairMask | None]:
     else:
         mask = scope.shared(
             "pair mask",
-            lambda: _PairMask.of(rule.allows(*scope.mask_operands), call.dtype),
+            lambda: PairMask.of(rule.allows(*call.mask_operands), call.dtype),
             given=call.dtype,
         )
         weights = mask.softmax(scores(call))
@@ -86,7 +90,7 @@ def _raw_weights(call: AttentionCall) -> tuple[Tensor, _PairMask | None]:
     return weights, mask
 
 
-def _finish(x: Tensor, mask: _PairMask | None, rate: float) -> Tensor:
+def _finish(x: Tensor, mask: PairMask | None, rate: float) -> Tensor:
     """Make up for dropout, and zero the rows without keys."""
     x = x * (1 / (1 - rate)) if rate else x
     return x if mask is None else fill(mask.has_keys, x)

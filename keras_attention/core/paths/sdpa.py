@@ -4,46 +4,67 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core import dropout
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import conjuncts
-from keras_attention.core.masks import Padding
-from keras_attention.core.paths import kernels, sizes
+from keras_attention.core.mask_analysis import window_sides
+from keras_attention.core.masks import along_keys
+from keras_attention.core.paths import kernels
+from keras_attention.core.paths.compaction import Compaction
 from keras_attention.core.scope import Scope
-from keras_attention.support.tensors import fill, swap_heads
+from keras_attention.support.checks import dtype_of
+from keras_attention.support.tensors import both, fill, swap_heads, zero_rows
 
 
 def objection(call: AttentionCall) -> str | None:
     if backend.NAME != "torch":
         return "needs the torch backend"
-    if reason := kernels.kernel_objection(call):
-        return reason
-    scope, causal = call.scope, kernels.is_plain_causal(call.scope)
-    keys_only = all(type(x) is Padding and x.query_mask is None for x in conjuncts(scope.mask))
-    if sizes.is_long(call) and not (causal or keys_only):
-        return "a mask over all pairs of a long input"
-    return backend.active.sdpa_objection(*_heads_first(call), _mask(scope)[0], causal)
+    return kernels.plain_score_objection(call) or backend.kernels.sdpa_objection(
+        swap_heads(call.query), swap_heads(call.key), _needs_mask(call.scope), call.dropout
+    )
+
+
+def needs_pair_mask(scope: Scope) -> bool:
+    """Whether the mask is more than padding and the kernel's own causality."""
+    return kernels.mask_objection(scope) is not None or window_sides(scope.mask)[0] is not None
+
+
+def _needs_mask(scope: Scope) -> bool:
+    pads_keys = scope.key_mask is not None and not kernels.has_pattern(scope)
+    return pads_keys or needs_pair_mask(scope)
 
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
-    (allowed, has_keys), causal = _mask(call.scope), kernels.is_plain_causal(call.scope)
-    context = backend.active.sdpa(*_heads_first(call), allowed, causal, kernels.scale(call))
-    return swap_heads(context if has_keys is None else fill(has_keys, context))
+    scope, inputs, dtype = call.scope, (call.query, call.key, call.value), dtype_of(call.query)
+    if _needs_mask(scope):
+        mask, has_keys = scope.shared("sdpa mask", lambda: _mask(call), given=dtype)
+        return fill(swap_heads(has_keys), _kernel(call, *inputs, mask=mask))
+    causal = kernels.has_pattern(scope)
+    if scope.key_mask is None:
+        return zero_rows(_kernel(call, *inputs, causal=causal), scope.query_mask)
+    # With the padding last, causality alone hides it from the real queries.
+    moves = Compaction.of(scope, scope.key_mask, *call.key.shape[:2])
+    return moves.restore(_kernel(call, *map(moves.compact, inputs), causal=True))
 
 
-def _heads_first(call: AttentionCall) -> list[Tensor]:
-    return [swap_heads(x) for x in (call.query, call.key, call.value)]
+def _kernel(
+    call: AttentionCall, *inputs: Tensor, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    seed = dropout.draw_key(call.seed) if call.dropout else None
+    options = {"scale": kernels.scale(call), "dropout": call.dropout, "seed": seed}
+    heads = map(swap_heads, inputs)
+    return swap_heads(backend.kernels.sdpa(*heads, mask=mask, causal=causal, **options))
 
 
-def _mask(scope: Scope) -> tuple[Tensor | None, Tensor | None]:
-    """The mask tensor for the kernel, and which of its rows have a key."""
-    rule = scope.mask
-    if rule is None or kernels.is_plain_causal(scope):
-        return None, None
-
-    def compute() -> tuple[Tensor, Tensor]:
-        allowed = rule.allows(*scope.mask_operands)
-        has_keys = ops.any(allowed, axis=-1, keepdims=True)
-        return allowed | ~has_keys, has_keys  # A kernel may give NaN for a row without keys.
-
-    return scope.shared("sdpa mask", compute)
+def _mask(call: AttentionCall) -> tuple[Tensor, Tensor]:
+    """The mask as 0 and -inf, which torch would make anew in each layer, and its rows in use."""
+    scope, real_queries = call.scope, None
+    if scope.mask is not None and needs_pair_mask(scope):
+        allowed = scope.mask.allows(*call.mask_operands)
+    else:
+        allowed = along_keys(scope.key_mask)
+        real_queries = None if scope.query_mask is None else scope.query_mask[:, None, :, None]
+    has_keys = ops.any(allowed, axis=-1, keepdims=True)
+    # A kernel may give NaN for a row without keys, and does not broadcast a mask over the keys.
+    zeros = ops.zeros((scope.target_length,), dtype_of(call.query))
+    return fill(allowed | ~has_keys, zeros, float("-inf")), both(has_keys, real_queries)

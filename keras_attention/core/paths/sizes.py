@@ -1,9 +1,17 @@
-"""When an input counts as long. Measured with `python -m benchmarks.attention --only crossover`."""
+"""When an input counts as long. `docs/performance.md` has the measurements."""
 
 from keras_attention.core.call import AttentionCall
 
 DENSE_PAIRS = 512 * 512  # Up to this many numbers for each head, all scores at once are faster.
 DENSE_SIDE = 64  # With so few queries or keys, all scores at once take linear memory anyway.
+ACCELERATOR_DENSE_PAIRS = 1024 * 1024
+MASK_PAIRS = 2048 * 2048  # The largest mask tensor that is made for a kernel.
+BLOCK = 128  # GPUs and TPUs multiply fastest in multiples of this.
+
+
+def in_blocks(length: int) -> int:
+    """`length`, rounded up to whole blocks."""
+    return -(-length // BLOCK) * BLOCK
 
 
 def is_long(call: AttentionCall, limit: int = DENSE_PAIRS) -> bool:

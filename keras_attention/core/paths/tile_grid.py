@@ -7,9 +7,10 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core.masks import Mask, Range
+from keras_attention.core.call import AttentionCall
+from keras_attention.core.masks import Mask, Pairs, Range
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.tensors import indices
+from keras_attention.support.tensors import both, indices
 
 
 @dataclass(frozen=True)
@@ -21,22 +22,32 @@ class Axis:
     size: Tensor
 
     @classmethod
-    def cut(cls, length: Tensor, limit: int) -> "Axis":
-        """Equal tiles of at most `limit`, so that a length just past a multiple wastes little."""
+    def cut(cls, length: Tensor, limit: int, unit: int = 1) -> "Axis":
+        """Equal tiles of up to `limit`, rounded up to whole `unit`s, so that little is wasted."""
         maximum = max if isinstance(length, int) else ops.maximum
         count = (length + limit - 1) // limit
-        return cls(length, count, maximum((length + count - 1) // maximum(count, 1), 1))
+        size = maximum((length + count - 1) // maximum(count, 1), 1)
+        return cls(length, count, size if unit == 1 else (size + unit - 1) // unit * unit)
+
+    @property
+    def width(self) -> Tensor:
+        """The length with the filling."""
+        return self.count * self.size
+
+    def filled_up(self) -> "Axis":
+        """The axis of tensors that have their filling already."""
+        return Axis(self.width, self.count, self.size)
 
     @property
     def is_exact(self) -> bool:
         """Whether the tiles are known to end where the tokens do."""
-        return isinstance(self.length, int) and self.count * self.size == self.length
+        return isinstance(self.length, int) and self.width == self.length
 
     def split(self, x: Tensor) -> Tensor:
         """`[B,L,N,H]` as `[count,B,N,size,H]`, filled up with zeros."""
         batch, _, heads, width = ops.shape(x)
         if not self.is_exact:
-            x = ops.pad(x, [[0, 0], [0, self.count * self.size - self.length], [0, 0], [0, 0]])
+            x = ops.pad(x, [[0, 0], [0, self.width - self.length], [0, 0], [0, 0]])
         x = ops.reshape(x, (batch, self.count, self.size, heads, width))
         return ops.transpose(x, (1, 0, 3, 2, 4))
 
@@ -44,7 +55,7 @@ class Axis:
         """The inverse of `split`."""
         _, batch, heads, _, width = ops.shape(x)
         x = ops.transpose(x, (1, 0, 3, 2, 4))
-        x = ops.reshape(x, (batch, self.count * self.size, heads, width))
+        x = ops.reshape(x, (batch, self.width, heads, width))
         return x if self.is_exact else x[:, : self.length]
 
     def spread(self, x: Tensor, axis: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
@@ -54,8 +65,18 @@ class Axis:
         if not (self.is_exact and x.shape[axis] is not None):
             # This also broadcasts an axis that turns out to be 1 only at run time.
             last = ops.shape(x)[axis] - 1
-            x = ops.take(x, ops.minimum(indices(self.count * self.size), last), axis=axis)
+            x = ops.take(x, ops.minimum(indices(self.width), last), axis=axis)
         return x, (self.count, self.size)
+
+
+def hiding_the_filling(call: AttentionCall, keys: Axis) -> tuple[Mask | None, Any]:
+    """The call's mask and its operands, made to hide the zeros that fill up the last tile."""
+    mask, operands = call.scope.mask, call.mask_operands
+    if keys.is_exact:
+        return mask, operands
+    inside = Pairs(ops.reshape(indices(keys.width) < keys.length, (1, 1, 1, -1)))
+    own = inside.operands(call.scope)
+    return both(mask, inside), own if mask is None else (operands, own)
 
 
 def split_operand(x: Tensor, queries: Axis, keys: Axis) -> Tensor:
@@ -83,8 +104,13 @@ class Schedule(NamedTuple):
     visit_count: Tensor  # [strips]
 
 
-def classify(mask: Mask, operands: Any, queries: Axis, keys: Axis) -> Tensor:
-    """`[I,J]`: 0 where a tile allows every pair, 1 where it may allow some, 2 where none."""
+def classify(
+    mask: Mask, operands: Any, queries: Axis, keys: Axis, for_each_row: bool = False
+) -> Tensor:
+    """`[I,J]`: 0 where a tile allows every pair, 1 where it may allow some, 2 where none.
+
+    `for_each_row` gives `[I,J,B,N]`, in which B and N may be 1.
+    """
 
     def range_of(x: Tensor) -> Range:
         low, high = (ops.all, ops.any) if dtype_of(x) == "bool" else (ops.amin, ops.amax)
@@ -92,8 +118,9 @@ def classify(mask: Mask, operands: Any, queries: Axis, keys: Axis) -> Tensor:
 
     some, every = mask.bounds(*keras.tree.map_structure(range_of, operands))
     grid = ops.ones((queries.count, keys.count, 1, 1), "bool")
-    some = ops.any(ops.logical_and(some, grid), axis=(2, 3))
-    every = ops.all(ops.logical_and(every, grid), axis=(2, 3))
+    some, every = ops.logical_and(some, grid), ops.logical_and(every, grid)
+    if not for_each_row:
+        some, every = ops.any(some, axis=(2, 3)), ops.all(every, axis=(2, 3))
     return 2 - ops.cast(some, "int32") - ops.cast(some & every, "int32")
 
 

@@ -16,9 +16,9 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
-from keras_attention.core.grouped_heads import grouped, grouped_scores, stack_groups
+from keras_attention.core.grouped_heads import grouped, stack_groups
 from keras_attention.core.paths import tile_grid
-from keras_attention.core.paths.tile_rules import Rules
+from keras_attention.core.paths.rules import Rules
 from keras_attention.core.scores import Dot
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill
@@ -146,12 +146,7 @@ class Passes:
     def _scores(
         self, row: Tensor, column: Tensor, query: Tensor, key: Tensor, *tables: Tensor
     ) -> Tensor:
-        score, function = self.rules.score, self.rules.position_function
-        if function is None:
-            return grouped_scores(score, query, key, tables)
-        query_positions, key_positions = self._operands("positions", row, column)
-        bias = function(query_positions, key_positions, tables[-1])
-        return grouped_scores(score, query, key, tables[:-1]) + bias
+        return self.rules.scores(query, key, tables, self._operands("positions", row, column))
 
     def _scores_and_pull_back(
         self, row: Tensor, column: Tensor, key: Tensor
@@ -187,9 +182,12 @@ class Passes:
         return tuple(fill(keep, x) for x in tensors)
 
     def _times(self, x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
-        return grouped(
-            lambda rows: backend.matmul(rows, value, transpose_b=transpose_b), x, self.group_count
-        )
+        return grouped(lambda rows: self._matmul(rows, value, transpose_b), x, self.group_count)
+
+    def _matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
+        if self.rules.product_dtype is None:
+            return backend.matmul(a, b, transpose_b=transpose_b)
+        return backend.wide_matmul(a, b, self.rules.product_dtype, transpose_b)
 
     def _onto_keys(self, pairs: Tensor, x: Tensor) -> Tensor:
         """`[B,N,f,t]` and `[B,N,f,H]`, summed over the queries, to `[B,K,H,t]`.
@@ -198,7 +196,7 @@ class Passes:
         is the smaller one to copy.
         """
         pairs, x = (stack_groups(y, self.group_count) for y in (pairs, x))
-        return backend.matmul(_flip(x), pairs)
+        return self._matmul(_flip(x), pairs)
 
 
 def _flip(x: Tensor) -> Tensor:

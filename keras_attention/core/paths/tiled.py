@@ -1,7 +1,5 @@
 """The tiled path: exact attention in memory that is linear in the lengths."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -10,28 +8,28 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import window_width
-from keras_attention.core.masks import Mask, Pairs
-from keras_attention.core.paths import sizes, tile_grid
+from keras_attention.core.mask_analysis import window_sides
+from keras_attention.core.masks import Mask
+from keras_attention.core.paths import rules, sizes, tile_grid
 from keras_attention.core.paths.tile_passes import Passes
-from keras_attention.core.paths.tile_rules import Rules
-from keras_attention.core.scope import Scope
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.tensors import both, indices, widen
+from keras_attention.support.tensors import widen
 
 TILE_SIZE = 256  # Measured with `python -m benchmarks.attention --only crossover`.
+ACCELERATOR_TILE_SIZE = 1024  # Each turn of a loop waits for the host, so it has to do much.
 
 
 def objection(call: AttentionCall) -> str | None:
-    return sizes.size_objection(call)
+    """None: this path takes every call of ordinary sizes."""
+    return None
 
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
     scope, limits = call.scope, _tile_limits(call)
-    grid = scope.shared("tile grid", lambda: _Grid.of(scope, *limits), given=limits)
+    grid = scope.shared("tile grid", lambda: _Grid.of(call, *limits), given=limits)
     inputs = [
-        grid.queries.split(call.score.prepare(widen(call.query))),
+        grid.queries.split((call.narrow_score or call.score).prepare(widen(call.query))),
         grid.keys.split(widen(call.by_token(call.key))),
         grid.keys.split(widen(call.by_token(call.value))),
         *call.score_weights(),
@@ -46,16 +44,18 @@ def context(call: AttentionCall) -> Tensor:
         inputs.append(scope.shared("tiled bias", lambda: grid.split(scope.bias), given=limits))
     if call.dropout:
         constants["hashes"] = grid.split(call.draw_hashes())
-    result = backend.with_gradient(*_passes(call, grid.mask), inputs, constants)
+    result = backend.with_gradient(*rules.passes_for(call, grid.mask, Passes), inputs, constants)
     return ops.cast(grid.queries.join(result), dtype_of(call.value))
 
 
 def _tile_limits(call: AttentionCall) -> tuple[int, int]:
     """The most queries and keys in a tile."""
+    size = ACCELERATOR_TILE_SIZE if call.on_accelerator else TILE_SIZE
+    left, right = window_sides(call.scope.mask)
     # Full tiles would lie half outside a narrow window.
-    side = TILE_SIZE // 2 if window_width(call.scope.mask) <= TILE_SIZE + 1 else TILE_SIZE
+    side = size // 2 if left is not None and right is not None and left + right <= size else size
     width = call.score.width(call.query.shape[-1])
-    rows = max(int(TILE_SIZE / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
+    rows = max(int(size / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
     return min(rows, side), min(2 * rows, side)
 
 
@@ -68,15 +68,11 @@ class _Grid(NamedTuple):
     constants: dict[str, Any]
 
     @classmethod
-    def of(cls, scope: Scope, query_limit: int, key_limit: int) -> "_Grid":
-        queries = tile_grid.Axis.cut(scope.source_length, query_limit)
-        keys = tile_grid.Axis.cut(scope.target_length, key_limit)
-        mask, operands = scope.mask, scope.mask_operands
-        if not keys.is_exact:  # Hide the zeros that fill up the last tile.
-            is_key = indices(keys.count * keys.size) < keys.length
-            inside = Pairs(ops.reshape(is_key, (1, 1, 1, -1)))
-            own = inside.operands(scope)
-            mask, operands = both(mask, inside), own if mask is None else (operands, own)
+    def of(cls, call: AttentionCall, query_limit: int, key_limit: int) -> "_Grid":
+        unit = sizes.BLOCK if call.on_accelerator and query_limit >= sizes.BLOCK else 1
+        queries = tile_grid.Axis.cut(call.scope.source_length, query_limit, unit)
+        keys = tile_grid.Axis.cut(call.scope.target_length, key_limit, unit)
+        mask, operands = tile_grid.hiding_the_filling(call, keys)
         grid = cls(queries, keys, mask, {})
         if mask is None:
             return grid
@@ -92,24 +88,3 @@ class _Grid(NamedTuple):
         return keras.tree.map_structure(
             lambda x: tile_grid.split_operand(x, self.queries, self.keys), operands
         )
-
-
-def _passes(call: AttentionCall, mask: Mask | None) -> tuple[Callable[..., Any], ...]:
-    """The forward and the backward pass. Tracing their loops is slow, so layers share them."""
-    rules = Rules.of(call, mask)
-    if rules.are_ours:
-        return _lasting_passes(rules)
-    return call.scope.shared("tile passes", lambda: _new_passes(rules), given=rules)
-
-
-def _new_passes(rules: Rules) -> tuple[Callable[..., Any], ...]:
-    def forward(inputs: list[Tensor], constants: Any) -> Any:
-        return Passes(rules, inputs, constants).forward()
-
-    def backward(inputs: list[Tensor], constants: Any, saved: Any, upstream: Tensor) -> Any:
-        return Passes(rules, inputs, constants).backward(saved, upstream)
-
-    return backend.traced_once(forward), backend.traced_once(backward)
-
-
-_lasting_passes = functools.lru_cache(maxsize=64)(_new_passes)

@@ -10,7 +10,7 @@ from keras_attention.core.attend import checked_score, context_of, weights_of
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks import Mask
 from keras_attention.core.paths.choose import IMPLEMENTATIONS
-from keras_attention.core.recording import record
+from keras_attention.core.recording import attending, record
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Score
 from keras_attention.layers.multi_head.attention_input import unbundled
@@ -315,7 +315,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
             heads_first=heads_first,
         )
         record(self, lambda: weights_of(call))
-        return context_of(call, self.implementation)
+        with attending(self):
+            return context_of(call, self.implementation)
 
     def _merge_heads(self, context: Tensor) -> Tensor:
         leading = (-1,) if self.matrix_result else ops.shape(context)[:2]

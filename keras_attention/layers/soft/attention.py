@@ -9,7 +9,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.paths import dense
-from keras_attention.core.recording import record, recording
+from keras_attention.core.recording import attending, note_path, record, recording
 from keras_attention.layers.base import Attention
 from keras_attention.layers.soft.broadcasting import Folding, any_along, broadcast_shape
 from keras_attention.support import checks
@@ -131,6 +131,8 @@ class GlobalSoftAttention(Attention):
         allowed = None if mask is None else folding.pairs(mask, keep_ones=True)
         weights = dense.normalize(folding.pairs(scores), allowed)  # [B, 1, F, T]
         record(self, lambda: folding.unfold_pairs(weights))
+        with attending(self):
+            note_path("dense", "no other path takes a subclass's own score method")
         context = backend.matmul(ops.cast(weights[:, 0], value.dtype), folding.keys(value)[:, :, 0])
         return folding.unfold_context(context)
 

@@ -6,7 +6,7 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.recording import is_recording, record, recording
+from keras_attention.core.recording import attending, is_recording, record, recording
 from keras_attention.layers.projection import NamedProjections, new_projection, project
 from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
 from keras_attention.layers.soft.scores import fan_in_uniform
@@ -128,7 +128,7 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
         heads = prepared["heads"]
         if mask is not None:
             heads = {**heads, "mask": ops.expand_dims(mask, -1)}
-        with recording(enabled=is_recording()) as records:
+        with recording(enabled=is_recording()) as records, attending(self):
             context = self.single_head_attention.read(
                 self._heads(self.query_projection, query), heads
             )

@@ -12,7 +12,7 @@ from keras_attention import backend
 from keras_attention.backend.scan import Tensors, scan
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.arguments import check_padding
-from keras_attention.core.recording import is_recording, record, recording
+from keras_attention.core.recording import attending, is_recording, record, recording
 from keras_attention.layers.base import Attention
 from keras_attention.layers.soft.attention import GlobalSoftAttention
 from keras_attention.support import checks, sublayers
@@ -115,7 +115,8 @@ class AttentionDecoder(Attention):
         self._check_steps(x, mask, memory.shape[0])
         cache = self.new_cache(memory, memory_mask, initial_state=initial_state)
         weights_shape = (*ops.shape(memory)[:2], self._head_count) if is_recording() else None
-        outputs, _ = self._run(x, cache, mask, training, weights_shape)
+        with attending(self):
+            outputs, _ = self._run(x, cache, mask, training, weights_shape)
         record(self, lambda: ops.transpose(outputs[1], (0, 3, 1, 2)))
         return outputs[0]
 

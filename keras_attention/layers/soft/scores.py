@@ -11,7 +11,7 @@ from keras_attention.core import masks, scores
 from keras_attention.core.attend import context_of, weights_of
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.paths import dense
-from keras_attention.core.recording import record
+from keras_attention.core.recording import attending, record
 from keras_attention.core.scope import Scope
 from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
 from keras_attention.layers.soft.broadcasting import Folding
@@ -93,7 +93,8 @@ class _Factored(GlobalSoftAttention):
             return super()._read(query, prepared, mask)
         call, folding = self._folded_call(query, prepared["key"], prepared["value"], mask)
         record(self, lambda: folding.unfold_pairs(weights_of(call)))
-        return folding.unfold_context(context_of(call))
+        with attending(self):
+            return folding.unfold_context(context_of(call))
 
 
 @register

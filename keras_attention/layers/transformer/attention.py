@@ -9,7 +9,7 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.attend import context_of, weights_of
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks import Pairs
-from keras_attention.core.recording import is_recording, record, recording
+from keras_attention.core.recording import attending, is_recording, record, recording
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention
 from keras_attention.layers.multi_head import MultiHeadAttention
@@ -170,7 +170,8 @@ class TransformerDotProductAttention(_QueryKeyValue):
         )
         call = AttentionCall(query, key, value, scope)
         record(self, lambda: leading.unfold(weights_of(call)[:, 0]))
-        return context_of(call)[:, :, 0]
+        with attending(self):
+            return context_of(call)[:, :, 0]
 
 
 @register
@@ -225,7 +226,7 @@ class TransformerMultiheadAttention(_QueryKeyValue):
 
     def _attend(self, inputs: list[Tensor], scope: Scope, leading: LeadingAxes) -> Tensor:
         query, key, value = inputs
-        with recording(enabled=is_recording()) as records:
+        with recording(enabled=is_recording()) as records, attending(self):
             output = self.attention(
                 query, key, value=value, **self._handed_down(scope, key is query)
             )

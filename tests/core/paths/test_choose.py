@@ -28,5 +28,5 @@ FUSED = sdpa if keras.backend.backend() == "torch" else tiled
 def test_the_path_follows_the_documented_limits(lengths, mask, score, expected):
     query, key = (ops.zeros((1, length, 1, 4)) for length in lengths)
     call = AttentionCall(query, key, key, Scope(*lengths, mask), score)
-    assert choose(call) is expected
-    assert (choose(call, "dense"), choose(call, "tiled")) == (dense, tiled)
+    assert choose(call).path is expected
+    assert (choose(call, "dense").path, choose(call, "tiled").path) == (dense, tiled)

@@ -1,4 +1,4 @@
-"""The vendors' kernels take a call only where they compute the same function."""
+"""cuDNN and SDPA take a call only where they compute the same function, and then do."""
 
 import numpy as np
 import pytest
@@ -6,49 +6,15 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention import backend
-from keras_attention.core.paths import sdpa
-from tests.core.random_calls import compiled, normal, reference
+from tests.core.random_calls import compiled, draw_padded, normal, reference
 from tests.helpers import gradients, to_numpy
 
-pytestmark = [pytest.mark.jax, pytest.mark.torch]
-
-
-class SeesOneAhead(ka.masks.Causal):
-    def allows(self, query, key):
-        return key <= query + 1
-
-
-REAL = np.array([[0, 0, 1, 1, 1, 1, 1, 1], [0] * 8], bool)
-OPTIONS = {  # with the backends on which a kernel takes them
-    "plain": ({}, "jax torch"),
-    "causal": ({"mask": ka.masks.Causal()}, "jax torch"),
-    "scale": ({"score": ka.scores.Dot(0.2)}, "jax torch"),
-    "padding": ({"mask": ka.masks.Padding(REAL)}, "torch"),
-    "causal padding": ({"mask": ka.masks.Causal() & ka.masks.Padding(REAL)}, "torch"),
-    "window": ({"mask": ka.masks.Window(2, 0)}, "torch"),
-    "subclass of Causal": ({"mask": SeesOneAhead()}, "torch"),
-    "negative scale": ({"mask": ka.masks.Causal(), "score": ka.scores.Dot(-0.5)}, ""),
-    "soft cap": ({"score": ka.scores.Dot(soft_cap=1.0)}, ""),
-    "dropout": ({"dropout": 0.5, "seed": 1}, ""),
-    "bias": ({"bias": normal(9, (1, 8, 8))[0]}, ""),
-}
+masks = ka.masks
+pytestmark = pytest.mark.usefixtures("on_gpu")
+on_both = [pytest.mark.jax, pytest.mark.torch]
+KERNEL = "cudnn" if backend.NAME == "jax" else "sdpa"
 # cuDNN takes only half precision.
 DTYPE, TOLERANCE = ("float16", 1e-2) if backend.NAME == "jax" else ("float32", 1e-5)
-
-
-@pytest.fixture
-def kernel_calls(monkeypatch):
-    """Choose as on a GPU, and list the calls that a kernel takes."""
-    monkeypatch.setattr(backend, "device_of", lambda _: "gpu")
-    if backend.NAME == "jax":
-        from tests.core.paths import cudnn_on_cpu
-
-        monkeypatch.setattr(backend.active, "_has_ampere", lambda: True)
-        cudnn_on_cpu.install(monkeypatch)
-        return cudnn_on_cpu.lowered
-    calls, context = [], sdpa.context
-    monkeypatch.setattr(sdpa, "context", lambda call: calls.append(call) or context(call))
-    return calls
 
 
 def attend(*inputs, **options):
@@ -58,37 +24,86 @@ def attend(*inputs, **options):
     return compiled(run)(*inputs)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_auto_uses_a_kernel_only_for_the_same_function(name, kernel_calls):
-    options, backends = OPTIONS[name]
-    inputs = normal(0, (2, 8, 4, 8), (2, 8, 4, 8), (2, 8, 2, 8), (2, 8, 2, 8))
+def compare_with_dense(inputs, **options):
+    """Gives the context."""
 
     def results(implementation):
         def loss(upstream, *inputs):  # Its gradient in `upstream` is the context itself.
             return ops.sum(upstream * attend(*inputs, implementation=implementation, **options))
 
-        return gradients(loss, inputs, jit=True)
+        return gradients(loss, [*normal(0, inputs[0].shape), *inputs], jit=True)
 
-    for actual, expected in zip(results("auto"), results("dense"), strict=True):
+    found = results("auto")
+    for actual, expected in zip(found, results("dense"), strict=True):
+        assert np.isfinite(actual).all()
         np.testing.assert_allclose(actual, expected, atol=TOLERANCE)
-    assert bool(kernel_calls) == (backend.NAME in backends)
+    return found[0]
 
 
-def test_fewer_queries_than_keys_stay_aligned_to_the_end(kernel_calls):
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=on_both) for x in range(16)])
+def test_any_padding_reaches_the_kernel_and_equals_dense(seed, paths_run):
+    drawn = draw_padded(seed)
+    context = compare_with_dense(drawn.inputs, mask=drawn.mask, score=drawn.score)
+    np.testing.assert_allclose(context, drawn.expected, atol=TOLERANCE)
+    assert not context[drawn.expected == 0].any()
+    assert paths_run == [KERNEL, "dense"]
+
+
+class SeesOneAhead(masks.Causal):
+    def allows(self, query, key):
+        return key <= query + 1
+
+
+class HidesNothing(masks.Padding):
+    def allows(self, *operands):
+        return operands[0] | True
+
+
+REAL = np.array([[0, 0, 1, 1, 0, 1, 1, 1], [0] * 8], bool)
+OTHER = np.array([[0, 0, 0, 1, 1, 1, 0, 1], [1] * 8], bool)
+OPTIONS = {  # with the backends on which a kernel takes them
+    "padded queries": ({"mask": masks.Padding(None, REAL)}, "jax torch"),
+    "window past the end": ({"mask": masks.Window(2**40, 0)}, "jax torch"),
+    "window cut by Causal": ({"mask": masks.Window(2, 3) & masks.Causal()}, "jax torch"),
+    "causal, keys padded": ({"mask": masks.Causal() & masks.Padding(REAL)}, "torch"),
+    "causal, queries padded": ({"mask": masks.Causal() & masks.Padding(None, REAL)}, "torch"),
+    "causal, two paddings": ({"mask": masks.Causal() & masks.Padding(REAL, OTHER)}, "torch"),
+    "window on both sides": ({"mask": masks.Window(2, 1)}, "torch"),
+    "subclass of Causal": ({"mask": SeesOneAhead()}, "torch"),
+    "subclass of Padding": ({"mask": HidesNothing(REAL)}, "torch"),
+    "mask tensor on queries": ({"mask": REAL[:, :, None]}, "torch"),
+    "negative scale": ({"mask": masks.Causal(), "score": ka.scores.Dot(-0.5)}, ""),
+    "soft cap": ({"score": ka.scores.Dot(soft_cap=1.0)}, ""),
+    "bias": ({"bias": normal(9, (1, 8, 8))[0]}, ""),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=on_both) for x in OPTIONS])
+def test_auto_uses_a_kernel_only_for_the_same_function(name, paths_run):
+    options, backends = OPTIONS[name]
+    compare_with_dense(normal(1, (2, 8, 4, 8), (2, 8, 2, 8), (2, 8, 2, 8)), **options)
+    assert paths_run[0] == (KERNEL if backend.NAME in backends else "dense")
+
+
+@pytest.mark.jax
+@pytest.mark.torch
+def test_fewer_queries_than_keys_stay_aligned_to_the_end():
     inputs = normal(1, (1, 4, 2, 8), (1, 8, 2, 8), (1, 8, 2, 8))
-    actual = to_numpy(attend(*inputs, mask=ka.masks.Causal()))
+    actual = to_numpy(attend(*inputs, mask=masks.Causal()))
     np.testing.assert_allclose(actual, reference(*inputs, np.tri(4, 8, 4) > 0), atol=TOLERANCE)
 
 
-def test_a_long_input_gets_no_mask_over_all_pairs(kernel_calls, monkeypatch):
-    monkeypatch.setattr("keras_attention.core.paths.sizes.is_long", lambda *_: True)
-    attend(*normal(2, *[(1, 8, 2, 8)] * 3), mask=ka.masks.Window(2, 0))
-    assert not kernel_calls
+@pytest.mark.jax
+@pytest.mark.torch
+def test_given_positions_are_not_taken_for_slots():
+    (x,), positions = normal(2, (1, 6, 8)), np.array([[5, 4, 3, 2, 1, 0]])
+    layer = ka.MultiHeadAttention(1, 8, pattern=masks.Causal(), dtype=DTYPE, seed=0)
+    backwards = to_numpy(layer(x, positions=positions))
+    np.testing.assert_allclose(backwards, to_numpy(layer(x[:, ::-1].copy()))[:, ::-1], atol=1e-3)
 
 
-def test_a_missing_cudnn_is_passed_over(kernel_calls, monkeypatch):
-    if backend.NAME != "jax":
-        pytest.skip("needs the jax backend")
+@pytest.mark.jax
+def test_a_missing_cudnn_is_passed_over(monkeypatch, paths_run):
     from tests.core.paths import cudnn_on_cpu
 
     def missing():
@@ -97,4 +112,52 @@ def test_a_missing_cudnn_is_passed_over(kernel_calls, monkeypatch):
     monkeypatch.setattr(cudnn_on_cpu.wrapper, "check_cudnn_version", missing)
     inputs = normal(3, *[(3, 8, 2, 8)] * 3)
     np.testing.assert_allclose(to_numpy(attend(*inputs)), reference(*inputs), atol=TOLERANCE)
-    assert not kernel_calls
+    assert paths_run == ["dense"]
+
+
+@pytest.mark.jax
+def test_transformations_that_cudnn_lacks_pass_it_over(paths_run):
+    import jax
+
+    def total(x, real=REAL):
+        return ka.attend(x, x, x, mask=masks.Padding(real)).astype("float32").sum()
+
+    x = ops.cast(normal(4, (2, 8, 1, 8))[0], DTYPE)
+    for run in [
+        lambda x: jax.vmap(total)(x[None]),
+        lambda x: jax.vmap(jax.grad(total))(x[None]),
+        lambda x: jax.vmap(lambda real: total(x, real))(REAL[None]),
+        lambda x: jax.jvp(total, (x,), (x,)),
+        jax.grad(lambda x: jax.grad(total)(x).astype("float32").sum()),
+        jax.grad(total),
+    ]:
+        jax.eval_shape(run, x)
+    assert paths_run == ["dense"] * 5 + ["cudnn"]
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["plain", "causal and padded", "window"])
+def test_sdpa_drops_the_right_share_and_keeps_the_mean(name, paths_run):
+    import torch
+
+    real = np.arange(64)[None] % 5 > 0
+    mask = {
+        "plain": None,
+        "causal and padded": masks.Causal() & masks.Padding(real, real),
+        "window": masks.Window(20, 0),
+    }[name]
+    query = np.zeros((16, 64, 4, 64), "float32")
+    value = query + np.eye(64, dtype="float32")[None, :, None]  # The context is then the weights.
+
+    def weights(**options):
+        return to_numpy(ka.attend(query, query, value, mask=mask, **options))
+
+    state = torch.get_rng_state()
+    whole, dropped = weights(implementation="dense"), weights(dropout=0.25, seed=1)
+    assert paths_run == ["dense", "sdpa"]
+    assert np.mean(dropped[whole > 0] == 0) == pytest.approx(0.25, abs=0.01)
+    np.testing.assert_allclose(dropped[dropped != 0], whole[dropped != 0] / 0.75, rtol=1e-5)
+    assert dropped.mean() == pytest.approx(whole.mean(), rel=0.01)
+    np.testing.assert_array_equal(weights(dropout=0.25, seed=1), dropped)
+    assert (weights(dropout=0.25, seed=2) != dropped).any()
+    assert torch.equal(torch.get_rng_state(), state)

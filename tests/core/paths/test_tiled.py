@@ -6,7 +6,7 @@ from keras import ops
 import keras_attention as ka
 from keras_attention.core.paths import tile_grid
 from keras_attention.core.scope import Scope
-from tests.core.random_calls import draw, normal, reference
+from tests.core.random_calls import assert_like_dense, draw, normal, reference
 from tests.helpers import gradients, to_numpy
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
@@ -19,26 +19,7 @@ def weighted_sum(x):
 # JAX compiles each draw anew, so it gets fewer.
 @pytest.mark.parametrize("seed", range(12 if keras.backend.backend() == "jax" else 24))
 def test_tiled_equals_dense_in_values_and_all_gradients(seed):
-    drawn = draw(seed)
-    options = {"dropout": 0.3, "seed": seed} if seed % 3 == 0 else {}
-    variables = getattr(drawn.score, "weights", [])
-
-    def results(implementation):
-        def loss(upstream, *inputs):  # Its gradient in `upstream` is the context itself.
-            return ops.sum(
-                upstream * drawn.attend(*inputs, implementation=implementation, **options)
-            )
-
-        return gradients(
-            loss, [*normal(0, drawn.expected.shape), *drawn.inputs], variables, jit=True
-        )
-
-    tiled = results("tiled")
-    for actual, expected in zip(tiled, results("dense"), strict=True):
-        assert np.isfinite(actual).all()
-        np.testing.assert_allclose(actual, expected, atol=2e-5)
-    if not options:
-        np.testing.assert_allclose(tiled[0], drawn.expected, atol=1e-5)
+    assert_like_dense(draw(seed), "tiled", {"dropout": 0.3, "seed": seed} if seed % 3 == 0 else {})
 
 
 @pytest.mark.parametrize("scheme", [ka.positions.Alibi, ka.positions.RelativeBuckets])

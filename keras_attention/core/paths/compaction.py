@@ -1,0 +1,60 @@
+"""Moving each row's real tokens to its front, which turns any padding into a length.
+
+A token's slot is then its position, so a kernel's own causal mask and window are right.
+"""
+
+from typing import Any, NamedTuple
+
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.scope import Scope
+from keras_attention.support.tensors import indices, zero_rows
+
+
+class Compaction(NamedTuple):
+    """The moves between L slots with padding and W ≥ L slots with the real tokens first."""
+
+    lengths: Tensor  # [B]
+    origins: Tensor  # [B, W]: where each of the new slots reads from
+    is_filled: Tensor  # [B, W]
+    destinations: Tensor  # [B, L]
+    real: Tensor  # [B, L]
+
+    @classmethod
+    def of(cls, scope: Scope, real: Tensor, batch: int, width: int) -> "Compaction":
+        def compute() -> Compaction:
+            flags = ops.broadcast_to(real, (batch, real.shape[1]))
+            counts = ops.cast(ops.cumsum(ops.cast(flags, "int32"), axis=1), "int32")
+            lengths, slots = counts[:, -1:], indices(flags.shape[1])
+            destinations = ops.where(flags, counts - 1, lengths + slots - counts)
+            origins = ops.cast(ops.argsort(destinations, axis=1), "int32")
+            origins = ops.pad(origins, [[0, 0], [0, width - flags.shape[1]]])
+            return cls(lengths[:, 0], origins, indices(width) < lengths, destinations, flags)
+
+        side = "keys" if real is scope.key_mask else "queries"
+        return scope.shared(f"compacted {side}", compute, given=(batch, width))
+
+    def compact(self, x: Tensor) -> Tensor:
+        """`[B,L,N,H]` as `[B,W,N,H]`. The slots past a row's length are finite, if `x` is."""
+        return _move(x, (self.origins, None), (self.destinations, self.real))
+
+    def restore(self, x: Tensor) -> Tensor:
+        """The inverse, with zeros at padding whatever stood past the lengths."""
+        return _move(x, (self.destinations, self.real), (self.origins, self.is_filled))
+
+
+def _move(x: Tensor, there: tuple[Tensor, Tensor | None], back: tuple[Tensor, Tensor]) -> Tensor:
+    """A gather whose gradient is the gather `back`. The automatic one would be a slow scatter."""
+
+    def take(x: Tensor, slots: Tensor, real: Tensor | None) -> Tensor:
+        return zero_rows(backend.kernels.take_tokens(x, slots), real)
+
+    def forward(inputs: list[Tensor], moves: Any) -> Any:
+        return take(inputs[0], *moves[0]), ()
+
+    def backward(inputs: list[Tensor], moves: Any, saved: Any, upstream: Tensor) -> list[Tensor]:
+        return [take(upstream, *moves[1])]
+
+    return backend.with_gradient(forward, backward, [x], (there, back))

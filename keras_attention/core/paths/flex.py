@@ -1,0 +1,89 @@
+"""torch's FlexAttention: a kernel that is compiled for a mask's rule and a score's changes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.call import AttentionCall
+from keras_attention.core.paths import kernels, tile_grid
+from keras_attention.core.paths.blocks import Blocks
+from keras_attention.support.tensors import fill_up, swap_heads
+
+
+def objection(call: AttentionCall) -> str | None:
+    if backend.NAME != "torch":
+        return "needs the torch backend"
+    if reason := kernels.product_objection(call):
+        return reason
+    if call.dropout:
+        return "dropout on the weights; use attention_dropout_probability=0"
+    bias = call.position_bias
+    if bias and bias.of_pair is None:
+        return "a position bias of your own"
+    tables = [x for x in (call.scope.bias, bias and call.widened(bias.table)) if x is not None]
+    if reason := backend.kernels.flex_objection(call.query, call.key, call.value, *tables):
+        return reason
+    is_known = Blocks.of(call).mask is None or _rule(call) is not None
+    return None if is_known else "a mask whose rule is not made of elementwise ops"
+
+
+def context(call: AttentionCall) -> Tensor:
+    """`[B,F,N,V]`. Whole blocks mean few shapes, for each of which a kernel is compiled."""
+    blocks = Blocks.of(call)
+    context = backend.kernels.flex(
+        swap_heads(fill_up(call.query, blocks.queries.width)),
+        *(swap_heads(fill_up(x, blocks.keys.width)) for x in (call.key, call.value)),
+        blocks=call.scope.shared("flex blocks", lambda: _block_mask(call)),
+        change_score=_score_change(call),
+        scale=kernels.scale(call),
+    )
+    return swap_heads(context)[:, : blocks.queries.length]
+
+
+def _rule(call: AttentionCall) -> Callable[..., Tensor] | None:
+    blocks = Blocks.of(call)
+
+    def allows(*leaves: Tensor) -> Tensor:
+        assert blocks.mask is not None
+        return blocks.mask.allows(*keras.tree.pack_sequence_as(blocks.operands, leaves))
+
+    leaves = keras.tree.flatten(blocks.operands)
+    return call.scope.shared("flex rule", lambda: backend.kernels.pair_rule(allows, leaves))
+
+
+def _block_mask(call: AttentionCall) -> Any:
+    """From the mask's `bounds`, so that nothing of size F×T is made."""
+    queries, keys, mask, operands = Blocks.of(call)
+    if mask is None:
+        return None
+    whole = [axis.filled_up() for axis in (queries, keys)]
+    tiles = keras.tree.map_structure(lambda x: tile_grid.split_operand(x, *whole), operands)
+    kinds = tile_grid.classify(mask, tiles, *whole, for_each_row=True)
+    return backend.kernels.block_mask(ops.transpose(kinds, (2, 3, 0, 1)), keys.size, _rule(call))
+
+
+def _score_change(call: AttentionCall) -> Callable[..., Tensor] | None:
+    """The soft cap and both biases, as a function of a score and its four indices."""
+    soft_cap, blocks = kernels.soft_cap(call), Blocks.of(call)
+    bias = of_pair = None
+    if call.scope.bias is not None:
+        bias = backend.kernels.pair_reader(blocks.spread(call.scope.bias))
+    if call.position_bias:
+        of_pair, table = call.position_bias.of_pair, call.widened(call.position_bias.table)
+        query_position, key_position = map(
+            backend.kernels.pair_reader, blocks.spread(call.position_operands())
+        )
+
+    def change(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        pair = row, head, query, key
+        if soft_cap is not None:
+            score = (score / soft_cap).tanh() * soft_cap
+        if of_pair is not None:
+            score = score + of_pair(query_position(*pair), key_position(*pair), head, table)
+        return score if bias is None else score + bias(*pair)
+
+    return change if soft_cap or bias or of_pair else None

@@ -1,0 +1,124 @@
+"""Cutting the queries into strips, each with the keys that it can reach.
+
+Shapes are static, but how far a query reaches may depend on data, as it does with packed
+documents. So a call gets a few plans, the narrowest first, and picks one as it runs.
+"""
+
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.mask_analysis import conjuncts, window_sides
+from keras_attention.core.masks import Causal, Padding, Window
+from keras_attention.core.paths import sizes
+from keras_attention.core.paths.blocks import Blocks
+from keras_attention.core.scope import Scope
+
+STRIP_COUNT = 8  # Each strip is compiled apart. Narrow ones come in up to twice this number.
+GUESSES = (2, 8)  # Reaches to try under a mask that does not state its own, in blocks.
+
+
+class Strip(NamedTuple):
+    queries: range
+    keys: range
+
+    def of(self, x: Tensor) -> Tensor:
+        """This strip's part of `x`, which broadcasts to `[B,N,F,T]`."""
+        rows, columns = (
+            slice(None) if size == 1 else slice(part.start, part.stop)
+            for size, part in zip(x.shape[2:], self, strict=True)
+        )
+        return x[:, :, rows, columns]
+
+
+Plan = tuple[Strip, ...]
+
+
+class Reach(NamedTuple):
+    """How many slots before and after its own a query may see; None for all."""
+
+    left: int | None
+    right: int | None
+
+
+def plans_for(scope: Scope, query_count: int, key_count: int) -> tuple[Plan, ...]:
+    """The plans, of which the last is sure to hold every pair that the mask allows."""
+    plans = [_plan(reach, query_count, key_count) for reach in _reaches(scope)]
+    kept = [plans.pop()]
+    for plan in reversed(plans):  # A plan costs compile time, so it has to save much.
+        if _area(plan) <= 0.75 * _area(kept[0]):
+            kept.insert(0, plan)
+    return tuple(kept)
+
+
+def _reaches(scope: Scope) -> list[Reach]:
+    parts = conjuncts(scope.mask)
+    left, right = window_sides(scope.mask)
+    is_causal = any(type(part) in (Causal, Window) and part.is_causal for part in parts)
+    if scope.positions is not None or not scope.queries_are_keys:
+        sure = Reach(None, None)
+    elif scope.counts_slots:
+        sure = Reach(left, 0 if is_causal else right)
+    else:  # Padding and documents keep the order of positions, but may lie between neighbours.
+        sure = Reach(None, 0 if is_causal else None)
+
+    right = 0 if any(part.is_causal for part in parts) else right
+    if left is not None or all(type(part) in (Causal, Padding) for part in parts):
+        return [Reach(left, right), sure]
+    sides = [blocks * sizes.BLOCK for blocks in GUESSES]
+    guesses = [Reach(side, side if right is None else right) for side in sides]
+    if sure.right is None and right is not None:  # Three plans at most.
+        guesses[-1] = Reach(None, right)
+    return [*guesses, sure]
+
+
+def _plan(reach: Reach, query_count: int, key_count: int) -> Plan:
+    height, width = sizes.in_blocks(query_count), sizes.in_blocks(key_count)
+    size = sizes.in_blocks(-(-height // (2 * STRIP_COUNT)))
+    is_narrow = None not in reach and sum(reach) < key_count // 2  # type: ignore[arg-type]
+    size = size if is_narrow else 2 * size
+    offset = key_count - query_count  # The queries are the last of the keys.
+    strips = []
+    for start in range(0, height, size):
+        stop = min(start + size, height)
+        first = 0 if reach.left is None else start + offset - reach.left
+        last = width if reach.right is None else min(stop, query_count) + offset + reach.right
+        first = min(max(first, 0) // sizes.BLOCK * sizes.BLOCK, width - sizes.BLOCK)
+        last = min(sizes.in_blocks(max(last, first + 1)), width)
+        strips.append(Strip(range(start, stop), range(first, last)))
+    return tuple(strips)
+
+
+def _area(plan: Plan) -> int:
+    return sum(len(strip.queries) * len(strip.keys) for strip in plan)
+
+
+def first_that_fits(plans: tuple[Plan, ...], blocks: Blocks) -> Tensor:
+    """The index of the first plan that holds every allowed pair. It reads the mask, not bounds."""
+    assert blocks.mask is not None
+    shape = blocks.queries.count, blocks.keys.count
+    rows: list[Tensor] = []  # For each block of queries, the blocks of keys that it sees.
+    for strip in plans[-1]:
+        operands = [strip.of(x) for x in keras.tree.flatten(blocks.operands)]
+        operands = backend.after([x[None, None] for x in rows[-1:]], operands)
+        allowed = blocks.mask.allows(*keras.tree.pack_sequence_as(blocks.operands, operands))
+        allowed = ops.broadcast_to(ops.any(allowed, axis=(0, 1)), tuple(map(len, strip)))
+        allowed = ops.reshape(
+            allowed, (-1, sizes.BLOCK, len(strip.keys) // sizes.BLOCK, sizes.BLOCK)
+        )
+        before, after = strip.keys.start // sizes.BLOCK, shape[1] - strip.keys.stop // sizes.BLOCK
+        rows.append(
+            ops.pad(ops.cast(ops.any(allowed, (1, 3)), "float32"), [[0, 0], [before, after]])
+        )
+
+    outside = np.ones((len(plans), *shape), "float32")
+    for index, plan in enumerate(plans):
+        for strip in plan:
+            spans = (slice(x.start // sizes.BLOCK, x.stop // sizes.BLOCK) for x in strip)
+            outside[index, *spans] = 0
+    missed = ops.sum(ops.concatenate(rows) * ops.convert_to_tensor(outside), axis=(1, 2)) > 0
+    return ops.cast(ops.argmin(ops.cast(missed, "float32")), "int32")

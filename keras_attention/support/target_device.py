@@ -1,0 +1,64 @@
+"""`tuned_for`: the kind of device that the program being traced will run on."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from keras_attention import backend
+from keras_attention.support import checks
+
+DEVICES = ("cpu", "gpu", "tpu", "portable")
+
+# The open blocks of all threads, the latest last.
+_open: list[tuple[threading.Thread, str | None]] = []
+
+
+@contextmanager
+def tuned_for(device: str) -> Iterator[None]:
+    """Compute attention as suits `device`, in all that this thread runs or traces in the block.
+
+    Outside such a block, the backend's default device decides. The choice moves no work to the
+    device, and changes results by rounding only; on torch, dropout's masks may differ too.
+
+    Args:
+        device: `"cpu"`, `"gpu"`, `"tpu"`, or `"portable"`, which uses only ops that LiteRT and ONNX
+            have. With no GPU present, `"gpu"` assumes an NVIDIA card of the Ampere generation.
+
+    Example:
+        >>> layer = ka.MultiHeadAttention(2, 8, name="attention")
+        >>> with ka.tuned_for("tpu"):
+        ...     path, reason = ka.attention_paths(layer, np.ones((1, 1100, 4)))["attention"]
+        >>> path
+        'strips'
+    """
+    with targeting(checks.choice("device", device, *DEVICES)):
+        yield
+
+
+@contextmanager
+def targeting(device: str | None) -> Iterator[None]:
+    """Make `target_device` give `device`, as for work that runs again after its block has ended."""
+    block = threading.current_thread(), device
+    _open.append(block)
+    try:
+        with backend.traces_apart(device):
+            yield
+    finally:
+        _close(block)
+
+
+_closing = threading.Lock()
+
+
+def _close(block: tuple[threading.Thread, str | None]) -> None:
+    with _closing:  # By identity, since an outer block may be equal to this one.
+        del _open[next(index for index, other in enumerate(_open) if other is block)]
+
+
+def target_device() -> str | None:
+    """The device of the innermost `tuned_for` block; None outside any."""
+    blocks = list(_open)
+    own = [device for thread, device in blocks if thread is threading.current_thread()]
+    if blocks and not own and backend.may_be_replica_thread():
+        return blocks[-1][1]  # A strategy traces each replica in a thread of its own.
+    return own[-1] if own else None

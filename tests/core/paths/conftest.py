@@ -1,0 +1,37 @@
+import pytest
+
+import keras_attention as ka
+from keras_attention import backend
+from keras_attention.core.paths import cudnn, dense, flex, sdpa, sizes, strip_plans, strips, tiled
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks of two tokens and few strips, so that tiny inputs have several of each."""
+    monkeypatch.setattr(sizes, "BLOCK", 2)
+    monkeypatch.setattr(strip_plans, "STRIP_COUNT", 2)
+    monkeypatch.setattr(strip_plans, "GUESSES", (1, 2))
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Choose as on a GPU; on JAX, one that has cuDNN."""
+    if backend.NAME == "jax":
+        from tests.core.paths import cudnn_on_cpu
+
+        cudnn_on_cpu.install(monkeypatch.setattr)
+    with ka.tuned_for("gpu"):
+        yield
+
+
+@pytest.fixture
+def paths_run(monkeypatch):
+    """The name of each path whose `context` is called."""
+    names = []
+
+    def watch(path, name, context):
+        monkeypatch.setattr(path, "context", lambda call: names.append(name) or context(call))
+
+    for path in (cudnn, dense, flex, sdpa, strips, tiled):
+        watch(path, path.__name__.rpartition(".")[2], path.context)
+    return names
