@@ -9,7 +9,6 @@ needs Linux.
 """
 
 import argparse
-from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.attention_cases import case_named
@@ -20,6 +19,7 @@ from benchmarks.attention_steps import (
     step_for,
     take_turns,
 )
+from benchmarks.tables import header, row
 
 TIMED = {
     "causal:4096": "`attend`, causal, 4,096 tokens",
@@ -40,16 +40,6 @@ KERAS_LIMIT = 8192  # Keras's layer would need over 100 GB at the next length.
 PLOT = Path(__file__).parents[1] / "docs" / "performance.png"
 
 Measured = dict[tuple[str, str], dict[str, float]]
-
-
-def row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(cells)
-    row("---" for _ in cells)
 
 
 def compared(title: str, figures: dict[str, float], modes: tuple[str, ...], unit: float) -> None:
