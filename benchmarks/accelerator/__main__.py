@@ -34,7 +34,7 @@ def main() -> None:
     print(f"{steps.device_name()}; {keras.backend.backend()}; Keras {keras.__version__}; {sizes}")
     with ka.tuned_for("gpu") if flags.toy else contextlib.nullcontext():
         if "checks" in flags.only:
-            wrong = checks.run(flags.dtype, every=7 if flags.toy else 1)
+            wrong = checks.run(flags.dtype, checks.SAMPLE if flags.toy else checks.CHECKS)
         if "attention" in flags.only:
             attention.run(sizes)
         if "training" in flags.only:

@@ -60,6 +60,7 @@ CHECKS = [
     Check("Dropout and buckets, as strips", WINDOW | BUCKETS | DROPOUT | STRIPS, 600),
     Check("Dropout, as tiles", CAUSAL | DROPOUT | TILED, 2100),
 ]
+SAMPLE = [check._replace(length=140) for check in CHECKS[::7]]
 
 
 def _step(check: Check, dtype: str, **changes: Any) -> Step:
@@ -106,10 +107,10 @@ def _errors(step: Step, dense: Step, has_own_dropout: bool) -> list[float]:
     ]
 
 
-def run(dtype: str, every: int = 1) -> list[str]:
+def run(dtype: str, checks: list[Check]) -> list[str]:
     """Gives the names of the checks that fail."""
     pairs = []
-    for check in CHECKS[::every]:
+    for check in checks:
         step = _step(check, dtype)
         with ka.tuned_for("cpu"):  # whose scores come from factors in float32
             pairs.append((check, step, _step(check, dtype, implementation="dense")))

@@ -8,6 +8,7 @@ matmul(a, b, ...)                  a batched product that transposes without a c
 wide_matmul(a, b, dtype, ...)      the product in float32 of factors that are rounded to `dtype`
 has_wide_matmul()                  whether the program being traced can use that
 softmax(x)                         over the last axis, without Keras's warning when that is 1
+argmax(x)                          over the last axis, as int64 on TensorFlow, and on the device
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
 add_rows(x, rows, updates)         `x` with `updates[n]` added to `x[rows[n]]`
 zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it
@@ -23,7 +24,7 @@ recompute(function, inputs)        `function(*inputs)`, a pair, which the gradie
 recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any
 read_variable(variable)            a variable's value of the moment, as a tensor
 device_of(x)                       where an operation on `x` runs: "cpu", "gpu", or else "tpu"
-device_integer()                   a signed integer type whose arithmetic stays on a GPU
+gpu_integer()                      a signed integer type whose arithmetic stays on a GPU
 may_be_replica_thread()            whether this may be a thread that a strategy has started
 replica_id(), replica_count()      this replica's index, and how many there are
 replica_sum(x)                     the sum of `x` over all replicas
@@ -65,9 +66,10 @@ HASH_DTYPE = active.HASH_DTYPE
 add_rows = active.add_rows
 add_tile = active.add_tile
 after = active.after
+argmax = active.argmax
 assert_in_graph = active.assert_in_graph
 densify = active.densify
-device_integer = active.device_integer
+gpu_integer = active.gpu_integer
 device_of = active.device_of
 has_wide_matmul = active.has_wide_matmul
 is_concrete = active.is_concrete

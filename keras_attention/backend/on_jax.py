@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -13,6 +13,7 @@ from keras_attention.backend.types import Tensor
 
 HASH_DTYPE = "uint32"
 
+argmax = partial(jnp.argmax, axis=-1)
 loop = jax.lax.fori_loop
 softmax = jax.nn.softmax
 traced_once = jax.jit
@@ -126,7 +127,7 @@ def device_of(x: Tensor) -> str:
     return {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}.get(platform, "tpu")
 
 
-def device_integer() -> str:
+def gpu_integer() -> str:
     return "int32"
 
 

@@ -61,6 +61,10 @@ def _compiled_product(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
     return tf.matmul(a, b, transpose_b=transpose_b, output_type=tf.float32)
 
 
+def argmax(x: Tensor) -> Tensor:
+    return tf.argmax(x, axis=-1)  # Keras's own reads every sign bit as int32, on the host.
+
+
 def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
     def step(index: Tensor, old: Any) -> tuple[Tensor, Any]:
         new = body(index, old)
@@ -74,7 +78,10 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state:
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    return tf.tensor_scatter_nd_add(x, tf.expand_dims(rows, -1), updates)
+    rows = tf.expand_dims(rows, -1)
+    if x.dtype.size == 2 and not _is_compiling():  # The usual op has no 16-bit kernel on a GPU.
+        return x + tf.scatter_nd(rows, updates, tf.shape(x, rows.dtype))
+    return tf.tensor_scatter_nd_add(x, rows, updates)
 
 
 # Without XLA a scatter in a loop copies its whole target, and a tensor list does not. These are
@@ -235,7 +242,7 @@ def device_of(x: Tensor) -> str:
     return "tpu" if "TPU" in kinds else "gpu" if "GPU" in kinds else "cpu"
 
 
-def device_integer() -> str:
+def gpu_integer() -> str:
     return "int32" if _is_compiling() else "int64"  # See HASH_DTYPE.
 
 

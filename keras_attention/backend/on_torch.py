@@ -48,6 +48,10 @@ def softmax(x: Tensor) -> Tensor:
     return x.softmax(-1)
 
 
+def argmax(x: Tensor) -> Tensor:
+    return x.argmax(-1)
+
+
 def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: Any) -> Any:
     for index in range(int(start), int(stop)):
         state = body(index, state)
@@ -141,7 +145,7 @@ def device_of(x: Tensor) -> str:
     return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "tpu")
 
 
-def device_integer() -> str:
+def gpu_integer() -> str:
     return "int32"
 
 

@@ -8,13 +8,13 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
-from keras_attention.core.mask_analysis import with_integers
 from keras_attention.core.masks import along_keys, along_queries
 from keras_attention.core.position_bias import PositionBias
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, NarrowDot, Score
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import swap_heads, wide_dtype
 
 
@@ -62,16 +62,6 @@ class AttentionCall:
         scale = score.scale_for(self.query.shape[-1])
         return NarrowDot(scale, score.soft_cap, dtype) if backend.has_wide_matmul() else None
 
-    @property
-    def _integers(self) -> str:
-        """The dtype in which to compare the positions of all pairs."""
-        return backend.device_integer() if self.on_accelerator else "int32"
-
-    @property
-    def mask_operands(self) -> tuple[Any, ...]:
-        """The tensors that the mask's rule reads. Each broadcasts to `[B,N,F,T]`."""
-        return with_integers(self.scope.mask, self.scope.mask_operands, self._integers)
-
     def score_weights(self) -> list[Tensor]:
         return [self.widened(x) for x in self.score.operands(self.query.shape[-1])]
 
@@ -82,8 +72,8 @@ class AttentionCall:
     def position_operands(self) -> tuple[Tensor, Tensor]:
         """The positions that a position bias reads, `[B,1,F,1]` and `[B,1,1,T]`."""
         query, key = self.scope.query_positions, self.scope.key_positions
-        if self._integers != "int32" and keeps_our(self.position_bias, "function"):
-            query, key = ops.cast(query, self._integers), ops.cast(key, self._integers)
+        if keeps_our(self.position_bias, "function"):  # A user's own expects int32.
+            query, key = on_device(query), on_device(key)
         return along_queries(query), along_keys(key)
 
     def draw_hashes(self) -> tuple[Tensor, Tensor]:

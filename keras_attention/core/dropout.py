@@ -14,7 +14,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.remat_draws import same_when_recomputed
-from keras_attention.support.tensors import fill, indices
+from keras_attention.support.tensors import device_indices, fill
 
 _LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
 
@@ -58,7 +58,7 @@ def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
 
     def hashed(count: Tensor, salt: Tensor) -> Tensor:
         # If the key were only added to the index, two keys would give one sequence, shifted.
-        return mix(mix(ops.cast(indices(count), backend.HASH_DTYPE) + salt) + key)
+        return mix(mix(ops.cast(device_indices(count), backend.HASH_DTYPE) + salt) + key)
 
     *leading, length = shape
     rows = hashed(math.prod(leading), key * word(3))

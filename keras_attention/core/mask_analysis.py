@@ -7,7 +7,6 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.core.masks import And, Causal, Documents, Mask, Or, Padding, Pairs, Window
-from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import both
 
 
@@ -40,16 +39,6 @@ def window_sides(mask: Mask | None) -> tuple[int | None, int | None]:
     windows = [part for part in conjuncts(mask) if type(part) is Window]
     left, right = [window.left for window in windows], [window.right for window in windows]
     return min(left, default=None), min(right, default=None)
-
-
-def with_integers(mask: Any, operands: Any, dtype: str) -> Any:
-    """`mask`'s operands, with the int32 ones of our own rules as `dtype`. A user's stay int32."""
-    if type(mask) in (And, Or):
-        pairs = zip((mask.first, mask.second), operands, strict=True)
-        return tuple(with_integers(part, own, dtype) for part, own in pairs)
-    if type(mask) in (Causal, Window, Documents):
-        return tuple(ops.cast(x, dtype) if dtype_of(x) == "int32" else x for x in operands)
-    return operands
 
 
 def real_tokens(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:

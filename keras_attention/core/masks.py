@@ -15,6 +15,8 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core import arguments
 from keras_attention.support import checks
 from keras_attention.support.configured import Option, register
+from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.target_device import on_device
 
 if TYPE_CHECKING:
     from keras_attention.core.scope import Scope
@@ -79,7 +81,12 @@ class Mask(Option):
         `layout` has `source_length`, `target_length`, `query_positions` `[B,F]`, `key_positions`
         `[B,T]`, and `of_queries(x)`, which reads `[B,T]` at the keys where the queries stand.
         """
-        return along_queries(layout.query_positions), along_keys(layout.key_positions)
+        return self._compared(layout.query_positions, layout.key_positions)
+
+    def _compared(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+        if keeps_our(self, "operands", "allows", "bounds"):  # A user's own rule expects int32.
+            queries, keys = on_device(queries), on_device(keys)
+        return along_queries(queries), along_keys(keys)
 
     def allows(self, *operands: Any) -> Tensor:
         """The rule, on the operands or on one tile of them: by default (query, key) positions."""
@@ -245,7 +252,7 @@ class Documents(_Data):
         checks.rows("ids", self.ids, "B, T", sizes[0], sizes[3])
 
     def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
-        return along_queries(layout.of_queries(self.ids)), along_keys(self.ids)
+        return self._compared(layout.of_queries(self.ids), self.ids)
 
     def allows(self, *operands: Tensor) -> Tensor:
         return ops.equal(*operands)

@@ -4,7 +4,8 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.support.tensors import fill, indices
+from keras_attention.support.target_device import device_integer, on_device
+from keras_attention.support.tensors import device_indices, fill, indices
 
 _INT32_MAX = 2**31 - 1
 
@@ -19,22 +20,24 @@ def token_positions(
     if document_ids is None:
         if real is None:
             return indices(length)[None]
-        return ops.cumsum(ops.cast(real, "int32"), axis=1) - 1
+        return ops.cast(ops.cumsum(ops.cast(real, device_integer()), axis=1) - 1, "int32")
 
-    counts = ops.ones_like(document_ids, "int32")
-    counts = counts if real is None else counts * ops.cast(real, "int32")
+    dtype, document_ids = device_integer(), on_device(document_ids)
+    counts = ops.ones_like(document_ids, dtype)
+    counts = counts if real is None else counts * ops.cast(real, dtype)
     # One row of ids may serve the whole batch.
     document_ids = ops.broadcast_to(document_ids, ops.shape(counts))
     # A stable sort brings each document together, even one that comes in pieces.
-    order = _flat(ops.cast(ops.argsort(document_ids, axis=1), "int32"), document_ids)
+    order = _flat(ops.cast(ops.argsort(document_ids, axis=1), dtype), document_ids)
     ids, counts = _take(document_ids, order), _take(counts, order)
-    starts = ops.cast(ops.not_equal(ids, ops.roll(ids, 1, axis=1)), "int32")
-    starts = starts * ops.minimum(indices(length), 1)
+    starts = ops.cast(ops.not_equal(ids, ops.roll(ids, 1, axis=1)), dtype)
+    starts = starts * ops.minimum(device_indices(length), 1)
     document = _flat(ops.cumsum(starts, axis=1), ids)
     seen = ops.cumsum(counts, axis=1)
     empty = ops.zeros_like(ops.reshape(counts, (-1,)))
     before = _take(backend.add_rows(empty, document, starts * (seen - counts)), document)
-    return ops.reshape(backend.add_rows(empty, order, seen - before - 1), ops.shape(ids))
+    positions = ops.reshape(backend.add_rows(empty, order, seen - before - 1), ops.shape(ids))
+    return ops.cast(positions, "int32")
 
 
 def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
@@ -63,7 +66,7 @@ def take_columns(x: Tensor, columns: Tensor) -> Tensor:
 def _flat(columns: Tensor, x: Tensor) -> Tensor:
     """Column numbers in the rows of the matrix `x`, as indices into its flattened form."""
     rows, width = ops.shape(x)
-    return columns + indices(rows)[:, None] * width
+    return columns + ops.cast(indices(rows)[:, None] * width, columns.dtype)
 
 
 def _take(x: Tensor, flat: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
 from keras_attention.support import checks
+from keras_attention.support.tensors import device_indices
 
 
 @keras.saving.register_keras_serializable(package="keras_attention")
@@ -49,7 +50,7 @@ class Beam(Strategy):
     ) -> Choice:
         vocabulary_size = ops.shape(logits)[1]
         # A finished beam has one continuation, which is free, so it takes just one of the places.
-        frozen = ops.where(ops.arange(vocabulary_size) == 0, 0.0, -math.inf)
+        frozen = ops.where(device_indices(vocabulary_size) == 0, 0.0, -math.inf)
         gains = ops.where(logits == -math.inf, logits, ops.log_softmax(logits))  # Never NaN.
         gains = ops.where(progress.finished[:, None], frozen, gains)  # [R, V]
         lengths = ops.where(progress.finished, progress.lengths, progress.lengths + 1)

@@ -13,6 +13,8 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core.dropout import mix, word
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy, largest
 from keras_attention.support import checks
+from keras_attention.support.target_device import device_integer, on_device
+from keras_attention.support.tensors import device_indices, fill
 
 
 @keras.saving.register_keras_serializable(package="keras_attention")
@@ -112,8 +114,8 @@ class Sample(Strategy):
 
         # The largest logit plus Gumbel noise is a draw from the softmax. Unlike a search of the
         # cumulative sum, it is hardly ever changed by the rounding that differs between batches.
-        bits = _hash(settings["seed"], progress.index, ops.arange(vocabulary_size, dtype="int32"))
-        uniform = (ops.cast(ops.bitwise_and(bits, 2**23 - 1), "float32") + 0.5) / 2**23
+        bits = _hash_word(settings["seed"], progress.index, device_indices(vocabulary_size))
+        uniform = (ops.cast(ops.bitwise_and(bits, word(2**23 - 1)), "float32") + 0.5) / 2**23
         noise = ops.where(is_greedy, 0.0, -ops.log(-ops.log(uniform)))
         return Choice(largest(logits + noise))
 
@@ -125,8 +127,8 @@ class Sample(Strategy):
         best, tokens = ops.top_k(logits, count)  # [B, count], in falling order
         kept = best > -math.inf
         if "top_k" in settings:
-            top_k = settings["top_k"]
-            kept = ops.logical_and(kept, ops.logical_or(top_k == 0, ops.arange(count) < top_k))
+            top_k = on_device(settings["top_k"])
+            kept = ops.logical_and(kept, ops.logical_or(top_k == 0, device_indices(count) < top_k))
         if "top_p" in settings:
             shares = ops.softmax(ops.where(kept, best, -math.inf), axis=-1)
             is_needed = ops.cumsum(shares, axis=-1) - shares < settings["top_p"]
@@ -134,7 +136,7 @@ class Sample(Strategy):
         lowest = ops.min(ops.where(kept, best, math.inf), axis=-1, keepdims=True)
         # The comparison only adds the ties. XLA may compute `logits` twice and round the copies
         # differently, so that the token at the cut would fall short of its own value.
-        passing = _members(ops.where(kept, ops.cast(tokens, "int32"), -1), vocabulary_size)
+        passing = _members(fill(kept, ops.cast(tokens, device_integer()), -1), vocabulary_size)
         return ops.logical_or(passing, logits >= lowest)
 
     def get_config(self) -> dict[str, Any]:
@@ -152,12 +154,17 @@ def _as_seed(seed: Any) -> Any:
     return seeds.tolist()
 
 
-def _hash(*values: Tensor) -> Tensor:
-    """Hash integer tensors, which broadcast, into one int32 tensor that is never negative."""
+def _hash_word(*values: Tensor) -> Tensor:
+    """Hash integer tensors, which broadcast, into one tensor of 32 bits."""
     bits = word(0)
     for value in values:
         bits = mix(bits + mix(ops.cast(value, HASH_DTYPE) + word(0x9E3779B9)) * word(3))
-    return ops.cast(ops.bitwise_and(bits, word(2**31 - 1)), "int32")
+    return bits
+
+
+def _hash(*values: Tensor) -> Tensor:
+    """The same as int32 that is never negative."""
+    return ops.cast(ops.bitwise_and(_hash_word(*values), word(2**31 - 1)), "int32")
 
 
 def _count_earlier_equals(values: Tensor) -> Tensor:
@@ -177,11 +184,11 @@ def _seen(progress: Progress, prompt: Prompt, vocabulary_size: Tensor) -> Tensor
 
 def _members(tokens: Tensor, vocabulary_size: Tensor) -> Tensor:
     """Return which tokens of the vocabulary each row holds: `[B, n] -> [B, V]`."""
-    is_known = ops.logical_and(tokens >= 0, tokens < vocabulary_size)
-    tokens = ops.where(is_known, tokens, vocabulary_size)  # The others go to a spare column.
-    batch_size = ops.shape(tokens)[0]
-    cells = tokens + ops.arange(batch_size, dtype="int32")[:, None] * (vocabulary_size + 1)
-    cells = ops.reshape(cells, (-1, 1))
-    marks = ops.zeros((batch_size * (vocabulary_size + 1),), "int32")
-    marks = ops.scatter_update(marks, cells, ops.ones_like(cells[:, 0], "int32"))
+    dtype, batch_size = device_integer(), ops.shape(tokens)[0]
+    tokens, spare = ops.cast(tokens, dtype), ops.cast(vocabulary_size, dtype)
+    is_known = ops.logical_and(tokens >= 0, tokens < spare)
+    tokens = ops.where(is_known, tokens, spare)  # The others go to a spare column.
+    cells = ops.reshape(tokens + device_indices(batch_size)[:, None] * (spare + 1), (-1, 1))
+    marks = ops.zeros((batch_size * (vocabulary_size + 1),), "float32")
+    marks = ops.scatter_update(marks, cells, ops.ones_like(cells[:, 0], "float32"))
     return ops.reshape(marks, (batch_size, vocabulary_size + 1))[:, :-1] > 0

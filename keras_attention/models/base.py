@@ -18,6 +18,7 @@ from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import checked_seed, derive_seed
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.target_device import on_device
 
 
 class TokenModel(TokenObjective):
@@ -117,7 +118,7 @@ class TokenModel(TokenObjective):
         return tokens, real
 
     def _unpadded(self, tokens: Tensor, prefix: str, inputs: dict[str, Tensor]) -> Tensor:
-        return ops.not_equal(tokens, self.pad_token)
+        return ops.not_equal(on_device(tokens), self.pad_token)
 
     def _new_tokens(self, tokens: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The checked arguments of `extend`."""

@@ -6,6 +6,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import fresh_initializer
+from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import fill, widen
 
 
@@ -30,6 +31,7 @@ def embed(
     embedding: keras.layers.Embedding, name: str, tokens: Tensor, real: Tensor | None
 ) -> Tensor:
     """The vectors of `tokens`. Padding may hold any number; a real token must be in the table."""
+    tokens = on_device(tokens)
     tokens = tokens if real is None else fill(real, tokens, 0)
     count = embedding.input_dim
     known = (tokens >= 0) & (tokens < count)

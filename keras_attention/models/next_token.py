@@ -13,9 +13,10 @@ from keras_attention.layers.transformer.stacks import StackCache, TransformerDec
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import logits
 from keras_attention.models.generation import Generative
-from keras_attention.models.token_metrics import token_accuracy
+from keras_attention.models.token_metrics import TokenAccuracy, token_accuracy
 from keras_attention.support import checks
 from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both, wide_dtype
 
 EndToken = int | Sequence[int] | None
@@ -129,7 +130,7 @@ class NextTokenModel(TokenModel, Generative):
         if loss is None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             if len(args) < 2 and kwargs.get("metrics") is None:
-                kwargs["metrics"] = [keras.metrics.SparseCategoricalAccuracy("token_accuracy")]
+                kwargs["metrics"] = [TokenAccuracy("token_accuracy")]
         args = tuple(map(_with_token_accuracy, args))
         kwargs = {name: _with_token_accuracy(value) for name, value in kwargs.items()}
         super().compile(optimizer, loss, *args, **kwargs)
@@ -141,7 +142,7 @@ class NextTokenModel(TokenModel, Generative):
             return real
         y = y[..., 0] if len(y.shape) == 3 else y
         checks.shape("y", y, "B, L", tuple(tokens.shape))
-        y = ops.cast(y, "int32")
+        y = on_device(ops.cast(y, "int32"))
         counted = y >= 0
         if self.pad_token is not None:
             counted = counted & (
@@ -151,7 +152,7 @@ class NextTokenModel(TokenModel, Generative):
 
     def _pad_is_label(self, tokens: Tensor, real: Tensor) -> Tensor:
         """`[B,L]`: where a label that is `pad_token` stands for a token, and not for padding."""
-        is_pad = ops.equal(tokens, self.pad_token)
+        is_pad = ops.equal(on_device(tokens), self.pad_token)
         # A padding mask can make `pad_token` real, and then it is real as a label too.
         is_label = _next(real & is_pad, last=False)
         ends = self.end_token if isinstance(self.end_token, tuple) else (self.end_token,)

@@ -20,6 +20,7 @@ from keras_attention.models.next_token import EndToken, NextTokenModel, checked_
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import clone, register
+from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import indices
 
 
@@ -164,11 +165,11 @@ class Seq2SeqTransformer(NextTokenModel):
             raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
         checks.rows("encoder_document_ids", encoder_ids, "B, T", *inputs["encoder_tokens"].shape)
         checks.shape("decoder_document_ids", ids, "B, L", tuple(inputs["decoder_tokens"].shape))
-        return ops.equal(ids[:, :, None], encoder_ids[:, None])
+        return ops.equal(on_device(ids)[:, :, None], on_device(encoder_ids)[:, None])
 
     def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
         slots = cached_length[:, None] + indices(ops.shape(tokens)[1])
-        return ops.not_equal(tokens, self.pad_token) | (slots < 1)
+        return ops.not_equal(on_device(tokens), self.pad_token) | (slots < 1)
 
     def _encode(self, inputs: dict[str, Tensor], training: bool | None) -> tuple[Tensor, Tensor]:
         tokens, real = self._tokens(inputs, "encoder_")

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import with_mask
@@ -39,10 +40,26 @@ class LossPerToken(keras.Metric):
 @register
 def token_accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Whether the likeliest token is the label, which is a token or a distribution over them."""
-    is_distribution = len(y_true.shape) == 3 and y_true.shape[-1] != 1
-    metrics = keras.metrics
-    rule = metrics.categorical_accuracy if is_distribution else metrics.sparse_categorical_accuracy
-    return rule(y_true, y_pred)
+    y_true, y_pred = ops.convert_to_tensor(y_true), ops.convert_to_tensor(y_pred)
+    if len(y_true.shape) == 3 and y_true.shape[-1] != 1:
+        y_true = backend.argmax(y_true)
+    elif len(y_true.shape) == len(y_pred.shape):
+        y_true = ops.squeeze(y_true, -1)
+    likeliest = backend.argmax(y_pred)
+    return ops.cast(ops.equal(ops.cast(y_true, likeliest.dtype), likeliest), keras.config.floatx())
+
+
+class _MeanOfTokenAccuracy(keras.metrics.MeanMetricWrapper):
+    def __init__(self, fn: Any, **kwargs: Any) -> None:
+        super().__init__(token_accuracy, **kwargs)
+
+
+@register
+class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy, _MeanOfTokenAccuracy):
+    """Keras's metric, which callbacks know to maximize, with `token_accuracy` as its function.
+
+    Keras's own function sends all logits to the host, on TensorFlow without XLA.
+    """
 
 
 def is_users_own(metric: object) -> bool:

@@ -14,6 +14,7 @@ from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, fresh_initializer, register
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import fill, indices, wide_dtype, zero_rows
 
 
@@ -126,6 +127,7 @@ class Learned(_Absolute):
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
         checks.shape("x", x, "..., D", (*x.shape[:-1], self.embeddings.shape[1]))
+        positions = on_device(positions)
         inside = (positions >= 0) & (positions < self.max_length)
         backend.check(
             inside,

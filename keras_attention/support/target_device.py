@@ -4,7 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from keras import ops
+
 from keras_attention import backend
+from keras_attention.backend.types import Tensor
 from keras_attention.support import checks
 
 DEVICES = ("cpu", "gpu", "tpu", "portable")
@@ -62,3 +65,21 @@ def target_device() -> str | None:
     if blocks and not own and backend.may_be_replica_thread():
         return blocks[-1][1]  # A strategy traces each replica in a thread of its own.
     return own[-1] if own else None
+
+
+def device_for(x: Tensor) -> str:
+    """The kind of device that work on `x` should suit."""
+    return target_device() or backend.device_of(x)
+
+
+def device_integer() -> str:
+    """The dtype for arithmetic on many integers. Without XLA, TensorFlow does int32 on the host."""
+    dtype = backend.gpu_integer()
+    return dtype if dtype != "int32" and device_for(None) == "gpu" else "int32"
+
+
+def on_device(x: Tensor) -> Tensor:
+    """An int32 tensor as `device_integer()`; any other as it is."""
+    dtype = device_integer()
+    is_moved = dtype != "int32" and ops.is_tensor(x) and checks.dtype_of(x) == "int32"
+    return ops.cast(x, dtype) if is_moved else x

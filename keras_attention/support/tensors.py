@@ -4,6 +4,7 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.support.checks import dtype_of
+from keras_attention.support.target_device import device_integer
 
 
 def wide_dtype(dtype: str) -> str:
@@ -39,6 +40,11 @@ def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
 def indices(length: Tensor) -> Tensor:
     """0 … length-1 as int32."""
     return ops.arange(length, dtype="int32")
+
+
+def device_indices(length: Tensor) -> Tensor:
+    """The same for long runs, in a dtype that stays on the device."""
+    return ops.arange(length, dtype=device_integer())
 
 
 def swap_heads(x: Tensor) -> Tensor:

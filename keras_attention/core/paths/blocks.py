@@ -24,7 +24,7 @@ class Blocks(NamedTuple):
                 tile_grid.Axis.cut(length, sizes.BLOCK, sizes.BLOCK)
                 for length in call.static_lengths
             )
-            blocks = cls(queries, keys, *tile_grid.hiding_the_filling(call, keys))
+            blocks = cls(queries, keys, *tile_grid.hiding_the_filling(call.scope, keys))
             return blocks._replace(operands=blocks.spread(blocks.operands))
 
         return call.scope.shared("blocks", compute)

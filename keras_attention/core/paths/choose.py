@@ -10,11 +10,10 @@ from types import ModuleType
 from typing import NamedTuple
 
 from keras_attention import backend
-from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.mask_analysis import reads_positions
 from keras_attention.core.paths import cudnn, dense, flex, sdpa, sizes, strips, tiled
-from keras_attention.support.target_device import target_device
+from keras_attention.support.target_device import device_for
 
 IMPLEMENTATIONS = ("auto", "dense", "tiled", "strips")
 
@@ -100,12 +99,12 @@ _ASKED_FOR: dict[str, list[Row]] = {
 
 def tuned(call: AttentionCall) -> AttentionCall:
     """`call`, marked for the kind of device that will run it."""
-    return dataclasses.replace(call, on_accelerator=_device_for(call.query) in ("gpu", "tpu"))
+    return dataclasses.replace(call, on_accelerator=device_for(call.query) in ("gpu", "tpu"))
 
 
 def choose(call: AttentionCall, implementation: str = "auto") -> Choice:
     """The path for `call`. `implementation` is one of `IMPLEMENTATIONS`."""
-    device = _device_for(call.query)
+    device = device_for(call.query)
     if device == "portable":
         return Choice(dense, 'tuned_for("portable") allows no other path')
     if reason := sizes.size_objection(call):
@@ -124,10 +123,6 @@ def choose(call: AttentionCall, implementation: str = "auto") -> Choice:
         path = dense
     reasons = [*asked, *(f"{_name_of(other)}: {why}" for other, why in passed_over.items())]
     return Choice(path, ". ".join(reasons) or f"the first choice on a {device.upper()}")
-
-
-def _device_for(query: Tensor) -> str:
-    return target_device() or backend.device_of(query)
 
 
 def _name_of(path: ModuleType) -> str:

@@ -81,7 +81,7 @@ def _raw_weights(call: AttentionCall) -> tuple[Tensor, PairMask | None]:
     else:
         mask = scope.shared(
             "pair mask",
-            lambda: PairMask.of(rule.allows(*call.mask_operands), call.dtype),
+            lambda: PairMask.of(rule.allows(*scope.mask_operands), call.dtype),
             given=call.dtype,
         )
         weights = mask.softmax(scores(call))

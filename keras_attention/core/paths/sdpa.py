@@ -60,7 +60,7 @@ def _mask(call: AttentionCall) -> tuple[Tensor, Tensor]:
     """The mask as 0 and -inf, which torch would make anew in each layer, and its rows in use."""
     scope, real_queries = call.scope, None
     if scope.mask is not None and needs_pair_mask(scope):
-        allowed = scope.mask.allows(*call.mask_operands)
+        allowed = scope.mask.allows(*scope.mask_operands)
     else:
         allowed = along_keys(scope.key_mask)
         real_queries = None if scope.query_mask is None else scope.query_mask[:, None, :, None]

@@ -120,5 +120,5 @@ def first_that_fits(plans: tuple[Plan, ...], blocks: Blocks) -> Tensor:
         for strip in plan:
             spans = (slice(x.start // sizes.BLOCK, x.stop // sizes.BLOCK) for x in strip)
             outside[index, *spans] = 0
-    missed = ops.sum(ops.concatenate(rows) * ops.convert_to_tensor(outside), axis=(1, 2)) > 0
-    return ops.cast(ops.argmin(ops.cast(missed, "float32")), "int32")
+    missed = ops.sum(ops.concatenate(rows) * ops.convert_to_tensor(outside), axis=(1, 2))
+    return ops.cast(backend.argmax(ops.cast(ops.equal(missed, 0), "float32")), "int32")

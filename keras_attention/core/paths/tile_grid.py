@@ -7,8 +7,8 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks import Mask, Pairs, Range
+from keras_attention.core.scope import Scope
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import both, indices
 
@@ -69,13 +69,13 @@ class Axis:
         return x, (self.count, self.size)
 
 
-def hiding_the_filling(call: AttentionCall, keys: Axis) -> tuple[Mask | None, Any]:
-    """The call's mask and its operands, made to hide the zeros that fill up the last tile."""
-    mask, operands = call.scope.mask, call.mask_operands
+def hiding_the_filling(scope: Scope, keys: Axis) -> tuple[Mask | None, Any]:
+    """The scope's mask and its operands, made to hide the zeros that fill up the last tile."""
+    mask, operands = scope.mask, scope.mask_operands
     if keys.is_exact:
         return mask, operands
     inside = Pairs(ops.reshape(indices(keys.width) < keys.length, (1, 1, 1, -1)))
-    own = inside.operands(call.scope)
+    own = inside.operands(scope)
     return both(mask, inside), own if mask is None else (operands, own)
 
 

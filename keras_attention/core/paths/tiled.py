@@ -72,7 +72,7 @@ class _Grid(NamedTuple):
         unit = sizes.BLOCK if call.on_accelerator and query_limit >= sizes.BLOCK else 1
         queries = tile_grid.Axis.cut(call.scope.source_length, query_limit, unit)
         keys = tile_grid.Axis.cut(call.scope.target_length, key_limit, unit)
-        mask, operands = tile_grid.hiding_the_filling(call, keys)
+        mask, operands = tile_grid.hiding_the_filling(call.scope, keys)
         grid = cls(queries, keys, mask, {})
         if mask is None:
             return grid
