@@ -9,6 +9,7 @@ wide_matmul(a, b, dtype, ...)      the product in float32 of factors that are ro
 has_wide_matmul()                  whether the program being traced can use that
 softmax(x)                         over the last axis, without Keras's warning when that is 1
 argmax(x)                          over the last axis, as int64 on TensorFlow, and on the device
+true_select(condition)             the same flags, in a form that ONNX's converter selects by
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
 add_rows(x, rows, updates)         `x` with `updates[n]` added to `x[rows[n]]`
 zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it
@@ -88,6 +89,7 @@ strategy_for_keras = active.strategy_for_keras
 trace = active.trace
 traced_once = active.traced_once
 traces_apart = active.traces_apart
+true_select = active.true_select
 untransformed = active.untransformed
 vjp = active.vjp
 wide_matmul = active.wide_matmul

@@ -61,6 +61,10 @@ def _narrow_derivative(factors: Any, tangents: Any) -> tuple[Tensor, Tensor]:
     return _wide_matmul(a, b), (d_a @ b + a @ d_b).astype(jnp.float32)
 
 
+def true_select(condition: Tensor) -> Tensor:
+    return condition
+
+
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return x.at[rows].add(updates)
 

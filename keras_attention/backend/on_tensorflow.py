@@ -77,6 +77,13 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state:
     return tf.while_loop(lambda i, _: i < stop, step, (start, state), parallel_iterations=2)[1]
 
 
+def true_select(condition: Tensor) -> Tensor:
+    """tf2onnx makes a `where` into products, which NaN and inf survive, unless it tests for inf."""
+    if tf.executing_eagerly() or _is_compiling():
+        return condition
+    return tf.math.is_inf(tf.where(condition, float("inf"), 0.0))
+
+
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     rows = tf.expand_dims(rows, -1)
     if x.dtype.size == 2 and not _is_compiling():  # The usual op has no 16-bit kernel on a GPU.

@@ -58,6 +58,10 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: An
     return state
 
 
+def true_select(condition: Tensor) -> Tensor:
+    return condition
+
+
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     return x.index_add(0, rows.flatten(), updates.flatten(0, rows.ndim - 1))
 

@@ -17,6 +17,7 @@ from keras_attention.support import checks
 from keras_attention.support.configured import Option, register
 from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import on_device
+from keras_attention.support.tensors import with_axes
 
 if TYPE_CHECKING:
     from keras_attention.core.scope import Scope
@@ -108,12 +109,12 @@ class Mask(Option):
 
 def along_queries(x: Tensor) -> Tensor:
     """`[B,F]` as `[B,1,F,1]`."""
-    return x[:, None, :, None]
+    return with_axes(x, 1, 3)
 
 
 def along_keys(x: Tensor) -> Tensor:
     """`[B,T]` as `[B,1,1,T]`."""
-    return x[:, None, None, :]
+    return with_axes(x, 1, 2)
 
 
 @register

@@ -10,6 +10,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.support import checks
 from keras_attention.support.configured import Option, register
+from keras_attention.support.tensors import with_axes
 
 __all__ = ["Additive", "Dot", "Score"]
 
@@ -117,7 +118,7 @@ class Additive(keras.layers.Layer, Score):
 
     def pairs(self, query: Tensor, key: Tensor, *operands: Tensor) -> Tensor:
         hidden = ops.tanh(ops.expand_dims(query, 3) + ops.expand_dims(key, 2))  # [B, N, F, T, H]
-        scores = backend.matmul(ops.reshape(hidden, (-1, key.shape[-1])), operands[0][:, None])
+        scores = backend.matmul(ops.reshape(hidden, (-1, key.shape[-1])), with_axes(operands[0], 1))
         return ops.reshape(scores, ops.shape(hidden)[:-1])
 
     def get_config(self) -> dict[str, Any]:

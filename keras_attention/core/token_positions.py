@@ -4,8 +4,8 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.support.target_device import device_integer, on_device
-from keras_attention.support.tensors import device_indices, fill, indices
+from keras_attention.support.target_device import device_integer, is_portable, on_device
+from keras_attention.support.tensors import device_indices, fill, indices, with_axes
 
 _INT32_MAX = 2**31 - 1
 
@@ -19,12 +19,17 @@ def token_positions(
     """
     if document_ids is None:
         if real is None:
-            return indices(length)[None]
+            return with_axes(indices(length), 0)
         return ops.cast(ops.cumsum(ops.cast(real, device_integer()), axis=1) - 1, "int32")
 
     dtype, document_ids = device_integer(), on_device(document_ids)
     counts = ops.ones_like(document_ids, dtype)
     counts = counts if real is None else counts * ops.cast(real, dtype)
+    if is_portable():  # It has no scatter, and holds all pairs anyway.
+        slots = indices(length)
+        is_counted = ops.equal(with_axes(document_ids, 2), with_axes(document_ids, 1))
+        is_counted = is_counted & (slots <= with_axes(slots, 1))
+        return ops.sum(ops.cast(is_counted, dtype) * with_axes(counts, 1), axis=2) - 1
     # One row of ids may serve the whole batch.
     document_ids = ops.broadcast_to(document_ids, ops.shape(counts))
     # A stable sort brings each document together, even one that comes in pieces.
@@ -66,7 +71,7 @@ def take_columns(x: Tensor, columns: Tensor) -> Tensor:
 def _flat(columns: Tensor, x: Tensor) -> Tensor:
     """Column numbers in the rows of the matrix `x`, as indices into its flattened form."""
     rows, width = ops.shape(x)
-    return columns + ops.cast(indices(rows)[:, None] * width, columns.dtype)
+    return columns + ops.cast(with_axes(indices(rows), 1) * width, columns.dtype)
 
 
 def _take(x: Tensor, flat: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from keras_attention.layers.projection import new_projection
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, clone, register
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.target_device import is_portable
 from keras_attention.support.tensors import zero_rows
 
 
@@ -96,12 +97,17 @@ class FeedForward(Layer):
         rows = ops.reshape(x, (-1, self.model_size))
         hidden = self.hidden_projection(rows)
         if self.gate_projection is None:
-            hidden = self.activation(hidden)
+            hidden = self._activate(hidden)
         else:
-            hidden = self.activation(self.gate_projection(rows)) * hidden
+            hidden = self._activate(self.gate_projection(rows)) * hidden
         if training and self.dropout:
             hidden = drop(hidden, self.dropout, self.seed_generator)
         return ops.reshape(self.output_projection(hidden), ops.shape(x))
+
+    def _activate(self, x: Tensor) -> Tensor:
+        if self.activation is keras.activations.gelu and is_portable():
+            return 0.5 * x * (1 + ops.erf(x * 0.5**0.5))  # ONNX lacks TensorFlow's erfc.
+        return self.activation(x)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         checks.width("x", input_shape, "model_size", self.model_size, least_rank=1)

@@ -7,7 +7,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import fresh_initializer
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import fill, widen
+from keras_attention.support.tensors import fill, widen, with_axes
 
 
 def new_embedding(
@@ -37,7 +37,7 @@ def embed(
     known = (tokens >= 0) & (tokens < count)
     backend.check(known, f"{name} must be in the vocabulary, 0 … {count - 1}, but some are not.")
     # Compiled code cannot raise, so there an unknown token turns to NaN, not to some other token.
-    return fill(known[..., None], embedding(fill(known, tokens, 0)), float("nan"))
+    return fill(with_axes(known, -1), embedding(fill(known, tokens, 0)), float("nan"))
 
 
 def logits(head: keras.Layer, states: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import clone, register
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import indices
+from keras_attention.support.tensors import indices, with_axes
 
 
 @register
@@ -152,7 +152,7 @@ class Seq2SeqTransformer(NextTokenModel):
         if self.start_token == self.pad_token and (paired := self._paired(inputs)) is not None:
             ids = checked_ids("decoder_document_ids", inputs["decoder_document_ids"])
             # Padding may have an id of its own, but no real token of the encoder shares that.
-            is_pair = ops.any(paired & self._tokens(inputs, "encoder_")[1][:, None], axis=2)
+            is_pair = ops.any(paired & with_axes(self._tokens(inputs, "encoder_")[1], 1), axis=2)
             real = real | (is_pair & ops.equal(token_positions(length, None, ids), 0))
         return real | (indices(length) < 1)
 
@@ -165,7 +165,7 @@ class Seq2SeqTransformer(NextTokenModel):
             raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
         checks.rows("encoder_document_ids", encoder_ids, "B, T", *inputs["encoder_tokens"].shape)
         checks.shape("decoder_document_ids", ids, "B, L", tuple(inputs["decoder_tokens"].shape))
-        return ops.equal(on_device(ids)[:, :, None], on_device(encoder_ids)[:, None])
+        return ops.equal(with_axes(on_device(ids), 2), with_axes(on_device(encoder_ids), 1))
 
     def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
         slots = cached_length[:, None] + indices(ops.shape(tokens)[1])

@@ -11,7 +11,7 @@ from keras_attention.core.position_bias import PositionBias
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, fresh_initializer, register
-from keras_attention.support.tensors import wide_dtype
+from keras_attention.support.tensors import transposed, wide_dtype
 
 
 def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
     """`table` has a row `[N]` for each distance from -limit to limit."""
     limit = table.shape[0] // 2
     ahead = ops.clip(key - query, -limit, limit)[:, 0]  # [B, F, T]
-    return ops.transpose(ops.take(table, ahead + limit, axis=0), (0, 3, 1, 2))
+    return transposed(ops.take(table, ahead + limit, axis=0), (0, 3, 1, 2))
 
 
 @register

@@ -12,7 +12,7 @@ from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.subclasses import keeps_our
-from keras_attention.support.tensors import wide_dtype, widen
+from keras_attention.support.tensors import wide_dtype, widen, with_axes
 
 
 @register
@@ -86,7 +86,7 @@ class Rotary(PositionScheme):
         """Each `[B,L,1,R/2]`."""
         dtype = wide_dtype(checks.dtype_of(heads))
         frequencies = ops.convert_to_tensor(self.frequencies(heads.shape[-1]), dtype)
-        angles = ops.cast(positions, dtype)[:, :, None, None] * frequencies
+        angles = with_axes(ops.cast(positions, dtype), 2, 3) * frequencies
         magnitude = self.scaling.magnitude if self.scaling else 1.0
         return ops.cos(angles) * magnitude, ops.sin(angles) * magnitude
 

@@ -83,3 +83,8 @@ def on_device(x: Tensor) -> Tensor:
     dtype = device_integer()
     is_moved = dtype != "int32" and ops.is_tensor(x) and checks.dtype_of(x) == "int32"
     return ops.cast(x, dtype) if is_moved else x
+
+
+def is_portable() -> bool:
+    """Whether only ops that LiteRT and ONNX have may be used."""
+    return target_device() == "portable"

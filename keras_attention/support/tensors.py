@@ -1,10 +1,13 @@
 """Small tensor operations that several folders use."""
 
+from collections.abc import Sequence
+
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.target_device import device_integer
+from keras_attention.support.target_device import device_integer, is_portable
 
 
 def wide_dtype(dtype: str) -> str:
@@ -18,6 +21,7 @@ def widen(x: Tensor) -> Tensor:
 
 def fill(keep: Tensor, x: Tensor, value: float = 0.0) -> Tensor:
     """`x` where `keep`, else `value`. Unlike a product, this removes NaN."""
+    keep = backend.true_select(keep) if is_portable() else keep
     return ops.where(keep, x, ops.convert_to_tensor(value, dtype_of(x)))
 
 
@@ -37,6 +41,13 @@ def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:
     return a & b
 
 
+def with_axes(x: Tensor, *axes: int) -> Tensor:
+    """`x` with new axes of size 1, in this order. LiteRT has no built-in op for `x[:, None]`."""
+    for axis in axes:
+        x = ops.expand_dims(x, axis)
+    return x
+
+
 def indices(length: Tensor) -> Tensor:
     """0 … length-1 as int32."""
     return ops.arange(length, dtype="int32")
@@ -47,9 +58,20 @@ def device_indices(length: Tensor) -> Tensor:
     return ops.arange(length, dtype=device_integer())
 
 
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    """`ops.transpose`. tf2onnx gets one wrong that only moves axes of size 1, at unknown sizes."""
+    if is_portable():
+        kept = [axis for axis in order if x.shape[axis] != 1]
+        if kept == sorted(kept):
+            for axis in sorted(set(order) - set(kept), reverse=True):
+                x = ops.squeeze(x, axis)
+            return with_axes(x, *(place for place, axis in enumerate(order) if axis not in kept))
+    return ops.transpose(x, order)
+
+
 def swap_heads(x: Tensor) -> Tensor:
     """`[B,L,N,H]` as `[B,N,L,H]`, or back."""
-    return ops.transpose(x, (0, 2, 1, 3))
+    return transposed(x, (0, 2, 1, 3))
 
 
 def fill_up(x: Tensor, length: int, axis: int = 1) -> Tensor:

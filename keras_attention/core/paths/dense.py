@@ -52,6 +52,7 @@ def normalize(scores: Tensor, allowed: Tensor | None) -> Tensor:
     scores = widen(scores)
     finite = ops.not_equal(scores, float("-inf"))
     mask = PairMask.of(finite if allowed is None else finite & allowed, dtype_of(scores))
+    mask = mask.for_any_run_time()
     return fill(mask.has_keys, mask.softmax(scores))
 
 
@@ -68,6 +69,10 @@ class PairMask(NamedTuple):
         # A row of only -inf would give NaN, so a row without keys gets scores of 0.
         return cls(allowed, has_keys, fill(~has_keys, ops.zeros((), dtype), float("-inf")))
 
+    def for_any_run_time(self) -> "PairMask":
+        """A short model may be converted to ONNX as it is, without `tuned_for`."""
+        return self._replace(allowed=backend.true_select(self.allowed))
+
     def softmax(self, scores: Tensor) -> Tensor:
         """Rows without keys are left to the caller, for whom a row of the context is cheaper."""
         return backend.softmax(ops.where(self.allowed, scores, self.hidden_score))
@@ -81,7 +86,7 @@ def _raw_weights(call: AttentionCall) -> tuple[Tensor, PairMask | None]:
     else:
         mask = scope.shared(
             "pair mask",
-            lambda: PairMask.of(rule.allows(*scope.mask_operands), call.dtype),
+            lambda: PairMask.of(rule.allows(*scope.mask_operands), call.dtype).for_any_run_time(),
             given=call.dtype,
         )
         weights = mask.softmax(scores(call))

@@ -11,6 +11,7 @@ from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.support import checks
+from keras_attention.support.tensors import transposed
 
 
 def broadcast_shape(shapes: dict[str, Shape]) -> Shape:
@@ -76,7 +77,7 @@ class Folding:
         order = [axis for group in groups for axis in group]
         order += [axis for axis in range(len(own)) if axis not in order]
         merged = [math.prod(wanted[axis] for axis in group) for group in groups]
-        return ops.reshape(ops.transpose(x, order), (*merged, *own[rank:]))
+        return ops.reshape(transposed(x, order), (*merged, *own[rank:]))
 
     def queries(self, x: Tensor) -> Tensor:
         """`[B,F,1,H]`."""
@@ -93,7 +94,7 @@ class Folding:
     def _unfold(self, x: Tensor, axes: list[int], features: tuple[int, ...]) -> Tensor:
         x = ops.reshape(x, (*(self.sizes[axis] for axis in axes), *features))
         order = [axes.index(axis) for axis in sorted(axes)]
-        return ops.transpose(x, order + [len(axes)] * len(features))
+        return transposed(x, order + [len(axes)] * len(features))
 
     def unfold_context(self, x: Tensor) -> Tensor:
         return self._unfold(x, self.batch_axes + self.query_axes, (x.shape[-1],))

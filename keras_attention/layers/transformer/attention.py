@@ -20,7 +20,7 @@ from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, register
 from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.tensors import both, zero_rows
+from keras_attention.support.tensors import both, with_axes, zero_rows
 
 
 @register
@@ -120,7 +120,7 @@ class _QueryKeyValue(Attention):
         if blocked is not None:
             blocked = checks.boolean("blocked", blocked)
             checks.shape("blocked", blocked, "F, T", (query.shape[-2], key.shape[-2]))
-            allowed = Pairs(ops.logical_not(blocked)[None, None])
+            allowed = Pairs(with_axes(ops.logical_not(blocked), 0, 1))
             scope = scope.replace(mask=both(scope.mask, allowed))
         return inputs, scope, leading
 
@@ -165,7 +165,7 @@ class TransformerDotProductAttention(_QueryKeyValue):
     def _attend(self, inputs: list[Tensor], scope: Scope, leading: LeadingAxes) -> Tensor:
         queries, keys = scope.tokens_in_use
         query, key, value = (
-            zero_rows(ops.cast(x, self.compute_dtype), real)[:, :, None]  # one head
+            with_axes(zero_rows(ops.cast(x, self.compute_dtype), real), 2)  # one head
             for x, real in zip(inputs, (queries, keys, keys), strict=True)
         )
         call = AttentionCall(query, key, value, scope)

@@ -17,7 +17,7 @@ from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.subclasses import keeps_our
-from keras_attention.support.tensors import indices
+from keras_attention.support.tensors import indices, with_axes
 
 _Sublayer = Callable[[Tensor], Tensor]
 
@@ -244,4 +244,4 @@ class TransformerDecoderLayer(Block):
     def get_self_attention_mask(length: int | Tensor) -> Tensor:
         """The causal mask `[length, length]` for `blocked=`: True where the key comes later."""
         slots = indices(length if ops.is_tensor(length) else checks.count("length", length, 0))
-        return slots[None] > slots[:, None]
+        return with_axes(slots, 0) > with_axes(slots, 1)
