@@ -108,7 +108,16 @@ def read_variable(variable: Any) -> Tensor:
 
 
 def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
-    return jax.lax.optimization_barrier((previous, tensors))[1]
+    # Some of XLA's back ends drop a barrier before they schedule, so add a term as well. No
+    # compiler knows that it is 0. It comes from the same row and head, and so from the same device.
+    def tied(x: Tensor) -> Tensor:
+        for other in previous:
+            if other.shape[0] in (1, x.shape[0]) and x.shape[1] % other.shape[1] == 0:
+                never = other[:, :, :1, :1] > jnp.inf
+                x = x + jnp.repeat(never, x.shape[1] // other.shape[1], axis=1).astype(x.dtype)
+        return x
+
+    return jax.lax.optimization_barrier((previous, [*map(tied, tensors)]))[1]
 
 
 def traces_apart(key: Hashable) -> AbstractContextManager[Any]:

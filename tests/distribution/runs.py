@@ -107,3 +107,27 @@ def drop(scope):
         model.build((None, LENGTH, 8))
     row = np.random.default_rng(0).normal(size=(1, LENGTH, 8)).astype("float32")
     return model.predict(np.repeat(row, 4, axis=0), batch_size=2, verbose=0)
+
+
+def fused():
+    """For cuDNN and for the dense path: how a step moves the weights. Also the kernel's shapes."""
+    from tests.core.paths import cudnn_on_cpu
+
+    cudnn_on_cpu.install()
+    found = {}
+    for device in ("gpu", "cpu"):
+        attention = ka.MultiHeadAttention(4, 8, key_value_head_count=1)  # It cannot be halved.
+        options = {"attention": attention, "dtype": "mixed_float16", "seed": 0}
+        model = ka.Seq2SeqTransformer(11, 11, 32, 4, 1, **options)
+        model.build()
+        model.compile(keras.optimizers.SGD(1.0), auto_scale_loss=False)
+        before = model.get_weights()
+        with ka.tuned_for(device):
+            inputs = {"encoder_tokens": padded(0)[4:8, ::-1], "decoder_tokens": padded(1)[:4]}
+            model.fit(inputs, padded(2)[:4], shuffle=False, verbose=0)
+            x = np.random.default_rng(0).normal(size=(3, LENGTH, 3, 8)).astype("float16")
+            odd = ka.attend(x, x, x, mask=ka.masks.Padding(padded(0)[:3] > 0))  # Nor can these.
+        found[f"odd {device}"] = to_numpy(odd)
+        moves = (a - b for a, b in zip(model.get_weights(), before, strict=True))
+        found[device] = np.concatenate([x.ravel() for x in moves])
+    return found | {"shapes": np.array(sorted({shape for _, shape in cudnn_on_cpu.lowered}))}

@@ -82,7 +82,13 @@ def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
 @pytest.mark.parametrize(("engine", "other"), [("data", "encoder"), ("model", "translator")])
 def test_jax_matches_one_device_and_draws_a_mask_per_replica(engine, other, tmp_path):
     cases = ["language", other]
-    launch([*WORKER, engine, tmp_path, *cases, "drop"], tmp_path)
+    launch([*WORKER, engine, tmp_path, *cases, "drop", "fused"], tmp_path)
+    fused = np.load(tmp_path / "fused-0.npz")
+    assert np.linalg.norm(fused["gpu"] - fused["cpu"]) < 0.005 * np.linalg.norm(fused["cpu"])
+    np.testing.assert_allclose(fused["odd gpu"], fused["odd cpu"], atol=5e-3)
+    # The rows and heads that each device's kernel gets.
+    assert fused["shapes"][:, ::2].tolist() == [[2, 2 if engine == "model" else 4], [3, 3]]
+
     split = {}
     for case in cases:
         assert_like_one_device(tmp_path, case)

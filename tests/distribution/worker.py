@@ -40,6 +40,8 @@ def set_up(engine):
 def run(job, scope, index, folder):
     if job == "drop":
         return runs.drop(scope)
+    if job == "fused":
+        return runs.fused()
     if job in ("crash", "resume"):
         with distributed.backup(folder / "backup", is_chief=index == 0) as backup:
             crash = [Crash()] * (job == "crash" and index == 1)

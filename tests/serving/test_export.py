@@ -203,3 +203,31 @@ def test_a_table_is_found_through_other_functions_and_after_gc_freeze(tmp_path):
     path = ka.export_saved_model(Applies(abs), tmp_path, preprocess=lambda text: look_up(text))
     served = tf.saved_model.load(path).signatures["serving_default"]
     assert served(text=tf.constant(["a", "b"]))["output"].numpy().tolist() == [2, 1]
+
+
+def test_the_servers_device_decides_the_path_and_not_the_values(tmp_path):
+    attention = ka.MultiHeadAttention(2, 3, pattern=ka.masks.Causal())
+    model = shaken(keras.Sequential([keras.Input([1100, 4]), attention]))
+    x = np.random.default_rng(1).normal(size=(2, 1100, 4)).astype("float32")
+    with ka.tuned_for("gpu"):
+        on_cpu = ka.export_saved_model(model, tmp_path)
+    on_gpu = ka.export_saved_model(model, tmp_path, device="gpu")
+    graphs = [(Path(folder) / "saved_model.pb").read_bytes() for folder in (on_cpu, on_gpu)]
+    assert [b"While" in graph for graph in graphs] == [True, False]
+    assert graphs[1].count(b"\x07Softmax") > 1  # One for each strip.
+    np.testing.assert_allclose(*(ask(d, input=x)["output"] for d in (on_gpu, on_cpu)), atol=1e-5)
+
+    with pytest.raises(ValueError, match="device must be one of.*'cuda'"):
+        ka.export_saved_model(model, tmp_path, device="cuda")
+    assert sorted(os.listdir(tmp_path)) == ["1", "2"]
+
+
+@pytest.mark.slow
+def test_an_export_for_a_gpu_reads_and_generates_at_any_length(tmp_path):
+    model, strategy = language_model(), Sample(top_p=0.9, seed=1)
+    options = {"max_new_tokens": 3, "strategy": strategy, "warmup_requests": {}}
+    folders = [ka.export_saved_model(model, tmp_path, device=x, **options) for x in ("gpu", "cpu")]
+    for signature in ("serving_default", "generate"):
+        on_gpu, on_cpu = (ask(folder, signature, **REQUEST) for folder in folders)
+        for name, expected in on_cpu.items():
+            np.testing.assert_allclose(on_gpu[name], expected, atol=1e-5)

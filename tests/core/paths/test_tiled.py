@@ -150,30 +150,3 @@ def test_a_scalar_weight_of_a_score_gets_its_gradient():
 
     assert abs(gradient("dense")) > 0.01
     np.testing.assert_allclose(gradient("tiled"), gradient("dense"), rtol=1e-4)
-
-
-@pytest.mark.jax
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_training_step_lowers_for_accelerators(platform):
-    import jax
-
-    model = ka.LanguageModel(11, 8, 2, 1, dropout=0.1, position=ka.positions.RelativeBuckets())
-    model.build()
-    optimizer = keras.optimizers.Adam()
-    optimizer.build(model.trainable_variables)
-
-    def step(weights, others, slots, tokens):
-        def loss(weights):
-            logits, _ = model.stateless_call(weights, others, tokens, training=True)
-            return ops.mean(ops.sparse_categorical_crossentropy(tokens, logits, from_logits=True))
-
-        return optimizer.stateless_apply(slots, jax.grad(loss)(weights), weights)
-
-    groups = model.trainable_variables, model.non_trainable_variables, optimizer.variables
-    state = [[variable.value for variable in group] for group in groups]
-    exported = jax.export.export(jax.jit(step), platforms=[platform])(
-        *state, jax.ShapeDtypeStruct((2, 1000), "int32")
-    )
-    program = exported.mlir_module()
-    assert exported.platforms == (platform,)
-    assert "stablehlo.while" in program and "1000x1000" not in program

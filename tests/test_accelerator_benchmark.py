@@ -1,0 +1,26 @@
+"""The benchmark for accelerators runs, at toy size, on a CPU."""
+
+import re
+
+import keras
+
+from benchmarks.accelerator import checks
+from tests.distribution.processes import launch
+from tests.helpers import slow_on_every_backend
+
+
+@slow_on_every_backend
+def test_it_checks_and_times(tmp_path):
+    (output,) = launch(["-m", "benchmarks.accelerator", "--toy"], tmp_path)
+    assert "| Documents, as strips | strips | 0.00" in output
+    timed = re.findall(r"\| [\d.]+ \| [\d.]+ \([\d.]+×\)", output)
+    assert len(timed) == (6 if keras.backend.backend() == "torch" else 7)
+
+
+@slow_on_every_backend
+def test_a_wrong_path_fails_its_check(monkeypatch):
+    check = checks.Check("Wrong", checks.STRIPS, 9)
+    monkeypatch.setattr(
+        "keras_attention.core.paths.strip_passes.Passes._dropped", lambda *x: x[2] * 1.1
+    )
+    assert checks.run("float16", [check]) == ["Wrong"]
