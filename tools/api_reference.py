@@ -18,6 +18,7 @@ TOPICS = {  # By the module or folder that defines a name, in the order of the p
     "core.attend": "The core",
     "core.masks": "Masks",
     "core.scores": "Scores",
+    "support.target_device": "Devices",
     "positions": "Positions",
     "decoding": "Decoding",
     "convert": "Conversion",

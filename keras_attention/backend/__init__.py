@@ -5,8 +5,7 @@ densify(x)                         a ragged batch as `(dense, mask)`; anything e
 assert_in_graph(condition, text)   fail at run time, where the backend can
 untransformed(function)            keep AutoGraph from rewriting `function`
 matmul(a, b, ...)                  a batched product that transposes without a copy
-wide_matmul(a, b, dtype, ...)      the product in float32 of factors that are rounded to `dtype`
-has_wide_matmul()                  whether the program being traced can use that
+wide_matmul(a, b, dtype, ...)      that product in float32, with factors in `dtype` where it can
 softmax(x)                         over the last axis, without Keras's warning when that is 1
 argmax(x)                          over the last axis, as int64 on TensorFlow, and on the device
 true_select(condition)             the same flags, in a form that ONNX's converter selects by
@@ -25,12 +24,12 @@ recompute(function, inputs)        `function(*inputs)`, a pair, which the gradie
 recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any
 read_variable(variable)            a variable's value of the moment, as a tensor
 device_of(x)                       where an operation on `x` runs: "cpu", "gpu", or else "tpu"
-gpu_integer()                      a signed integer type whose arithmetic stays on a GPU
 may_be_replica_thread()            whether this may be a thread that a strategy has started
 replica_id(), replica_count()      this replica's index, and how many there are
 replica_sum(x)                     the sum of `x` over all replicas
 strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Keras's `fit` can use
 HASH_DTYPE                         a 32-bit integer type whose products wrap around
+GPU_INTEGER                        a signed integer type whose arithmetic stays on a GPU
 
 The vendors' kernels are in `kernels`, a module that differs by backend. TensorFlow has none.
 """
@@ -63,6 +62,7 @@ kernels: Any = (
     None if NAME == "tensorflow" else importlib.import_module(f"{active.__name__}_kernels")
 )
 
+GPU_INTEGER = active.GPU_INTEGER
 HASH_DTYPE = active.HASH_DTYPE
 add_rows = active.add_rows
 add_tile = active.add_tile
@@ -70,9 +70,7 @@ after = active.after
 argmax = active.argmax
 assert_in_graph = active.assert_in_graph
 densify = active.densify
-gpu_integer = active.gpu_integer
 device_of = active.device_of
-has_wide_matmul = active.has_wide_matmul
 is_concrete = active.is_concrete
 loop = active.loop
 matmul = active.matmul

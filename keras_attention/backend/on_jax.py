@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from keras_attention.backend.types import Tensor
 
+GPU_INTEGER = "int32"
 HASH_DTYPE = "uint32"
 
 argmax = partial(jnp.argmax, axis=-1)
@@ -39,10 +40,6 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     left, right = "ki" if transpose_a else "ik", "jk" if transpose_b else "kj"
     return jnp.einsum(f"...{left},...{right}->...ij", a, b)
-
-
-def has_wide_matmul() -> bool:
-    return True
 
 
 def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
@@ -138,10 +135,6 @@ def device_of(x: Tensor) -> str:
     device = next(iter(x.devices())) if is_placed else jax.config.jax_default_device
     platform = getattr(device, "platform", device) or jax.default_backend()
     return {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}.get(platform, "tpu")
-
-
-def gpu_integer() -> str:
-    return "int32"
 
 
 def may_be_replica_thread() -> bool:

@@ -1,4 +1,4 @@
-"""The backend functions on TensorFlow. Only `wide_matmul` emits an op that needs XLA."""
+"""The backend functions on TensorFlow. None emits an op that only XLA can run."""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from keras_attention.backend.types import Tensor
 
-HASH_DTYPE = "uint32"  # TensorFlow keeps int32 arithmetic on the host, even beside a GPU.
+# TensorFlow keeps int32 arithmetic on the host, even beside a GPU.
+HASH_DTYPE = "uint32"
+GPU_INTEGER = "int64"
 
 softmax = tf.nn.softmax
 untransformed = tf.autograph.experimental.do_not_convert
@@ -34,31 +36,25 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
     return tf.matmul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
-def _is_compiling() -> bool:
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
-
-
-has_wide_matmul = _is_compiling  # TensorFlow's own kernels give a product its factors' type.
-
-
 def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
+    """Only XLA has a product from 16 bits into float32, and a graph cannot ask whether it has XLA.
+
+    So the factors are widened. TF32, on a GPU from Ampere on, multiplies them exactly on its tensor
+    cores.
+    """
+
     @tf.custom_gradient
     def product(a: Tensor, b: Tensor) -> tuple[Tensor, Callable[[Tensor], Any]]:
         def gradient(upstream: Tensor) -> tuple[Tensor, Tensor]:
-            upstream = tf.cast(upstream, dtype)
-            to_b = matmul(upstream, a, True) if transpose_b else matmul(a, upstream, True)
-            return matmul(upstream, b, transpose_b=not transpose_b), to_b
+            left, right, upstream = (tf.cast(x, dtype) for x in (a, b, upstream))
+            to_a = matmul(upstream, right, transpose_b=not transpose_b)
+            to_b = matmul(upstream, left, True) if transpose_b else matmul(left, upstream, True)
+            return tf.cast(to_a, a.dtype), tf.cast(to_b, b.dtype)
 
-        factors = tf.stop_gradient(a), tf.stop_gradient(b), transpose_b
-        return _compiled_product.get_concrete_function(*factors)(*factors), gradient
+        wide = tf.cast(a, tf.float32), tf.cast(b, tf.float32)
+        return matmul(*wide, transpose_b=transpose_b), gradient
 
-    return product(tf.cast(a, dtype), tf.cast(b, dtype))
-
-
-# A function that was traced under XLA can later be called without it. This part still needs XLA.
-@tf.function(jit_compile=True, autograph=False)
-def _compiled_product(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
-    return tf.matmul(a, b, transpose_b=transpose_b, output_type=tf.float32)
+    return product(a, b)
 
 
 def argmax(x: Tensor) -> Tensor:
@@ -79,14 +75,14 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state:
 
 def true_select(condition: Tensor) -> Tensor:
     """tf2onnx makes a `where` into products, which NaN and inf survive, unless it tests for inf."""
-    if tf.executing_eagerly() or _is_compiling():
+    if tf.executing_eagerly():
         return condition
     return tf.math.is_inf(tf.where(condition, float("inf"), 0.0))
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     rows = tf.expand_dims(rows, -1)
-    if x.dtype.size == 2 and not _is_compiling():  # The usual op has no 16-bit kernel on a GPU.
+    if x.dtype.size == 2:  # A GPU lacks the usual op for 16 bits. XLA turns this sum back into it.
         return x + tf.scatter_nd(rows, updates, tf.shape(x, rows.dtype))
     return tf.tensor_scatter_nd_add(x, rows, updates)
 
@@ -247,10 +243,6 @@ def trace(function: Callable[[], None]) -> None:
 def device_of(x: Tensor) -> str:
     kinds = {device.device_type for device in tf.config.list_logical_devices()}
     return "tpu" if "TPU" in kinds else "gpu" if "GPU" in kinds else "cpu"
-
-
-def gpu_integer() -> str:
-    return "int32" if _is_compiling() else "int64"  # See HASH_DTYPE.
 
 
 def may_be_replica_thread() -> bool:

@@ -11,6 +11,7 @@ import torch.utils.checkpoint
 
 from keras_attention.backend.types import Tensor
 
+GPU_INTEGER = "int32"
 HASH_DTYPE = "int32"  # torch has few kernels for uint32.
 
 zero_tiles = keras.ops.zeros
@@ -36,12 +37,8 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
-def has_wide_matmul() -> bool:
-    return False  # The products that matter are inside the fused kernels.
-
-
 def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
-    return matmul(*(keras.ops.cast(x, dtype).float() for x in (a, b)), transpose_b=transpose_b)
+    return matmul(a.float(), b.float(), transpose_b=transpose_b)  # The kernels have the fast ones.
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -147,10 +144,6 @@ def trace(function: Callable[[], None]) -> None:
 
 def device_of(x: Tensor) -> str:
     return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "tpu")
-
-
-def gpu_integer() -> str:
-    return "int32"
 
 
 def may_be_replica_thread() -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 from keras import ops
 
-from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.masks import along_keys, along_queries
@@ -59,8 +58,7 @@ class AttentionCall:
         score, dtype = self.score, dtype_of(self.query)
         if not (self.on_accelerator and type(score) is Dot and dtype in ("float16", "bfloat16")):
             return None
-        scale = score.scale_for(self.query.shape[-1])
-        return NarrowDot(scale, score.soft_cap, dtype) if backend.has_wide_matmul() else None
+        return NarrowDot(score.scale_for(self.query.shape[-1]), score.soft_cap, dtype)
 
     def score_weights(self) -> list[Tensor]:
         return [self.widened(x) for x in self.score.operands(self.query.shape[-1])]

@@ -74,7 +74,7 @@ def device_for(x: Tensor) -> str:
 
 def device_integer() -> str:
     """The dtype for arithmetic on many integers. Without XLA, TensorFlow does int32 on the host."""
-    dtype = backend.gpu_integer()
+    dtype = backend.GPU_INTEGER
     return dtype if dtype != "int32" and device_for(None) == "gpu" else "int32"
 
 

@@ -8,3 +8,4 @@ from tests.helpers import compile_quickly  # noqa: F401
 def small_tiles(monkeypatch):
     """Tiles of four tokens, so that tiny inputs have many."""
     monkeypatch.setattr(tiled, "TILE_SIZE", 4)
+    monkeypatch.setattr(tiled, "ACCELERATOR_TILE_SIZE", 4)

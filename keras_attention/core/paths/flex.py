@@ -60,7 +60,7 @@ def _block_mask(call: AttentionCall) -> Any:
     queries, keys, mask, operands = Blocks.of(call)
     if mask is None:
         return None
-    whole = [axis.filled_up() for axis in (queries, keys)]
+    whole = queries.filled_up(), keys.filled_up()
     tiles = keras.tree.map_structure(lambda x: tile_grid.split_operand(x, *whole), operands)
     kinds = tile_grid.classify(mask, tiles, *whole, for_each_row=True)
     return backend.kernels.block_mask(ops.transpose(kinds, (2, 3, 0, 1)), keys.size, _rule(call))

@@ -53,7 +53,7 @@ def mask_objection(scope: Scope) -> str | None:
     parts = [part for part in conjuncts(scope.mask) if type(part) is not Padding]
     for part in parts:
         if type(part) not in (Causal, Window):
-            known = {Documents: "packed documents", Pairs: "a mask tensor"}
+            known: dict[type, str] = {Documents: "packed documents", Pairs: "a mask tensor"}
             return known.get(type(part), f"a mask of the type {type(part).__name__}")
     if not parts:
         return None

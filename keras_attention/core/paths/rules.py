@@ -37,7 +37,7 @@ class Rules:
         function = call.position_bias.function if call.position_bias else None
         has_bias = call.scope.bias is not None
         mask = _rule_alone(mask) or mask
-        return cls(mask, score, function, has_bias, call.dropout, narrow and narrow.dtype)
+        return cls(mask, score, function, has_bias, call.dropout, narrow.dtype if narrow else None)
 
     def scores(
         self, query: Tensor, key: Tensor, tables: Sequence[Tensor], positions: Sequence[Tensor]
@@ -62,8 +62,9 @@ def passes_for(
     call: AttentionCall, mask: Mask | None, kind: Any, *options: Hashable
 ) -> tuple[Callable[..., Any], ...]:
     """The two passes of `kind(rules, *options, …)`. Tracing is slow, so layers share them."""
-    arguments = kind, Rules.of(call, mask), *options
-    if arguments[1].are_ours:
+    rules = Rules.of(call, mask)
+    arguments = kind, rules, *options
+    if rules.are_ours:
         return _lasting_passes(*arguments)
     return call.scope.shared("passes", lambda: _new_passes(*arguments), given=arguments)
 

@@ -127,8 +127,10 @@ class Passes:
         return ops.cast(mask.softmax(scores), self.dtype), mask.has_keys
 
     def _dropped(self, operands: Any, x: Tensor) -> Tensor:
-        rate = self.rules.dropout
-        return fill(dropout.kept(*operands["hashes"], rate), x) if rate else x
+        if not self.rules.dropout:
+            return x
+        rows, columns = operands["hashes"]
+        return fill(dropout.kept(rows, columns, self.rules.dropout), x)
 
     def _finished(self, x: Tensor, has_keys: Tensor | None) -> Tensor:
         """The context, or its gradient, with dropout made up for and zeros in rows without keys."""

@@ -118,7 +118,7 @@ def first_that_fits(plans: tuple[Plan, ...], blocks: Blocks) -> Tensor:
     outside = np.ones((len(plans), *shape), "float32")
     for index, plan in enumerate(plans):
         for strip in plan:
-            spans = (slice(x.start // sizes.BLOCK, x.stop // sizes.BLOCK) for x in strip)
-            outside[index, *spans] = 0
+            down, across = (slice(x.start // sizes.BLOCK, x.stop // sizes.BLOCK) for x in strip)
+            outside[index, down, across] = 0
     missed = ops.sum(ops.concatenate(rows) * ops.convert_to_tensor(outside), axis=(1, 2))
     return ops.cast(backend.argmax(ops.cast(ops.equal(missed, 0), "float32")), "int32")

@@ -1,6 +1,5 @@
 """The strips path: a few large products of static shape, with no loop, for GPUs and TPUs."""
 
-import functools
 from typing import Any
 
 from keras_attention import backend
@@ -49,5 +48,5 @@ def context(call: AttentionCall) -> Tensor:
 
 
 def _plans(call: AttentionCall) -> tuple[strip_plans.Plan, ...]:
-    compute = functools.partial(strip_plans.plans_for, call.scope, *call.static_lengths)
-    return call.scope.shared("plans", compute)
+    lengths: Any = call.static_lengths
+    return call.scope.shared("plans", lambda: strip_plans.plans_for(call.scope, *lengths))

@@ -36,6 +36,8 @@ class Passes:
             mask the `tile_grid.Schedule` "by_queries" and "by_keys".
     """
 
+    loops: Any = backend  # Its `loop`, and its buffers of tiles.
+
     def __init__(self, rules: Rules, inputs: list[Tensor], constants: dict[str, Any]) -> None:
         self.rules, self.constants = rules, constants
         self.query, self.key, self.value, *self.tables = inputs
@@ -67,10 +69,10 @@ class Passes:
             context, total, peak = visit_strip(row, visit, start)
             scale = 1 / fill(ops.not_equal(total, 0), total, float("inf"))
             done = context * (scale / (1 - self.rules.dropout)), scale, peak
-            return tuple(backend.add_tile(x, row, y) for x, y in zip(results, done, strict=True))
+            return tuple(self.loops.add_tile(x, row, y) for x, y in zip(results, done, strict=True))
 
-        buffers = tuple(backend.zero_tiles(shape, dtype) for shape in shapes)
-        saved = self._read(backend.loop(0, count, strip, buffers), shapes)
+        buffers = tuple(self.loops.zero_tiles(shape, dtype) for shape in shapes)
+        saved = self._read(self.loops.loop(0, count, strip, buffers), shapes)
         return saved[0], saved
 
     def backward(self, saved: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
@@ -96,32 +98,32 @@ class Passes:
                 to_query, to_key, *to_tables = pull_back(d_scores)
                 to_value = self._onto_keys(kept, d_context)
                 shared = (
-                    backend.add_tile(d_query, row, to_query),
+                    self.loops.add_tile(d_query, row, to_query),
                     [x + y for x, y in zip(d_tables, to_tables, strict=True)],
-                    [_add_to_bias(x, self.bias, row, column, d_scores) for x in d_bias],
+                    [self._add_to_bias(x, row, column, d_scores) for x in d_bias],
                 )
                 return d_key + to_key, d_value + to_value, shared
 
             start = ops.zeros_like(_flip(key)), ops.zeros_like(_flip(value)), results[2]
             d_key, d_value, shared = visit_strip(column, visit, start)
             return (
-                backend.add_tile(results[0], column, _flip(d_key)),
-                backend.add_tile(results[1], column, _flip(d_value)),
+                self.loops.add_tile(results[0], column, _flip(d_key)),
+                self.loops.add_tile(results[1], column, _flip(d_value)),
                 shared,
             )
 
         biases = [] if self.bias is None else [self.bias]
         shapes = [*map(ops.shape, (self.query, self.key, self.value)), *map(_flat_shape, biases)]
-        d_query, d_key, d_value, *d_bias = (backend.zero_tiles(s, self.dtype) for s in shapes)
+        d_query, d_key, d_value, *d_bias = (self.loops.zero_tiles(s, self.dtype) for s in shapes)
         start = d_key, d_value, (d_query, [ops.zeros_like(x) for x in self.tables], d_bias)
-        d_key, d_value, (d_query, d_tables, d_bias) = backend.loop(0, shapes[1][0], strip, start)
+        d_key, d_value, (d_query, d_tables, d_bias) = self.loops.loop(0, shapes[1][0], strip, start)
         gradients = self._read([d_query, d_key, d_value, *d_bias], shapes)
         d_bias = [ops.reshape(x, ops.shape(self.bias)) for x in gradients[3:]]
         return [*gradients[:3], *d_tables, *d_bias]
 
     def _read(self, buffers: Sequence[Tensor], shapes: Sequence[Any]) -> tuple[Tensor, ...]:
         pairs = zip(buffers, shapes, strict=True)
-        return tuple(backend.read_tiles(x, shape, self.dtype) for x, shape in pairs)
+        return tuple(self.loops.read_tiles(x, shape, self.dtype) for x, shape in pairs)
 
     def _visitor(self, by_keys: bool) -> Callable[[Tensor, _Visit, Any], Any]:
         """A function that folds `visit(tile, state, masked)` over the tiles that a strip needs."""
@@ -174,6 +176,14 @@ class Passes:
             scores = fill(allowed, scores, float("-inf"))
         return scores
 
+    def _add_to_bias(self, buffer: Tensor, row: Tensor, column: Tensor, d_scores: Tensor) -> Tensor:
+        """Add one tile's gradient, summed over the axes along which the bias was broadcast."""
+        tile = tile_grid.operand_tile(self.bias, row, column)
+        _, pull_back = backend.vjp(lambda x: x + d_scores, [tile])
+        row, column = tile_grid.operand_index(self.bias, row, column)
+        index = row * ops.shape(self.bias)[1] + column
+        return self.loops.add_tile(buffer, index, *pull_back(d_scores))
+
     def _drop(self, row: Tensor, column: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         if not self.rules.dropout:
             return tensors
@@ -206,12 +216,3 @@ def _flip(x: Tensor) -> Tensor:
 def _flat_shape(bias: Tensor) -> tuple[Tensor, ...]:
     rows, columns, *rest = ops.shape(bias)
     return rows * columns, *rest
-
-
-def _add_to_bias(
-    buffer: Tensor, bias: Tensor, row: Tensor, column: Tensor, d_scores: Tensor
-) -> Tensor:
-    """Add one tile's gradient, summed over the axes along which the bias was broadcast."""
-    _, pull_back = backend.vjp(lambda x: x + d_scores, [tile_grid.operand_tile(bias, row, column)])
-    row, column = tile_grid.operand_index(bias, row, column)
-    return backend.add_tile(buffer, row * ops.shape(bias)[1] + column, *pull_back(d_scores))

@@ -11,6 +11,7 @@ from keras_attention.core.call import AttentionCall
 from keras_attention.core.mask_analysis import window_sides
 from keras_attention.core.masks import Mask
 from keras_attention.core.paths import rules, sizes, tile_grid
+from keras_attention.core.paths.one_tile import LoopingIfNeeded
 from keras_attention.core.paths.tile_passes import Passes
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import widen
@@ -44,7 +45,8 @@ def context(call: AttentionCall) -> Tensor:
         inputs.append(scope.shared("tiled bias", lambda: grid.split(scope.bias), given=limits))
     if call.dropout:
         constants["hashes"] = grid.split(call.draw_hashes())
-    result = backend.with_gradient(*rules.passes_for(call, grid.mask, Passes), inputs, constants)
+    kind = LoopingIfNeeded if call.on_accelerator and None in call.static_lengths else Passes
+    result = backend.with_gradient(*rules.passes_for(call, grid.mask, kind), inputs, constants)
     return ops.cast(grid.queries.join(result), dtype_of(call.value))
 
 

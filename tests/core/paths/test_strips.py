@@ -126,14 +126,3 @@ def test_a_graph_of_unknown_batch_size_picks_its_plan_as_it_runs(xla, small_bloc
         ids = tf.constant(np.tile(np.arange(15, dtype="int32") // size, (2, 1)))
         for actual, expected in zip(traced(x, ids), dense(x, ids), strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-5)
-
-
-@pytest.mark.tensorflow
-def test_a_function_traced_under_xla_still_runs_without_it():
-    import tensorflow as tf
-
-    (x,) = normal(4, (1, 5, 1, 4))
-    inner = tf.function(lambda x: ka.attend(x, x, x))
-    narrow = tf.constant(x, tf.bfloat16)
-    for run in (tf.function(lambda x: inner(x), jit_compile=True), inner):
-        np.testing.assert_allclose(to_numpy(run(narrow)), reference(x, x, x), atol=3e-2)

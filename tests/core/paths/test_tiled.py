@@ -71,7 +71,8 @@ def _sized(length, bias_rows):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_lengths_unknown_at_trace_time(jit_compile):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_lengths_unknown_at_trace_time(jit_compile, device):
     import tensorflow as tf
 
     def step(inputs, real, implementation="tiled"):
@@ -84,6 +85,8 @@ def test_lengths_unknown_at_trace_time(jit_compile):
     shapes = (None, None, 4, 3), (None, None, 2, 3), (None, None, 2, 5), (1, 4, None, None)
     signature = [[tf.TensorSpec(s) for s in shapes], tf.TensorSpec((None, None), tf.bool)]
     traced = tf.function(step, input_signature=signature, jit_compile=jit_compile, autograph=False)
+    with ka.tuned_for(device):
+        traced.get_concrete_function()
     for length, bias_rows in [(3, 3), (11, 1), (0, 0)][: 2 if jit_compile else 3]:
         inputs, real = _sized(length, bias_rows)
         expected = step([tf.constant(x) for x in inputs], real, "dense")
@@ -150,3 +153,16 @@ def test_a_scalar_weight_of_a_score_gets_its_gradient():
 
     assert abs(gradient("dense")) > 0.01
     np.testing.assert_allclose(gradient("tiled"), gradient("dense"), rtol=1e-4)
+
+
+@pytest.mark.tensorflow
+def test_on_an_accelerator_an_unknown_length_that_fits_one_tile_compiles_to_no_loop():
+    import tensorflow as tf
+
+    signature = [tf.TensorSpec((1, None, 1, 2), tf.bfloat16)]
+    attend = tf.function(lambda x: ka.attend(x, x, x), signature, False, jit_compile=True)
+    with ka.tuned_for("gpu"):
+        attend.get_concrete_function()
+    inputs = (tf.ones((1, length, 1, 2), tf.bfloat16) for length in (4, 12))
+    programs = (attend.experimental_get_compiler_ir(x)("optimized_hlo") for x in inputs)
+    assert [" while(" in program for program in programs] == [False, True]
