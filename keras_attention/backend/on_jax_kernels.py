@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -18,7 +18,9 @@ def take_tokens(x: Tensor, slots: Tensor) -> Tensor:
     return jnp.take_along_axis(x, slots[:, :, None, None], axis=1, mode="promise_in_bounds")
 
 
-def cudnn_objection(query: Tensor, *others: Tensor | None) -> str | None:
+def cudnn_objection(
+    query: Tensor, key: Tensor, *others: Tensor | None, causal: bool, left: int | None
+) -> str | None:
     """Why cuDNN cannot take these tensors here. Most of its own errors would come too late."""
     if query.dtype not in (jnp.bfloat16, jnp.float16):
         return f"{query.dtype}; use mixed_bfloat16"
@@ -29,21 +31,43 @@ def cudnn_objection(query: Tensor, *others: Tensor | None) -> str | None:
         return f"a head size of {head_size}; use a multiple of 8 up to 128"
     if not isinstance(query.shape[0], int):
         return "a symbolic batch size"  # It marks an export, which may run on any device.
-    if any(map(_is_transformed, (query, *others))):
+    if any(map(_is_transformed, (query, key, *others))):
         return "vmap, or a derivative other than the first in reverse mode"
-    sample = jax.ShapeDtypeStruct((1, 128, 1, head_size), query.dtype)
-    try:  # Only JAX knows whether cuDNN is installed, and which versions it supports.
-        jax.eval_shape(partial(_kernel, scale=1.0, causal=False, left=None), *[sample] * 3)
+    failure = _remembered_failure if _has_gpu() else _sample_failure
+    return failure(query.dtype, head_size, key.shape[2] < query.shape[2], causal, left is not None)
+
+
+def _sample_failure(
+    dtype: Any, head_size: int, has_groups: bool, causal: bool, has_window: bool
+) -> str | None:
+    """Only JAX knows whether cuDNN is installed, and only cuDNN what its version can compile."""
+
+    def total(*inputs: Tensor) -> Tensor:
+        return _kernel(*inputs, scale=1.0, causal=causal, left=100 if has_window else None).sum()
+
+    query, key = (jax.ShapeDtypeStruct((1, 256, n, head_size), dtype) for n in (1 + has_groups, 1))
+    lengths = jax.ShapeDtypeStruct((1,), "int32")
+    try:
+        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(query, key, key, lengths, lengths)
+        if _has_gpu():
+            traced.lower().compile()
     except (NotImplementedError, RuntimeError) as error:
-        return str(error).rstrip(".")
+        return str(error)[:200].rstrip(".")
     return None
+
+
+_remembered_failure = cache(_sample_failure)
+
+
+def _has_gpu() -> bool:
+    return jax.default_backend() == "gpu"
 
 
 def _compute_capability() -> float:
     """That of the GPU; Ampere's if there is none, so that a step can be traced anywhere."""
-    device = jax.local_devices()[0]
-    if device.platform != "gpu":
+    if not _has_gpu():
         return 8.0
+    device = jax.local_devices()[0]
     return float(device.compute_capability) if "cuda" in device.client.platform_version else 0.0
 
 

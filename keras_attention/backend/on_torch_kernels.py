@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -99,6 +100,29 @@ def flex_objection(query: Tensor, *others: Tensor) -> str | None:
     if torch.cuda.get_device_capability(query.device) < (8, 0):
         return "needs a card from Ampere on"
     return None if importlib.util.find_spec("triton") else "needs the triton package"
+
+
+_FAILURES: dict[Hashable, str | None] = {}
+
+
+@torch.compiler.disable
+def trial_failure(kernel: Hashable, run: Callable[..., Tensor], *inputs: Tensor) -> str | None:
+    """The error of `run` or of its gradient, if any. It is tried once for each `kernel`."""
+    leaves = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
+    sources = [x for x in leaves if x.requires_grad and torch.is_grad_enabled()]
+    kernel = kernel, len(sources)
+    if kernel not in _FAILURES:
+        try:
+            # Hooks of its own hide the trial from a recomputed block, which counts what is saved.
+            with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+                output = run(*leaves)
+                if sources:
+                    torch.autograd.grad(output, sources, torch.ones_like(output))
+            _FAILURES[kernel] = None
+        except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have theirs.
+            _FAILURES[kernel] = f"its kernel failed with {str(error)[:200]!r}"
+            warnings.warn(f"FlexAttention is passed over: {_FAILURES[kernel]}.", stacklevel=2)
+    return _FAILURES[kernel]
 
 
 def pair_reader(x: Tensor) -> Callable[..., Tensor]:

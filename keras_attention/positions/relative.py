@@ -7,7 +7,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.position_bias import PositionBias
+from keras_attention.core.position_bias import PairFunction, PositionBias
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, fresh_initializer, register
@@ -18,13 +18,14 @@ def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
     return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
 
 
-def _pair_times_distance(query: Tensor, key: Tensor, head: Tensor, slopes: Tensor) -> Tensor:
-    return abs(key - query) * slopes[0, head, 0, 0]
+def _times_distance_for_pairs(table: Tensor) -> PairFunction:
+    slopes = table.flatten()
+    return lambda query, key, head: (key - query).abs() * slopes[head]
 
 
-def _pair_by_distance(query: Tensor, key: Tensor, head: Tensor, table: Tensor) -> Tensor:
+def _by_distance_for_pairs(table: Tensor) -> PairFunction:
     limit = table.shape[0] // 2
-    return table[(key - query).clip(-limit, limit) + limit, head]
+    return lambda query, key, head: table[(key - query).clip(-limit, limit) + limit, head]
 
 
 def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class Alibi(PositionScheme):
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         slopes = -self.slopes(head_count).reshape(1, -1, 1, 1)
         table = ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype))
-        return PositionBias(_times_distance, table, _pair_times_distance)
+        return PositionBias(_times_distance, table, _times_distance_for_pairs)
 
 
 @register
@@ -128,4 +129,4 @@ class RelativeBuckets(PositionScheme):
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         buckets = self._buckets(not causal if self.bidirectional is None else self.bidirectional)
         table = ops.take(self.embeddings, buckets, axis=0)
-        return PositionBias(_by_distance, table, _pair_by_distance)
+        return PositionBias(_by_distance, table, _by_distance_for_pairs)

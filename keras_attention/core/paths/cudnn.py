@@ -4,6 +4,8 @@ It gets lengths and never a mask tensor. That would become a finite bias, throug
 score leaks.
 """
 
+from typing import Any
+
 from keras import ops
 
 from keras_attention import backend
@@ -24,7 +26,9 @@ def objection(call: AttentionCall) -> str | None:
     if call.dropout:  # JAX bakes the kernel's seed into the program: every step would drop alike.
         return "dropout on the weights; use attention_dropout_probability=0"
     masks = call.scope.query_mask, call.scope.key_mask
-    return backend.kernels.cudnn_objection(call.query, call.key, call.value, *masks)
+    return backend.kernels.cudnn_objection(
+        call.query, call.key, call.value, *masks, **_pattern(call)
+    )
 
 
 def context(call: AttentionCall) -> Tensor:
@@ -33,15 +37,13 @@ def context(call: AttentionCall) -> Tensor:
     # Under a pattern the queries keep in step with the keys.
     queries = _Side(scope, call.query, scope.key_mask if causal else scope.query_mask)
     keys = _Side(scope, call.key, scope.key_mask)
-    left = window_sides(scope.mask)[0]
     context = backend.kernels.cudnn_attention(
         queries.compact(call.query),
         keys.compact(call.key),
         keys.compact(call.value),
         () if queries.is_whole and keys.is_whole else (queries.lengths(), keys.lengths()),
         scale=kernels.scale(call),
-        causal=causal,
-        left=left if left is not None and left < keys.length else None,
+        **_pattern(call),
     )
     context = queries.restore(context)
     if queries.real is not scope.query_mask:
@@ -49,6 +51,12 @@ def context(call: AttentionCall) -> Tensor:
     if keys.moves is not None and keys.real is not queries.real:
         context = zero_rows(context, keys.moves.lengths > 0)
     return context
+
+
+def _pattern(call: AttentionCall) -> dict[str, Any]:
+    left = window_sides(call.scope.mask)[0]
+    hides_keys = left is not None and left < call.key.shape[1]
+    return {"causal": kernels.has_pattern(call.scope), "left": left if hides_keys else None}
 
 
 class _Side:

@@ -1,5 +1,6 @@
 """torch's FlexAttention: a kernel that is compiled for a mask's rule and a score's changes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
+from keras_attention.core.mask_analysis import conjuncts
 from keras_attention.core.paths import kernels, tile_grid
 from keras_attention.core.paths.blocks import Blocks
 from keras_attention.support.tensors import fill_up, swap_heads
@@ -22,17 +24,40 @@ def objection(call: AttentionCall) -> str | None:
     if call.dropout:
         return "dropout on the weights; use attention_dropout_probability=0"
     bias = call.position_bias
-    if bias and bias.of_pair is None:
+    if bias and bias.for_pairs is None:
         return "a position bias of your own"
     tables = [x for x in (call.scope.bias, bias and call.widened(bias.table)) if x is not None]
     if reason := backend.kernels.flex_objection(call.query, call.key, call.value, *tables):
         return reason
-    is_known = Blocks.of(call).mask is None or _rule(call) is not None
-    return None if is_known else "a mask whose rule is not made of elementwise ops"
+    if Blocks.of(call).mask is not None and _rule(call) is None:
+        return "a mask whose rule is not made of elementwise ops"
+    return _failure(call, tables)
 
 
 def context(call: AttentionCall) -> Tensor:
-    """`[B,F,N,V]`. Whole blocks mean few shapes, for each of which a kernel is compiled."""
+    """`[B,F,N,V]`."""
+    return _run(call)
+
+
+def _failure(call: AttentionCall, tables: list[Tensor]) -> str | None:
+    """Only a trial shows whether a kernel compiles and fits the card, so each new one gets one."""
+
+    def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _run(dataclasses.replace(call, query=query, key=key, value=value))
+
+    blocks = Blocks.of(call)
+    kernel = (
+        (len(call.query), blocks.queries.width, blocks.keys.width),
+        (call.query.shape[2:], call.key.shape[2], call.query.dtype),
+        tuple(map(type, conjuncts(blocks.mask))),
+        (kernels.soft_cap(call), call.position_bias and call.position_bias.for_pairs),
+        tuple((tuple(size > 1 for size in x.shape), x.requires_grad) for x in tables),
+    )
+    return backend.kernels.trial_failure(kernel, run, call.query, call.key, call.value)
+
+
+def _run(call: AttentionCall) -> Tensor:
+    """In whole blocks, which means few shapes: a kernel is compiled for each."""
     blocks = Blocks.of(call)
     context = backend.kernels.flex(
         swap_heads(fill_up(call.query, blocks.queries.width)),
@@ -72,8 +97,8 @@ def _score_change(call: AttentionCall) -> Callable[..., Tensor] | None:
     bias = of_pair = None
     if call.scope.bias is not None:
         bias = backend.kernels.pair_reader(blocks.spread(call.scope.bias))
-    if call.position_bias:
-        of_pair, table = call.position_bias.of_pair, call.widened(call.position_bias.table)
+    if call.position_bias and call.position_bias.for_pairs:
+        of_pair = call.position_bias.for_pairs(call.widened(call.position_bias.table))
         query_position, key_position = map(
             backend.kernels.pair_reader, blocks.spread(call.position_operands())
         )
@@ -83,7 +108,7 @@ def _score_change(call: AttentionCall) -> Callable[..., Tensor] | None:
         if soft_cap is not None:
             score = (score / soft_cap).tanh() * soft_cap
         if of_pair is not None:
-            score = score + of_pair(query_position(*pair), key_position(*pair), head, table)
+            score = score + of_pair(query_position(*pair), key_position(*pair), head)
         return score if bias is None else score + bias(*pair)
 
     return change if soft_cap or bias or of_pair else None

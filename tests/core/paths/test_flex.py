@@ -107,3 +107,24 @@ def test_new_data_compiles_nothing_new():
 def test_a_gradient_on_a_cpu_takes_another_path(paths_run):
     gradients(lambda x: ops.sum(ka.attend(x, x, x, mask=Every(2))), normal(5, (1, 6, 1, 4)))
     assert paths_run == ["dense"]
+
+
+def test_a_kernel_whose_gradient_fails_is_passed_over_even_in_a_recomputed_block(
+    monkeypatch, paths_run
+):
+    def fail(gradient):
+        raise RuntimeError("out of resource: shared memory")
+
+    def kernel(query, key, value, **options):
+        output = query * key * value
+        output.register_hook(fail)
+        return output
+
+    monkeypatch.setattr(backend.kernels, "flex", kernel)
+    monkeypatch.setattr(backend.kernels, "flex_objection", lambda *_: None)
+    block = ka.TransformerEncoderLayer(6, 1, recompute=True)
+    block.build((1, 7, 6))
+    with pytest.warns(UserWarning, match="shared memory") as warned:
+        (gradient,) = gradients(lambda x: ops.sum(block(x) ** 3), normal(6, (1, 7, 6)))
+    assert gradient.any() and set(paths_run) == {"dense"}
+    assert sum("FlexAttention" in str(x.message) for x in warned) == 1

@@ -116,6 +116,24 @@ def test_a_missing_cudnn_is_passed_over(monkeypatch, paths_run):
 
 
 @pytest.mark.jax
+def test_what_cudnn_cannot_compile_is_passed_over(monkeypatch, paths_run):
+    from tests.core.paths import cudnn_on_cpu
+
+    def without_windows(*inputs, **options):
+        if options["sliding_window_length"]:
+            raise RuntimeError("This version has no window.")
+        return kernel(*inputs, **options)
+
+    kernel = cudnn_on_cpu._attention
+    monkeypatch.setattr(cudnn_on_cpu, "_attention", without_windows)
+    monkeypatch.setattr(backend.kernels, "_has_gpu", lambda: True)
+    monkeypatch.setattr(backend.kernels, "_compute_capability", lambda: 8.0)
+    for mask in (masks.Window(2, 0), masks.Causal()):
+        attend(*normal(3, *[(1, 8, 1, 16)] * 3), mask=mask)
+    assert paths_run == ["dense", "cudnn"]
+
+
+@pytest.mark.jax
 def test_transformations_that_cudnn_lacks_pass_it_over(paths_run):
     import jax
 
