@@ -18,7 +18,7 @@ vjp(function, inputs)              the result, and a function from its gradient 
 with_gradient(forward, backward, inputs, constants)   a function with a gradient of its own
 after(previous, tensors)           the same tensors, which a compiler has only after `previous`
 traces_apart(key)                  a context whose traces the backend does not reuse in another
-trace(function)                    run `function()` for its Python effects, computing the least
+trace(function, training)          run `function()` for its Python effects, computing the least
 traced_once(function)              a function that is traced once for all calls with like shapes
 recompute(function, inputs)        `function(*inputs)`, a pair, which the gradient computes again
 recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any

@@ -126,7 +126,7 @@ def _trace_context() -> Any:
     return jax.make_user_context(None)
 
 
-def trace(function: Callable[[], None]) -> None:
+def trace(function: Callable[[], None], training: bool) -> None:
     jax.eval_shape(function)
 
 

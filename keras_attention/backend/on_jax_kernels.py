@@ -1,7 +1,6 @@
 """cuDNN's attention, through JAX."""
 
 import math
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import keras
 from jax.sharding import PartitionSpec
 
+from keras_attention.backend.on_jax_transforms import transformable
 from keras_attention.backend.types import Tensor
 
 
@@ -72,7 +72,7 @@ def _compute_capability() -> float:
 
 
 def _is_transformed(x: Tensor, is_differentiated: bool = False) -> bool:
-    """Whether `x` shows a transformation that the kernel lacks. A `jit` hides those outside it."""
+    """Whether `x` shows a transformation that another path does better. A `jit` may hide one."""
     kind = type(x).__name__  # JAX does not export these classes.
     if kind not in ("JVPTracer", "LinearizeTracer"):
         return kind == "BatchTracer"
@@ -84,7 +84,7 @@ def cudnn_attention(
     query: Tensor, key: Tensor, value: Tensor, lengths: tuple[Tensor, ...], **options: Any
 ) -> Tensor:
     """`lengths` is empty, or `[B]` for the queries and the keys. Rows past them are garbage."""
-    kernel: Callable[..., Tensor] = partial(_kernel, **options)
+    kernel = transformable(partial(_kernel, **options), partial(_without_cudnn, **options))
     distribution = keras.distribution.distribution()
     if distribution is None or jax.sharding.get_abstract_mesh().manual_axes:
         return kernel(query, key, value, *lengths)
@@ -104,6 +104,11 @@ def cudnn_attention(
     return jax.jit(kernel)(query, key, value, *lengths)
 
 
+def _without_cudnn(*tensors: Tensor, **options: Any) -> Tensor:
+    inputs, lengths = [x.astype("float32") for x in tensors[:3]], tensors[3:]
+    return _kernel(*inputs, *lengths, **options, implementation="xla").astype(tensors[0].dtype)
+
+
 def _kernel(
     query: Tensor,
     key: Tensor,
@@ -114,6 +119,7 @@ def _kernel(
     scale: float,
     causal: bool,
     left: int | None,
+    implementation: Any = "cudnn",
 ) -> Tensor:
     return jax.nn.dot_product_attention(
         query,
@@ -124,5 +130,5 @@ def _kernel(
         query_seq_lengths=query_lengths,
         key_value_seq_lengths=key_lengths,
         local_window_size=None if left is None else (left, 0),
-        implementation="cudnn",
+        implementation=implementation,
     )

@@ -236,7 +236,7 @@ def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
     return nullcontext()  # TensorFlow has no such thing.
 
 
-def trace(function: Callable[[], None]) -> None:
+def trace(function: Callable[[], None], training: bool) -> None:
     tf.function(function).get_concrete_function()
 
 
@@ -246,7 +246,7 @@ def device_of(x: Tensor) -> str:
 
 
 def may_be_replica_thread() -> bool:
-    return tf.distribute.has_strategy()
+    return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
 
 
 def replica_id() -> Tensor:

@@ -137,8 +137,8 @@ def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def trace(function: Callable[[], None]) -> None:
-    with torch.no_grad():
+def trace(function: Callable[[], None], training: bool) -> None:
+    with torch.set_grad_enabled(bool(training)):  # The choice of a kernel depends on it.
         function()
 
 

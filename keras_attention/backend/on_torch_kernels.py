@@ -28,12 +28,21 @@ def sdpa_objection(query: Tensor, key: Tensor, has_mask: bool, dropout: float) -
         return None
     if query.shape[0] >= 2**16:
         return "more rows than a CUDA grid has"
+    query, key = _aligned(query), _aligned(key)
     if _fits_flash(query, key, has_mask, dropout):
         return None
     ungrouped = torch.backends.cuda.SDPAParams(query, query, query, None, dropout, False, False)
     if torch.backends.cuda.can_use_efficient_attention(ungrouped):
         return None
     return f"no kernel for {query.dtype} heads of {query.shape[-1]}, so it would build all scores"
+
+
+def _aligned(x: Tensor, unit: int = 8) -> Tensor:
+    """CUDA's kernels read a row as one run of memory, which starts at a multiple of `unit`."""
+    *others, last = x.stride()
+    if last == 1 and not any(step % unit for step in others):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _fits_flash(query: Tensor, key: Tensor, has_mask: bool, dropout: float) -> bool:
@@ -54,6 +63,8 @@ def sdpa(
     seed: Tensor | None,
 ) -> Tensor:
     """`mask` is added to the scores. `seed`, an integer, decides which weights are dropped."""
+    query, key, value = map(_aligned, (query, key, value))
+    mask = None if mask is None else _aligned(mask, unit=1)  # torch pads its rows itself.
     with contextlib.ExitStack() as stack:
         if query.is_cuda and not _fits_flash(query, key, mask is not None, dropout):
             # Left to itself torch may take cuDNN, in which a mask has given NaN (pytorch 196678).

@@ -67,10 +67,15 @@ class AttentionCall:
         """A variable or a tensor as a tensor in the dtype of the scores."""
         return ops.cast(ops.convert_to_tensor(weight), self.dtype)
 
+    @property
+    def has_our_bias(self) -> bool:
+        """Whether the position bias takes any integers. A user's own expects int32."""
+        return keeps_our(self.position_bias, "function")
+
     def position_operands(self) -> tuple[Tensor, Tensor]:
         """The positions that a position bias reads, `[B,1,F,1]` and `[B,1,1,T]`."""
         query, key = self.scope.query_positions, self.scope.key_positions
-        if keeps_our(self.position_bias, "function"):  # A user's own expects int32.
+        if self.has_our_bias:
             query, key = on_device(query), on_device(key)
         return along_queries(query), along_keys(key)
 

@@ -39,5 +39,5 @@ def attention_paths(
             model(inputs, training=training, **kwargs)
 
     with listing_paths() as paths:
-        backend.trace(call)
+        backend.trace(call, training)
     return by_name(model, [(layer, path) for layer, path in paths if layer is not None])

@@ -7,15 +7,11 @@ import numpy as np
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.position_bias import PairFunction, PositionBias
+from keras_attention.core.position_bias import PairFunction, PositionBias, with_pair_form
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, fresh_initializer, register
 from keras_attention.support.tensors import transposed, wide_dtype
-
-
-def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
-    return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
 
 
 def _times_distance_for_pairs(table: Tensor) -> PairFunction:
@@ -23,11 +19,17 @@ def _times_distance_for_pairs(table: Tensor) -> PairFunction:
     return lambda query, key, head: (key - query).abs() * slopes[head]
 
 
+@with_pair_form(_times_distance_for_pairs)
+def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
+    return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
+
+
 def _by_distance_for_pairs(table: Tensor) -> PairFunction:
     limit = table.shape[0] // 2
     return lambda query, key, head: table[(key - query).clip(-limit, limit) + limit, head]
 
 
+@with_pair_form(_by_distance_for_pairs)
 def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
     """`table` has a row `[N]` for each distance from -limit to limit."""
     limit = table.shape[0] // 2
@@ -55,7 +57,7 @@ class Alibi(PositionScheme):
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         slopes = -self.slopes(head_count).reshape(1, -1, 1, 1)
         table = ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype))
-        return PositionBias(_times_distance, table, _times_distance_for_pairs)
+        return PositionBias(_times_distance, table)
 
 
 @register
@@ -129,4 +131,4 @@ class RelativeBuckets(PositionScheme):
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         buckets = self._buckets(not causal if self.bidirectional is None else self.bidirectional)
         table = ops.take(self.embeddings, buckets, axis=0)
-        return PositionBias(_by_distance, table, _by_distance_for_pairs)
+        return PositionBias(_by_distance, table)

@@ -13,7 +13,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.mask_analysis import conjuncts, window_sides
-from keras_attention.core.masks import Causal, Padding, Window
+from keras_attention.core.masks import Causal, Documents, Padding, Window
 from keras_attention.core.paths import sizes
 from keras_attention.core.paths.blocks import Blocks
 from keras_attention.core.scope import Scope
@@ -59,7 +59,10 @@ def _reaches(scope: Scope) -> list[Reach]:
     parts = conjuncts(scope.mask)
     left, right = window_sides(scope.mask)
     is_causal = any(type(part) in (Causal, Window) and part.is_causal for part in parts)
-    if scope.positions is not None or not scope.queries_are_keys:
+    # A subclass of these still moves the positions, but may let a query see what they would hide.
+    moving = Padding, Documents
+    has_own_rule = any(isinstance(part, moving) and type(part) not in moving for part in parts)
+    if has_own_rule or scope.positions is not None or not scope.queries_are_keys:
         sure = Reach(None, None)
     elif scope.counts_slots:
         sure = Reach(left, 0 if is_causal else right)

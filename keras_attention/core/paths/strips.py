@@ -36,7 +36,9 @@ def context(call: AttentionCall) -> Tensor:
     if call.position_bias:
         inputs.append(call.widened(call.position_bias.table))
         constants["positions"] = scope.shared(
-            "positions in blocks", lambda: blocks.spread(call.position_operands())
+            "positions in blocks",
+            lambda: blocks.spread(call.position_operands()),
+            call.has_our_bias,
         )
     if scope.bias is not None:
         inputs.append(scope.shared("bias in blocks", lambda: blocks.spread(scope.bias)))

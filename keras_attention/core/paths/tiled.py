@@ -39,7 +39,9 @@ def context(call: AttentionCall) -> Tensor:
     if call.position_bias:
         inputs.append(call.widened(call.position_bias.table))
         constants["positions"] = scope.shared(
-            "tiled positions", lambda: grid.split(call.position_operands()), given=limits
+            "tiled positions",
+            lambda: grid.split(call.position_operands()),
+            given=(limits, call.has_our_bias),
         )
     if scope.bias is not None:
         inputs.append(scope.shared("tiled bias", lambda: grid.split(scope.bias), given=limits))

@@ -1,5 +1,6 @@
 """Which path takes a call. Every path is right, so no value would show a mistake."""
 
+import dataclasses
 import threading
 
 import keras
@@ -122,9 +123,40 @@ def test_the_threads_of_a_strategy_follow_the_block():
     import tensorflow as tf
 
     found = []
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+
+    def unrelated():
+        with strategy.scope():
+            found.append(path_here())
+
     with ka.tuned_for("tpu"):
-        tf.distribute.MirroredStrategy(["CPU:0"]).run(lambda: found.append(path_here()))
-    assert found == ["strips"]
+        strategy.run(lambda: found.append(path_here()))
+        thread = threading.Thread(target=unrelated)
+        thread.start()
+        thread.join()
+    assert found == ["strips", "tiled"]
+
+
+@pytest.mark.torch
+def test_attention_paths_knows_that_training_needs_a_gradient(on_gpu):
+    layer, x = ka.MultiHeadAttention(1, 8, name="layer", **WINDOW), np.ones((1, 130, 2))
+    named = [ka.attention_paths(layer, x, training)["layer"][0] for training in (False, True)]
+    assert named == ["flex", "sdpa"]
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("implementation", ["strips", "tiled"])
+def test_a_users_bias_gets_int32_after_ours_got_the_devices_integers(implementation, on_gpu):
+    def function(query, key, table):
+        dtypes.add(query.dtype.name)
+        return table
+
+    dtypes, x, scope = set(), ops.zeros((1, 4, 1, 4)), Scope(4, 4)
+    ours = ka.positions.Alibi().bias(1, False)
+    for bias in (ours, dataclasses.replace(ours, function=function)):
+        call = AttentionCall(x, x, x, scope, position_bias=bias)
+        choose(call, implementation).path.context(call)
+    assert dtypes == {"int32"}
 
 
 def test_a_recomputed_block_takes_its_path_again_after_the_block_has_ended(paths_run):

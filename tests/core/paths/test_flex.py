@@ -1,5 +1,7 @@
 """FlexAttention's outputs. It has no backward pass on a CPU."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from keras import ops
@@ -59,6 +61,21 @@ def test_position_biases_equal_dense(scheme, paths_run):
 
     np.testing.assert_allclose(output("auto"), output("dense"), atol=1e-4)
     assert paths_run == ["flex", "dense"]
+
+
+def test_a_bias_whose_function_is_replaced_is_not_taken_for_ours(paths_run):
+    class Unbiased(ka.positions.Alibi):
+        def bias(self, *arguments):
+            bias = super().bias(*arguments)
+            return dataclasses.replace(bias, function=lambda query, key, table: 0 * table)
+
+    (x,) = normal(1, (1, 6, 4))
+    found, expected = (
+        ka.MultiHeadAttention(2, 4, position=scheme, seed=0, trainable=False)(x)
+        for scheme in (Unbiased(), None)
+    )
+    np.testing.assert_allclose(to_numpy(found), to_numpy(expected), atol=1e-6)
+    assert paths_run[0] == "dense"
 
 
 class Every(ka.masks.Mask):

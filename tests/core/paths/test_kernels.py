@@ -153,6 +153,54 @@ def test_transformations_that_cudnn_lacks_pass_it_over(paths_run):
     assert paths_run == ["dense"] * 5 + ["cudnn"]
 
 
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=pytest.mark.jax) for x in ("vmap", "jacobian", "second", "hessian")],
+)
+def test_transformations_that_a_jit_hides_from_cudnn_equal_dense(name, paths_run):
+    import jax
+
+    x, direction = normal(4, *[(2, 8, 2, 8)] * 2)
+    mask = masks.Window(2, 0) & masks.Padding(REAL, REAL)
+
+    def results(implementation):
+        @jax.jit
+        def means(x):
+            context = attend(x, x[:, :, :1], x[:, :, 1:], mask=mask, implementation=implementation)
+            return (context**2).mean(axis=(0, 1, 3))
+
+        gradient = jax.grad(lambda x: 8 * means(x).sum())
+        return {
+            "vmap": lambda: jax.vmap(gradient)(np.stack([x, direction])),
+            "jacobian": lambda: 8 * jax.jacrev(means)(x),
+            "second": lambda: jax.grad(lambda x: (gradient(x) * direction).sum())(x),
+            "hessian": lambda: jax.jvp(gradient, (x,), (direction,))[1],
+        }[name]()
+
+    found, expected = results("auto"), results("dense")
+    assert paths_run == ["cudnn", "dense"] and np.abs(expected).max() > 0.3
+    np.testing.assert_allclose(found, expected, atol=TOLERANCE)
+
+
+@pytest.mark.torch
+def test_sdpa_gets_rows_that_cuda_can_read(monkeypatch):
+    import torch
+
+    def kernel(query, key, value, mask, *others, **options):
+        strides.extend([query.stride(), key.stride(), value.stride(), mask.stride()[-1:]])
+        return original(query, key, value, mask, *others, **options)
+
+    strides, original = [], torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", kernel)
+    query, wider = map(torch.as_tensor, normal(5, (2, 8, 1, 8), (2, 8, 1, 9)))
+    inputs = query.transpose(1, 3), wider[..., :8], wider[..., 1:]
+    allowed = torch.ones((2, 8, 8), dtype=torch.bool).triu().mT
+    expected = reference(*map(to_numpy, inputs), np.tri(8) > 0)
+    np.testing.assert_allclose(to_numpy(ka.attend(*inputs, mask=allowed)), expected, atol=1e-5)
+    assert [x[-1] for x in strides] == [1] * 4
+    assert not any(step % 8 for x in strides for step in x[:-1])
+
+
 @pytest.mark.torch
 @pytest.mark.parametrize("name", ["plain", "causal and padded", "window"])
 def test_sdpa_drops_the_right_share_and_keeps_the_mean(name, paths_run):

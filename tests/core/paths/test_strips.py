@@ -41,6 +41,29 @@ def test_position_biases_and_their_gradients_equal_dense(scheme, small_blocks):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-4)
 
 
+class SharesTheFirstDocument(masks.Documents):
+    def allows(self, query, key):
+        return ops.equal(query, key) | ops.equal(key, 0)
+
+
+class HidesNothing(masks.Padding):
+    def allows(self, *operands):
+        return operands[0] | True
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [SharesTheFirstDocument(np.array([[1] * 9 + [0] * 3])), HidesNothing(np.arange(12)[None] < 3)],
+)
+def test_a_subclass_may_let_a_causal_query_see_later_slots(mask, small_blocks):
+    inputs = normal(3, *[(1, 12, 1, 4)] * 3)
+    found, expected = (
+        to_numpy(ka.attend(*inputs, mask=masks.Causal() & mask, implementation=name))
+        for name in ("strips", "dense")
+    )
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 SLOTS = np.arange(4096)[None]
 
 
