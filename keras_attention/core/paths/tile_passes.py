@@ -63,9 +63,11 @@ class Passes:
                 (weights,) = self._drop(row, column, weights)
                 return context * decay + self._times(weights, self.value[column]), total, peak
 
-            context, total, peak = (ops.zeros(shape[1:], dtype) for shape in shapes)
+            # Shaped after the tile: XLA may not see that sizes from outside the loop are constant.
+            zeros = ops.zeros_like(query[..., :1])
+            context = zeros + ops.zeros(self.value.shape[-1:], dtype)
             # A finite start keeps -inf - -inf, which is NaN, out of rows without keys.
-            start = context, total, peak + float(np.finfo(dtype).min)
+            start = context, zeros, zeros + float(np.finfo(dtype).min)
             context, total, peak = visit_strip(row, visit, start)
             scale = 1 / fill(ops.not_equal(total, 0), total, float("inf"))
             done = context * (scale / (1 - self.rules.dropout)), scale, peak

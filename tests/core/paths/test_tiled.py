@@ -94,6 +94,30 @@ def test_lengths_unknown_at_trace_time(jit_compile, device):
             np.testing.assert_allclose(actual, wanted, atol=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_passes_that_were_traced_without_xla_compile_with_it(is_plain):
+    import tensorflow as tf
+
+    options = {"position": ka.positions.RelativeBuckets(), "attention_dropout_probability": 1e-9}
+    rows = tf.data.Dataset.range(4, 12, 2).map(lambda n: (tf.range(n), tf.ones((n, 14))))
+
+    def trained(jit_compile):
+        keras.utils.set_random_seed(0)
+        tokens = keras.Input((None,), dtype="int32")
+        x = keras.layers.Embedding(12, 5, mask_zero=True)(tokens)
+        bias = None if is_plain else ops.matmul(x, ops.swapaxes(x, 1, 2))[:, None]
+        layer = ka.MultiHeadAttention(2, 7, **({} if is_plain else options))
+        model = keras.Model(tokens, layer(x, attention_bias=bias))
+        model.compile("sgd", "mse", jit_compile=jit_compile)
+        model.fit(rows.padded_batch(2), shuffle=False, verbose=0)
+        return model.get_weights()
+
+    for plain, compiled in zip(trained(False), trained(True), strict=True):
+        np.testing.assert_allclose(compiled, plain, atol=1e-5)
+
+
 @pytest.mark.tensorflow
 def test_a_saved_model_has_loops_and_no_xla_op(tmp_path):
     import tensorflow as tf
