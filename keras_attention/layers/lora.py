@@ -1,13 +1,26 @@
-"""Fine-tuning through low-rank updates of the attention projections."""
+"""Fine-tuning through low-rank updates of the projections."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
-from keras_attention.layers.projection import NamedProjections
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.projection import NamedProjections, Projection
 from keras_attention.support import checks, sublayers
 
 _PARTS = ("query", "key", "value", "output")
+_FEED_FORWARD = {"gate": "gate", "hidden": "hidden", "feed_forward_output": "output"}
+
+
+class Update(NamedTuple):
+    """`projection` gains `scale * a @ b`."""
+
+    projection: Projection
+    a: np.ndarray
+    b: np.ndarray
+    scale: float
 
 
 def enable_lora(
@@ -17,7 +30,7 @@ def enable_lora(
     alpha: float | None = None,
     projections: Sequence[str] = _PARTS,
 ) -> None:
-    """Turn on Keras's LoRA for the attention projections, and freeze every other weight.
+    """Turn on Keras's LoRA for some projections, and freeze all else but a task model's head.
 
     A projection becomes `weight + alpha / rank * A @ B` (https://arxiv.org/abs/2106.09685). B
     starts at zero, so the outputs do not change until training. Call `compile` afterwards.
@@ -27,7 +40,9 @@ def enable_lora(
             It is changed in place, and may be quantized.
         rank: the inner size of `A @ B`.
         alpha: by default `rank`.
-        projections: which of `"query"`, `"key"`, `"value"` and `"output"` to update.
+        projections: which to update, of attention's `"query"`, `"key"`, `"value"` and `"output"`,
+            and of a `FeedForward`'s `"gate"`, `"hidden"` and `"feed_forward_output"`.
+            `"feed_forward"` stands for those three.
 
     Example:
         >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
@@ -36,19 +51,15 @@ def enable_lora(
         >>> [tuple(weight.shape) for weight in model.trainable_weights]
         [(8, 2), (2, 8), (8, 2), (2, 8)]
     """
-    if not isinstance(model_or_layer, keras.Layer):
-        raise ValueError(f"model_or_layer must be a Keras layer. Received {model_or_layer!r}.")
+    check_built(model_or_layer, "model_or_layer")
     rank = checks.count("rank", rank)
     alpha = None if alpha is None else checks.positive("alpha", alpha)
-    if not projections or any(part not in _PARTS for part in projections):
-        raise ValueError(f"projections must list some of {_PARTS}. Received {projections!r}.")
+    known = (*_PARTS, *_FEED_FORWARD, "feed_forward")
+    if not projections or any(part not in known for part in projections):
+        raise ValueError(f"projections must list some of {known}. Received {projections!r}.")
     layers, name = sublayers.all_layers(model_or_layer), model_or_layer.name
-    attentions = [layer for layer in layers if isinstance(layer, NamedProjections)]
-    held = (
-        getattr(x, f"{part}_projection") for x in attentions for part in dict.fromkeys(projections)
-    )
-    chosen = [projection for projection in held if projection is not None]
-    if not (model_or_layer.built and all(projection.built for projection in chosen)):
+    chosen = [projection for layer in layers for projection in _chosen(layer, projections)]
+    if not all(projection.built for projection in chosen):
         raise ValueError(f"model_or_layer must be built, but {name!r} is not: call it first.")
     if not chosen:
         raise ValueError(
@@ -57,17 +68,97 @@ def enable_lora(
         )
     if any(getattr(layer, "lora_enabled", False) for layer in layers):
         raise ValueError(f"LoRA can be enabled once, and {name!r} already has it.")
-    for projection in chosen:  # Check first: Keras would refuse only after we froze weights.
+    check_adaptable(chosen)
+    _enable(model_or_layer, [(projection, rank, alpha) for projection in chosen])
+
+
+def merge_lora(model: keras.Layer) -> keras.Layer:
+    """Add each LoRA update into its weight, and make all weights trainable again.
+
+    The outputs stay, and cost no more than without LoRA. In a quantized model, the sum is rounded
+    again. Call `compile` before further training.
+
+    Args:
+        model: one with `enable_lora` or `load_lora`. It is changed in place, and returned.
+
+    Example:
+        >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
+        >>> model.build()
+        >>> count = model.count_params()
+        >>> ka.enable_lora(model, rank=2)
+        >>> ka.merge_lora(model).count_params() == count
+        True
+    """
+    check_built(model)
+    if not _remove(model, merge=True):
+        raise ValueError(f"model must have LoRA, but {model.name!r} has none.")
+    return model
+
+
+def replace_updates(model: keras.Layer, updates: Sequence[Update]) -> None:
+    _remove(model, merge=False)
+    _enable(model, [(x.projection, len(x.b), x.scale * len(x.b)) for x in updates])
+    for projection, a, b, _ in updates:
+        projection.lora_kernel_a.assign(a)
+        projection.lora_kernel_b.assign(b)
+
+
+def check_built(model: Any, argument: str = "model") -> None:
+    if not isinstance(model, keras.Layer):
+        raise ValueError(f"{argument} must be a Keras layer. Received {model!r}.")
+    if not model.built:
+        raise ValueError(f"{argument} must be built, but {model.name!r} is not: call it first.")
+
+
+def check_adaptable(projections: Sequence[Projection]) -> None:
+    """Keras would refuse only after weights have been frozen."""
+    for projection in projections:
         checks.choice("LoRA's quantization", projection.quantization_mode, None, "int8", "int4")
 
-    model_or_layer.trainable = True  # Nothing below a frozen layer trains.
-    for weight in model_or_layer.weights:
+
+def _chosen(layer: keras.Layer, asked: Sequence[str]) -> list[Projection]:
+    parts: list[str] = []
+    if isinstance(layer, NamedProjections):
+        parts = [part for part in dict.fromkeys(asked) if part in _PARTS]
+    elif isinstance(layer, FeedForward):
+        parts = [x for name, x in _FEED_FORWARD.items() if {name, "feed_forward"} & set(asked)]
+    return [x for part in parts if (x := getattr(layer, f"{part}_projection")) is not None]
+
+
+def _enable(model: keras.Layer, chosen: list[tuple[Projection, int, float | None]]) -> None:
+    heads = [x for layer in sublayers.all_layers(model) for x in getattr(layer, "_head_layers", ())]
+    _unfreeze(model)  # Nothing below a frozen layer trains.
+    for weight in model.weights:
         weight.trainable = False
-    _freeze_layers(model_or_layer, set(map(id, chosen)))
-    for projection in chosen:
+    _freeze_layers(model, {id(x) for x in (*heads, *(entry[0] for entry in chosen))})
+    for layer in heads:
+        _unfreeze(layer)
+    for projection, rank, alpha in chosen:
         projection.enable_lora(rank, lora_alpha=alpha)
-    for layer in layers:
-        if isinstance(layer, keras.Model):  # Its traced functions do not know the LoRA weights.
+    _forget_traces(model)
+
+
+def _remove(model: keras.Layer, merge: bool) -> bool:
+    """Gives whether there was any update."""
+    adapted = [
+        x for x in sublayers.all_layers(model) if isinstance(x, Projection) and x.lora_enabled
+    ]
+    for projection in adapted:
+        projection.remove_lora(merge)
+    if adapted:
+        _unfreeze(model)
+        _forget_traces(model)
+    return bool(adapted)
+
+
+def _unfreeze(layer: keras.Layer) -> None:
+    layer.trainable = False  # TensorFlow skips an assignment that would not change the attribute.
+    layer.trainable = True
+
+
+def _forget_traces(model: keras.Layer) -> None:
+    for layer in sublayers.all_layers(model):
+        if isinstance(layer, keras.Model):  # Its traced functions know other weights.
             layer.train_function = layer.test_function = layer.predict_function = None
 
 

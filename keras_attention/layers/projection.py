@@ -12,7 +12,11 @@ from keras_attention.support.recompute import Recomputable
 
 @register
 class Projection(Recomputable, keras.layers.Dense):
-    """A `Dense` whose LoRA can train on after it has been saved and loaded."""
+    """A `Dense` whose LoRA can train on after it has been saved and loaded, and can be removed."""
+
+    lora_rank: Any
+    lora_alpha: Any
+    lora_started_again = False
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
@@ -20,6 +24,18 @@ class Projection(Recomputable, keras.layers.Dense):
             # Keras saves the update within the kernel and zeroes both factors, which leaves
             # neither a gradient. With B still zero, a new A changes no output.
             self.lora_kernel_a.assign(keras.initializers.HeUniform()(self.lora_kernel_a.shape))
+            self.lora_started_again = True
+
+    def remove_lora(self, merge: bool) -> None:
+        """Keep the update, in the kernel, or drop it."""
+        merged: dict[str, Any] = {}
+        if merge:
+            self.save_own_variables(merged)  # Keras adds the update in, even to integer codes.
+        del self.lora_kernel_a, self.lora_kernel_b
+        self.lora_enabled, self.lora_started_again = False, False
+        self.lora_rank = self.lora_alpha = None
+        if merge:
+            self.load_own_variables(merged)
 
     def quantize(self, mode: str | None = None, type_check: bool = True, **options: Any) -> None:
         super().quantize(mode, type_check=False, **options)  # The check refuses subclasses.

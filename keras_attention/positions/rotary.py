@@ -77,7 +77,7 @@ class Rotary(PositionScheme):
         if not keeps_our(self, "rotate", "frequencies", "add"):
             return self.rotate(heads, positions)
         name = "rotary", "keys" if positions is scope.key_positions else "queries"
-        given = id(self), heads.shape[-1], checks.dtype_of(heads)
+        given = self.base, self.fraction, self.scaling, heads.shape[-1], checks.dtype_of(heads)
         return self._turn(
             heads, *scope.shared(name, lambda: self._cos_and_sin(heads, positions), given)
         )

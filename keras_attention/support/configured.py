@@ -56,9 +56,15 @@ def _by_name(cls: type, args: tuple[Any, ...]) -> dict[str, Any]:
     return dict(zip(names, args, strict=False))
 
 
+def _is_template(value: Any, held: list[keras.Layer]) -> bool:
+    return isinstance(value, keras.Layer) and all(value is not x for x in held)
+
+
 def _serialize(value: Any, held: list[keras.Layer]) -> Any:
     """An argument's config. A layer is either one of those `held` as given, or a template."""
-    is_template = isinstance(value, keras.Layer) and all(value is not x for x in held)
+    is_template = _is_template(value, held)
+    if isinstance(value, list | tuple) and value and all(_is_template(x, held) for x in value):
+        return [_serialize(x, held) for x in value]
     if is_template or isinstance(value, Shared):
         # A template must come back unbuilt and on its own, even if it has been put to use since.
         config = keras.saving.serialize_keras_object(value if is_template else value.layer)

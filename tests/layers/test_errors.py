@@ -235,9 +235,23 @@ MISTAKES = {
             D,
             N,
             1,
-            position=ka.positions.Learned(F),
+            position=ka.positions.Rotary(),
             attention=attention(position=ka.positions.Alibi()),
         ),
+    ),
+    "more templates than layers": (
+        "attention must list from 1 to layer_count=1",
+        lambda: ka.TransformerEncoder(D, N, 1, attention=[attention(), attention()]),
+    ),
+    "absolute scheme in a list of templates": (
+        "pass it as position=",
+        lambda: ka.TransformerEncoder(
+            D, N, 1, attention=[attention(position=ka.positions.Learned(F))]
+        ),
+    ),
+    "output bias without an output projection": (
+        "use_output_bias needs an output projection",
+        lambda: attention(use_output_bias=False).build((B, F, D)),
     ),
     "scheme of which a stack would use half": (
         "add and also rotate",

@@ -50,6 +50,18 @@ def from_tokens(model, first, second):
     return model(first)
 
 
+def pooled(model, first, second):
+    return model(first)
+
+
+def spanning(model, first, second):
+    return ops.swapaxes(model(first), 1, 2)
+
+
+def encoder():
+    return ka.TokenEncoder(VOCABULARY_SIZE, D, N, 1, head_size=H, input_norm=True)
+
+
 def translating(model, first, second):
     # The decoder's first token is always real, so say which are not.
     inputs = {"decoder_tokens": first, "decoder_padding_mask": ops.not_equal(first, 0)}
@@ -118,10 +130,14 @@ CASES = {
         lambda: ka.TransformerDecoder(D, N, 2, H, **VARIANTS["relative buckets"].options()),
         across,
     ),
-    "TokenEncoder": (
-        lambda: ka.TokenEncoder(VOCABULARY_SIZE, D, N, 1, head_size=H, input_norm=True),
-        from_tokens,
+    "TokenEncoder": (encoder, from_tokens),
+    "Classifier": (
+        lambda: ka.Classifier(encoder(), 3, pooling="last", hidden=keras.layers.Dense(17, "tanh")),
+        pooled,
     ),
+    "TokenClassifier": (lambda: ka.TokenClassifier(encoder(), 3), from_tokens),
+    "SpanExtractor": (lambda: ka.SpanExtractor(encoder()), spanning),
+    "SentenceEncoder": (lambda: ka.SentenceEncoder(encoder()), pooled),
     "LanguageModel": (
         lambda: ka.LanguageModel(VOCABULARY_SIZE, D, N, 1, **VARIANTS[MODERN].options()),
         from_tokens,
@@ -160,7 +176,8 @@ INSIDE_ANOTHER = {
     "TransformerEncoderLayer": "Seq2SeqTransformer",
     "TransformerDecoderLayer": "Seq2SeqTransformer",
     "Sinusoidal": "Seq2SeqTransformer",
-    "TransformerEncoder": "TokenEncoder",
+    "TransformerEncoder": "Classifier",
+    "TokenEncoder": "Classifier",
     "RelativeBuckets": "TransformerDecoder",
 }
 
@@ -178,7 +195,7 @@ def wired(layer, wire):
     output = ops.cast(wire(layer, first, second), "float32")
     if len(output.shape) == 3:
         output = ops.where(ops.expand_dims(ops.not_equal(first, 0), -1), output, 0.0)
-    inputs = [first] if wire in (alone, from_tokens) else [first, second]
+    inputs = [first] if wire in (alone, from_tokens, pooled, spanning) else [first, second]
     return keras.Model({x.name: x for x in inputs}, output)
 
 
@@ -277,7 +294,7 @@ class MaskReader(keras.Layer):
         return ops.zeros_like(x[..., 0], "bool") if mask is None else ops.logical_and(mask, True)
 
 
-@sweep("name", [name for name in CASES if CASES[name][1] is not pooling], on_jax=ON_JAX)
+@sweep("name", [x for x in CASES if CASES[x][1] not in (pooling, pooled, spanning)], on_jax=ON_JAX)
 def test_the_keras_mask_flows_through(name):
     make, wire = CASES[name]
     output = wire(make(), *map(ops.convert_to_tensor, TOKENS))

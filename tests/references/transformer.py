@@ -28,13 +28,20 @@ class Block:
     feed_forward: object = feed_forward
     norm: object = layer_norm
     norm_first: bool = False
+    norm_outputs: bool = False
+    attention_norm: bool = True
 
     def __call__(self, w, x, encoder_output=None, *, cross_allowed=True, **options):
         def residual(name, x, *arguments, **options):
-            sublayer, norm = getattr(self, name), w[f"{name}_norm"]
-            if self.norm_first:
-                return x + sublayer(w[name], self.norm(norm, x), *arguments, **options)
-            return self.norm(norm, x + sublayer(w[name], x, *arguments, **options))
+            def norm(x):
+                is_left_out = name == "attention" and not self.attention_norm
+                return x if is_left_out else self.norm(w[f"{name}_norm"], x)
+
+            sublayer = getattr(self, name)
+            change = sublayer(w[name], norm(x) if self.norm_first else x, *arguments, **options)
+            if self.norm_outputs:
+                change = self.norm(w[f"{name}_output_norm"], change)
+            return x + change if self.norm_first else norm(x + change)
 
         x = residual("attention", x, **options)
         if self.cross_attention:

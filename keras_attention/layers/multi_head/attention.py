@@ -1,5 +1,6 @@
 """`MultiHeadAttention`: its weights, and the mechanism that uses them."""
 
+import warnings
 from typing import Any
 
 import keras
@@ -52,6 +53,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
             0.02, and zeros. Likewise for `key_`, `value_` and `output_`.
         weight_regularizer: for every projection weight, never a bias.
         use_bias: whether the projections have biases.
+        use_output_bias: the same for the output projection alone; by default `use_bias`.
         output_size: the width of an output projection; None for none.
         key_value_head_count: K, which divides N, for grouped-query attention.
         value_head_size: the size of a value head; by default H.
@@ -87,6 +89,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
     """
 
     sequences = ("source", "target", "value")
+    _is_from_keras = False
 
     def __init__(
         self,
@@ -110,6 +113,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         output_bias_initializer: Any = "zeros",
         weight_regularizer: Any = None,
         use_bias: bool = True,
+        use_output_bias: bool | None = None,
         output_size: int | None = None,
         key_value_head_count: int | None = None,
         value_head_size: int | None = None,
@@ -138,6 +142,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
             "attention_dropout_probability", attention_dropout_probability
         )
         self.matrix_result, self.use_bias = bool(matrix_result), bool(use_bias)
+        checks.choice("use_output_bias", use_output_bias, None, True, False)
+        self.use_output_bias = self.use_bias if use_output_bias is None else use_output_bias
         self.implementation = checks.choice("implementation", implementation, *IMPLEMENTATIONS)
         self.seed = checked_seed(seed)
         if self.attention_dropout_probability:
@@ -163,7 +169,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         def projection(part: str, size: int, weight: Any, bias: Any, activation: Any = None) -> Any:
             if isinstance(activation, keras.Layer):
                 activation = clone(activation, self, f"{part}_activation")
-            options = {"use_bias": self.use_bias, "kernel_regularizer": weight_regularizer}
+            has_bias = self.use_output_bias if part == "output" else self.use_bias
+            options = {"use_bias": has_bias, "kernel_regularizer": weight_regularizer}
             name = f"{part}_projection"
             return new_projection(self, name, size, weight, bias, activation=activation, **options)
 
@@ -207,7 +214,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         if self.head_count % self.key_value_head_count:
             self._refuse_groups()
         # Not in the constructor, since a template takes its output_size from a block.
-        for name in ("output_weight_initializer", "output_bias_initializer"):
+        for name in ("output_weight_initializer", "output_bias_initializer", "use_output_bias"):
             if self.output_size is None and stated(self, name) not in (None, "zeros"):
                 raise ValueError(f"{name} needs an output projection, but output_size is None.")
         self.source_size = _width("source", self.source_size, source_shape)
@@ -326,7 +333,15 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
     # Arguments and static shapes.
 
     def _normalize(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict]:
-        return super()._normalize(*unbundled(args, kwargs))
+        args, kwargs = unbundled(args, kwargs)
+        has_target = len(args) > 1 or kwargs.get("target") is not None
+        if self._is_from_keras and kwargs.get("value") is not None and not has_target:
+            warnings.warn(
+                "Keras's layer(query, value=v) takes v as the key too, but here the keys come from "
+                "target, which is by default the query. For Keras's result, call layer(query, v).",
+                stacklevel=3,
+            )
+        return super()._normalize(args, kwargs)
 
     def _new_scope(
         self,

@@ -89,8 +89,9 @@ class TransformerBase(Layer):
     def _enter(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return zero_rows(ops.cast(x, self.compute_dtype), mask)  # Padding may hold NaN.
 
-    def _drop(self, x: Tensor, training: bool | None) -> Tensor:
-        return drop(x, self.dropout, self.seed_generator) if training and self.dropout else x
+    def _drop(self, x: Tensor, training: bool | None, rate: float | None = None) -> Tensor:
+        rate = self.dropout if rate is None else rate
+        return drop(x, rate, self.seed_generator) if training and rate else x
 
     def _checked(
         self, x: Tensor, encoder_output: Tensor | None = None, training: Any = None, **others: Any

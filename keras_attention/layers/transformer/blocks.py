@@ -40,6 +40,8 @@ class Block(TransformerBase):
         cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        norm_outputs: bool = False,
+        attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -48,11 +50,20 @@ class Block(TransformerBase):
         template = templates.attention_template(attention, self.dropout)
         own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
         self.attention = templates.new_attention(self, "attention", template, head_size, **own)
-        self.attention_norm = templates.new_norm(self, "attention_norm", norm)
+        self.norm_outputs = checks.choice("norm_outputs", norm_outputs, False, True)
+        self.attention_norm = self.cross_attention_norm = self.cross_attention_output_norm = None
+        if checks.choice("attention_norm", attention_norm, True, False):
+            self.attention_norm = templates.new_norm(self, "attention_norm", norm)
+
+        def output_norm(sublayer: str) -> keras.Layer | None:
+            name = f"{sublayer}_output_norm"
+            return templates.new_norm(self, name, norm) if norm_outputs else None
+
+        self.attention_output_norm = output_norm("attention")
 
         cross: Any = self.causal if cross_attention is None else cross_attention
         self.has_cross_attention = cross is not False
-        self.cross_attention = self.cross_attention_norm = None
+        self.cross_attention = None
         if self.has_cross_attention:
             # Positions and patterns relate the tokens of one sequence, so they are not inherited.
             unplaced = {"position": None, "pattern": None, "target_size": None}
@@ -61,40 +72,54 @@ class Block(TransformerBase):
                 self, "cross_attention", template, head_size, **overrides
             )
             self.cross_attention_norm = templates.new_norm(self, "cross_attention_norm", norm)
+            self.cross_attention_output_norm = output_norm("cross_attention")
 
         self.feed_forward = templates.new_feed_forward(self, feed_forward, feed_forward_size)
         self.feed_forward_norm = templates.new_norm(self, "feed_forward_norm", norm)
+        self.feed_forward_output_norm = output_norm("feed_forward")
 
     def build(
         self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
     ) -> None:
         shape = None, None, self.model_size
         self.attention.build(shape)
-        templates.build_sublayer(self.attention_norm, self.model_size)
+        self._build_norms("attention")
         if self.cross_attention is not None:
             width = encoder_output_shape[-1] if encoder_output_shape else self.model_size
             self.cross_attention.build(shape, (None, None, width))
-            templates.build_sublayer(self.cross_attention_norm, self.model_size)
+            self._build_norms("cross_attention")
         templates.build_sublayer(self.feed_forward, self.model_size)
-        templates.build_sublayer(self.feed_forward_norm, self.model_size)
+        self._build_norms("feed_forward")
+
+    def _norms(self, sublayer: str) -> tuple[keras.Layer | None, keras.Layer | None]:
+        return getattr(self, f"{sublayer}_norm"), getattr(self, f"{sublayer}_output_norm")
+
+    def _build_norms(self, sublayer: str) -> None:
+        for norm in self._norms(sublayer):
+            if norm is not None:
+                templates.build_sublayer(norm, self.model_size)
 
     def _run(
         self, x: Tensor, attend: _Sublayer, cross_attend: _Sublayer, training: bool | None
     ) -> Tensor:
         """The one forward pass, for whole sequences and for decoding."""
 
-        def residual(x: Tensor, sublayer: _Sublayer, norm: keras.Layer) -> Tensor:
+        def normalized(norm: keras.Layer | None, x: Tensor) -> Tensor:
             # Cast each result, since the layers inside a Sequential template keep their own dtypes.
-            change = sublayer(ops.cast(norm(x), x.dtype) if self.norm_first else x)
-            total = x + self._drop(ops.cast(change, x.dtype), training)
-            return total if self.norm_first else ops.cast(norm(total), x.dtype)
+            return x if norm is None else ops.cast(norm(x), x.dtype)
 
-        x = residual(x, attend, self.attention_norm)
+        def residual(x: Tensor, sublayer: _Sublayer, name: str) -> Tensor:
+            norm, output_norm = self._norms(name)
+            change = ops.cast(sublayer(normalized(norm, x) if self.norm_first else x), x.dtype)
+            if output_norm is not None:  # A new tensor sheds the Keras mask, of which norms warn.
+                change = normalized(output_norm, change * 1)
+            total = x + self._drop(change, training)
+            return total if self.norm_first else normalized(norm, total)
+
+        x = residual(x, attend, "attention")
         if self.has_cross_attention:
-            x = residual(x, cross_attend, self.cross_attention_norm)
-        return residual(
-            x, lambda x: self.feed_forward(x, training=training), self.feed_forward_norm
-        )
+            x = residual(x, cross_attend, "cross_attention")
+        return residual(x, lambda x: self.feed_forward(x, training=training), "feed_forward")
 
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
@@ -193,6 +218,9 @@ class TransformerEncoderLayer(Block):
         feed_forward: a `FeedForward` template, or any layer that keeps the width. It gets no
             masks, so it must treat each token alone, as must `norm`.
         norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
+        norm_outputs: also normalize each sublayer's output before it is added, as Gemma does.
+            These norms are `attention_output_norm` and `feed_forward_output_norm`.
+        attention_norm: False leaves out that sublayer.
         recompute: keep only the layer's input for the gradient, and compute the rest again then,
             with the same dropout masks. It trades a second forward pass for memory.
         seed: for the initial weights and for dropout.

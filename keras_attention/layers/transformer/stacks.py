@@ -34,23 +34,27 @@ from keras_attention.support.tensors import zero_rows
 StackCache = list[dict[str, full.Cache]]
 
 
-def _one_scheme(position: Any, attention: MultiHeadAttention) -> PositionScheme | None:
-    brought = stated(attention, "position")
+def _stacks_scheme(position: Any, brought: PositionScheme | None) -> PositionScheme | None:
+    """The scheme of `position=`, beside one that the attention template may have `brought`."""
     if isinstance(position, str) and position == "auto":
-        return Sinusoidal() if brought is None else brought
+        return Sinusoidal() if brought is None else None
     if position is not None:
         check_template("position", position, PositionScheme)
-        if brought is not None:
+        if brought is not None and (brought.is_absolute or not position.is_absolute):
             raise ValueError(
                 "A stack has one position scheme, but received one as position= and another in "
-                "the attention template."
+                "the attention template. Only an absolute position= goes with a relative one there."
             )
-    return brought if position is None else position
+    return position
 
 
 def _acts_in_attention(scheme: Any) -> bool:
     kind = type(scheme)
     return kind.rotate is not PositionScheme.rotate or kind.bias is not PositionScheme.bias
+
+
+def _uses_positions(block: Block) -> bool:
+    return getattr(getattr(block, "attention", None), "uses_positions", True)
 
 
 class Stack(TransformerBase):
@@ -71,11 +75,14 @@ class Stack(TransformerBase):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        input_dropout: float | None = None,
         norm_first: bool = False,
-        attention: MultiHeadAttention | None = None,
+        attention: templates.Attentions = None,
         cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        norm_outputs: bool = False,
+        first_attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -84,25 +91,44 @@ class Stack(TransformerBase):
         super().__init__(model_size, head_count, dropout, norm_first, recompute, seed, **kwargs)
         self.layer_count = checks.count("layer_count", layer_count)
         self.init_sequence_length = checks.count("init_sequence_length", init_sequence_length)
-        attention = templates.attention_template(attention, self.dropout)
-        scheme = _one_scheme(position, attention)
+        input_dropout = self.dropout if input_dropout is None else input_dropout
+        self.input_dropout = checks.probability("input_dropout", input_dropout)
+        if self.input_dropout and not self.dropout:
+            self.seed_generator = keras.random.SeedGenerator(self.seed)
+        checks.choice("first_attention_norm", first_attention_norm, True, False)
+        attentions = templates.attention_templates(attention, self.dropout, self.layer_count)
+        brought = next(filter(None, (stated(x, "position") for x in attentions)), None)
+        scheme = _stacks_scheme(position, brought)
+        # The templates of a list may differ in their schemes, so each layer keeps its own.
+        keeps_own = brought is not None and isinstance(attention, list | tuple)
+        brought = None if keeps_own else brought
+        scheme, second = (brought, None) if scheme is None else (scheme, brought)
         self.position: Any = None if scheme is None else clone(scheme, self, "position")
+        self.relative_position = second and clone(second, self, "relative_position")
         if self._adds_positions and _acts_in_attention(self.position):
             raise ValueError(
                 "A stack's position acts either once on the input or in each layer, but "
                 f"{type(scheme).__name__} overrides add and also rotate or bias."
             )
-        in_blocks = None if scheme is None or scheme.is_absolute else Shared(self.position)
+        relative = self.relative_position if self._adds_positions else self.position
         for argument, template in others.items():
             if isinstance(template, keras.Layer):
                 check_template(argument, template)
 
-        def new_block(name: str) -> Block:
+        placing = {} if keeps_own else {"position": relative and Shared(relative)}
+
+        def new_block(index: int) -> Block:
+            name = f"block_{index}"
             # Each block gets templates of its own, so that seeded ones differ from block to block.
-            own = {
+            own: dict[str, Any] = {
                 argument: clone(x, self, f"{name}_{argument}") if isinstance(x, keras.Layer) else x
                 for argument, x in others.items()
             }
+            # Only if asked for, since a user's `block_class` may not take these.
+            if norm_outputs is not False:
+                own["norm_outputs"] = norm_outputs
+            if index == 0 and not first_attention_norm:
+                own["attention_norm"] = False
             return self.block_class(
                 model_size,
                 head_count,
@@ -110,7 +136,7 @@ class Stack(TransformerBase):
                 feed_forward_size,
                 dropout=dropout,
                 norm_first=norm_first,
-                attention=clone(attention, self, f"{name}_attention", position=in_blocks),
+                attention=clone(attentions[index], self, f"{name}_attention", **placing),
                 recompute=recompute,
                 seed=derive_seed(name, self.seed),
                 name=name,
@@ -126,7 +152,7 @@ class Stack(TransformerBase):
             return templates.new_norm(self, name, norm) if wanted else None
 
         self.input_norm = optional_norm("input_norm", input_norm)
-        self.blocks = [new_block(f"block_{index}") for index in range(self.layer_count)]
+        self.blocks = [new_block(index) for index in range(self.layer_count)]
         final_norm = self.norm_first if final_norm is None else final_norm
         self.final_norm = optional_norm("final_norm", final_norm)
         self.has_cross_attention = self.blocks[0].has_cross_attention
@@ -134,9 +160,8 @@ class Stack(TransformerBase):
     def build(
         self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
     ) -> None:
-        if self.position is not None:
-            head_size = self.blocks[0].attention.head_size
-            self.position.build_for(self.model_size, self.head_count, head_size)
+        for scheme in filter(None, (self.position, self.relative_position)):
+            scheme.build_for(self.model_size, self.head_count, self.blocks[0].attention.head_size)
         for block in self.blocks:
             block.build((None, None, self.model_size), encoder_output_shape)
         for norm in (self.input_norm, self.final_norm):
@@ -147,14 +172,15 @@ class Stack(TransformerBase):
     def _adds_positions(self) -> bool:
         return self.position is not None and self.position.is_absolute
 
-    @property
-    def _keeps_positions(self) -> bool:
-        """Whether the stack alone has a use for given positions, so that its blocks get none."""
-        return self._adds_positions and not self.blocks[0].attention.uses_positions
-
     def _check_positions(self, positions: Tensor | None) -> None:
-        if not self._keeps_positions and takes_scope(self.blocks[0]):
-            self.blocks[0]._check_positions(positions)
+        first = self.blocks[0]
+        if takes_scope(first) and not self._withholds_positions(first):
+            first._check_positions(positions)
+
+    def _withholds_positions(self, block: Block) -> bool:
+        """Whether `block` would refuse given positions for which the stack or a fellow has use."""
+        is_used = self._adds_positions or any(map(_uses_positions, self.blocks))
+        return is_used and not _uses_positions(block)
 
     def _normalized(self, norm: keras.Layer | None, x: Tensor, mask: Tensor | None) -> Tensor:
         # Zeroing also sheds the Keras mask, about which some norms would warn.
@@ -168,17 +194,17 @@ class Stack(TransformerBase):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        x = self._drop(self._add_positions(x, scope), training)
-        if scope.positions is not None and self._keeps_positions:
-            scope = scope.replace(positions=None)
+        x = self._drop(self._add_positions(x, scope), training, self.input_dropout)
+        unplaced = scope if scope.positions is None else scope.replace(positions=None)
         others = () if encoder_output is None else (encoder_output,)
         # A user's block may change the length or the Keras mask for all the blocks after it.
         share_scope = all(map(takes_scope, self.blocks))
         for block in self.blocks:
+            own = unplaced if self._withholds_positions(block) else scope
             if share_scope:
-                x = block(x, *others, training=training, scope=scope)
+                x = block(x, *others, training=training, scope=own)
             else:
-                x = call_with_arguments(block, scope, x, *others, training=training)
+                x = call_with_arguments(block, own, x, *others, training=training)
         return self._normalized(self.final_norm, x, scope.key_mask)
 
     @backend.untransformed
@@ -219,16 +245,16 @@ class Stack(TransformerBase):
         self._cached_lengths(cache, x.shape[0])
         step = full.Step(cache[0]["attention"], x, mask, positions)
         x, extended = self._add_positions(self._enter(x, mask), step.tokens), []
-        if positions is not None and self._keeps_positions:
-            step = full.Step(cache[0]["attention"], x, mask, None)
+        unplaced = step if positions is None else full.Step(cache[0]["attention"], x, mask, None)
         share_step = self._has_plain_caches and full.advance_together(
             [own.get("attention") if isinstance(own, dict) else None for own in cache]
         )
         for block, own in zip(self.blocks, cache, strict=True):
+            own_step = unplaced if self._withholds_positions(block) else step
             if share_step:
-                x, own = block._extend(x, own, step)
+                x, own = block._extend(x, own, own_step)
             else:
-                x, own = block.extend(x, own, mask, step.positions)
+                x, own = block.extend(x, own, mask, own_step.positions)
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
 
@@ -255,12 +281,18 @@ class TransformerEncoder(Stack):
         layer_count: the number of layers.
         init_sequence_length: Shumai's first table length. It sets no limit.
         position: the stack's one scheme, which all layers share: one of `ka.positions`, or None.
-            `"auto"` is the attention template's scheme if it has one, else sinusoidal.
+            `"auto"` is the attention template's scheme if it has one, else sinusoidal. An absolute
+            one goes with a relative one in the template, as in MPNet; that is `relative_position`.
         input_norm: normalize after the positions are added, as BERT does.
         final_norm: normalize the output; by default, if `norm_first`. Either may be a template
             of its own, in place of `norm`.
-        dropout: on the input, and in each layer.
-        norm_first, attention, cross_attention, feed_forward, norm, recompute, seed: as for
+        dropout: in each layer.
+        input_dropout: on the input; by default `dropout`.
+        attention: a template, or a list of them that is repeated in order, such as `[local, local,
+            full]`. A scheme that a listed template brings is not shared: each layer gets its own.
+        first_attention_norm: False leaves out the first layer's `attention_norm`, as ModernBERT
+            does after its `input_norm`.
+        norm_first, cross_attention, feed_forward, norm, norm_outputs, recompute, seed: as for
             `TransformerEncoderLayer`.
 
     Call arguments:

@@ -1,6 +1,7 @@
 """Fitting the templates that a block is given to its sizes."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import keras
 
@@ -10,6 +11,8 @@ from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import checks
 from keras_attention.support.configured import check_template, clone, stated
 from keras_attention.support.tensors import both
+
+Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
 
 
 def default_head_size(model_size: int, head_count: int, head_size: int | None) -> int:
@@ -36,6 +39,25 @@ def attention_template(template: Any, dropout: float) -> MultiHeadAttention:
         return MultiHeadAttention(attention_dropout_probability=dropout)
     check_template("attention", template, MultiHeadAttention)
     return template
+
+
+def attention_templates(given: Any, dropout: float, layer_count: int) -> list[MultiHeadAttention]:
+    """A template for each layer of a stack, from one or from a list that is repeated."""
+    if not isinstance(given, list | tuple):
+        return [attention_template(given, dropout)] * layer_count
+    if not 1 <= len(given) <= layer_count:
+        raise ValueError(
+            f"attention must list from 1 to layer_count={layer_count} templates. "
+            f"Received {len(given)}."
+        )
+    for template in given:
+        check_template("attention", template, MultiHeadAttention)
+        if template.position is not None and template.position.is_absolute:
+            raise ValueError(
+                f"{type(template.position).__name__} is added once, to the stack's input: pass it "
+                "as position=, not in a list of attention templates."
+            )
+    return [given[index % len(given)] for index in range(layer_count)]
 
 
 def new_attention(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import sweep
+from tests.helpers import sweep, to_numpy
 from tests.layers.variants import (
     DOCUMENT_IDS,
     MEMORY_REAL,
@@ -24,7 +24,7 @@ from tests.layers.variants import (
 )
 from tests.references import positions
 from tests.references.basics import layer_norm
-from tests.references.compare import assert_matches, each_document, normal
+from tests.references.compare import assert_close, assert_matches, each_document, normal
 from tests.references.multi_head import CAUSAL, MultiHead
 from tests.references.transformer import Block, Stack
 
@@ -142,3 +142,60 @@ def test_final_norm_can_be_set_against_its_default(norm_first):
     expected = Stack(Block(MultiHead(N), norm_first=norm_first), final_norm=not norm_first)
     assert_matches(stack, expected, X, differentiate=False)
     assert (stack.final_norm is None) == norm_first
+
+
+def test_listed_templates_repeat_in_order_each_with_its_own_scheme():
+    local = attention(pattern=ka.masks.Window(1, 1), position=ka.positions.Rotary(50.0))
+    options = {"norm_first": True, "norm_outputs": True}
+    stack = ka.TransformerDecoder(
+        D, N, 3, attention=[local, attention()], first_attention_norm=False, **options
+    )
+    attentions = (
+        MultiHead(N, window=(1, 0), position=positions.Rotary(50.0)),
+        MultiHead(N, window=CAUSAL),
+    )
+
+    def reference(w, x, memory):
+        for index, own in enumerate(w["blocks"]):
+            block = Block(attentions[index % 2], MultiHead(N), attention_norm=index > 0, **options)
+            x = block(own, x, memory)
+        return layer_norm(w["final_norm"], x)
+
+    call = partial(stack, mask=REAL, document_ids=DOCUMENT_IDS, encoder_output_mask=MEMORY_REAL)
+    assert_matches(stack, per_document(reference, DOCUMENT_IDS), X, MEMORY, call=call, real=REAL)
+
+    at = np.tile(np.arange(F, dtype="int32") * 2, (B, 1))  # Only every other layer uses them.
+    first, cache = stack.extend(X[:, :4], stack.new_cache(B, F, MEMORY), positions=at[:, :4])
+    second, _ = stack.extend(X[:, 4:], cache, positions=at[:, 4:])
+    assert_close(keras.ops.concatenate([first, second], 1), stack(X, MEMORY, positions=at), 1e-4)
+
+
+def test_an_absolute_scheme_goes_with_a_relative_one_that_the_layers_share():
+    template = attention(position=ka.positions.RelativeBuckets(8, 7))
+    stack = ka.TransformerEncoder(D, N, 2, attention=template, position=ka.positions.Learned(F))
+    relative = Stack(Block(MultiHead(N)), positions.RelativeBuckets(8, 7))
+
+    def reference(w, x):
+        x = positions.Learned().add(w["position"], x, np.arange(len(x)))
+        return relative(w | {"position": w["relative_position"]}, x)
+
+    assert_matches(stack, per_document(reference), X, call=partial(stack, mask=REAL), real=REAL)
+
+
+@pytest.mark.parametrize(("dropout", "input_dropout", "share"), [(0.5, 0.0, 0), (0.0, 0.25, 0.25)])
+def test_the_input_has_a_dropout_rate_of_its_own(dropout, input_dropout, share):
+    options = {"norm_first": True, "final_norm": False, "position": None, "seed": 0}
+    stack = ka.TransformerEncoder(
+        D, N, 1, H, dropout=dropout, input_dropout=input_dropout, **options
+    )
+    stack.build((None, None, D))
+    stack.set_weights([np.zeros(x.shape) for x in stack.weights])  # The layer then adds nothing.
+    output = to_numpy(stack(np.ones((40, F, D), "float32"), training=True))
+    assert np.mean(output == 0) == pytest.approx(share, abs=0.02)
+
+
+@pytest.mark.parametrize("use_bias", [False, True])
+def test_the_output_projection_may_differ_in_having_a_bias(use_bias):
+    layer = attention(output_size=D, use_bias=use_bias, use_output_bias=not use_bias)
+    assert_matches(layer, MultiHead(N), X, differentiate=False)
+    assert (layer.key_bias is not None, layer.output_bias is None) == (use_bias, use_bias)
