@@ -32,6 +32,7 @@ TIMED = {
 }
 WEIGHED = {
     "layer:8192": "Causal `MultiHeadAttention` with dropout, 8,192 tokens",
+    "drop_in:8192": "The same from `ka.drop_in`",
     "additive:8x512x256": "Concat score, 8×512×512×256",
 }
 OURS, KERAS = MODES[:2], MODES[2:4]

@@ -151,16 +151,21 @@ def causal_layer(length: int) -> Case:
         _fill(_kernels(layer))
         return Contender(layer, layer.trainable_weights)
 
-    def peer() -> Contender:
-        layer = keras.layers.MultiHeadAttention(HEAD_COUNT, HEAD_SIZE, dropout=DROPOUT)
-        layer.build(shape, shape)
-        _fill(_kernels(layer))
-        attend = partial(layer, use_causal_mask=True)
-        return Contender(
-            lambda x, training: attend(x, x, training=training), layer.trainable_weights
-        )
+    return Case([shape], ours, partial(_called_as_keras, keras.layers, shape))
 
-    return Case([shape], ours, peer)
+
+def drop_in_layer(length: int) -> Case:
+    """The same work, with nothing changed but the import."""
+    shape = 1, length, HEAD_COUNT * HEAD_SIZE
+    return Case([shape], *(partial(_called_as_keras, x, shape) for x in (ka.drop_in, keras.layers)))
+
+
+def _called_as_keras(module: Any, shape: tuple[int, ...]) -> Contender:
+    layer = module.MultiHeadAttention(HEAD_COUNT, HEAD_SIZE, dropout=DROPOUT)
+    layer.build(shape, shape)
+    _fill(_kernels(layer))
+    attend = partial(layer, use_causal_mask=True)
+    return Contender(lambda x, training: attend(x, x, training=training), layer.trainable_weights)
 
 
 def additive(batch: int, length: int, size: int) -> Case:
@@ -190,6 +195,7 @@ CASES: dict[str, Callable[..., Case]] = {
     "tiled": partial(forced, "tiled"),
     "encoder": encoder_layer,
     "layer": causal_layer,
+    "drop_in": drop_in_layer,
     "additive": additive,
 }
 

@@ -1,0 +1,176 @@
+"""Subclasses of Keras's attention layers, which keep their weights and replace their `call`."""
+
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.attend import context_of, weights_of
+from keras_attention.core.call import AttentionCall
+from keras_attention.core.masks import Causal, Mask, Window
+from keras_attention.core.recording import attending, record
+from keras_attention.core.scope import Scope
+from keras_attention.drop_in import scopes
+from keras_attention.drop_in.axes import Axes
+from keras_attention.support import checks, sublayers
+from keras_attention.support.recompute import Recomputable
+from keras_attention.support.tensors import both, zero_rows
+
+# A package of its own, since `ka.MultiHeadAttention` has the same name.
+_register = keras.saving.register_keras_serializable(package="keras_attention.drop_in")
+
+
+class _Parts(NamedTuple):
+    """What Keras's `build` has made. It has no public attribute for some of these."""
+
+    dense: dict[str, keras.Layer]  # "query", "key", "value", "attention_output", perhaps "gate"
+    seed: Any
+    window: int | None
+
+
+class _OnOurCore(Recomputable, keras.Layer):
+    def _parts(self) -> _Parts:
+        held = {child.name: child for _, child in sublayers.children(self)}
+        dropout = next(x for x in held.values() if isinstance(x, keras.layers.Dropout))
+        window = self.get_config().get("sliding_window")
+        return _Parts(held, getattr(dropout, "seed_generator", None), window)
+
+    @backend.untransformed
+    def call(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+    ) -> Any:
+        if _changes_keras_steps(type(self)):
+            masks = query_mask, value_mask, key_mask, attention_mask
+            options = return_attention_scores, training, use_causal_mask
+            return super().call(query, value, key, *masks, *options)
+        key, (dense, seed, window) = value if key is None else key, self._parts()
+        checks.shape("key", key, "B, ..., D", (*value.shape[:-1], None))
+        axes = Axes(query, value, getattr(self, "attention_axes", (1,)))
+        pattern = both(Causal() if use_causal_mask else None, window and Window(*[window - 1] * 2))
+        paddings = query_mask, value_mask, key_mask
+        scope = self._scope(axes, query, value, paddings, attention_mask, pattern)
+
+        # Padding may hold NaN, which a weight of 0 would not remove.
+        queries, keys = (
+            None if in_use is None else axes.unfold(in_use, tokens)
+            for in_use, tokens in zip(scope.tokens_in_use, (axes.queries, axes.keys), strict=True)
+        )
+        query, key, value = zero_rows(query, queries), zero_rows(key, keys), zero_rows(value, keys)
+        inputs = {"query": query, "key": key, "value": value}
+        heads = {name: axes.fold(dense[name](x)) for name, x in inputs.items()}  # [B, L, N, H]
+        rate = self.dropout if training else 0.0
+        call = AttentionCall(**heads, scope=scope, dropout=rate, seed=seed)
+        record(self, lambda: weights_of(call))
+        with attending(self):
+            context = axes.unfold(context_of(call), axes.queries)
+        if "gate" in dense:
+            context = context * dense["gate"](query)
+        output = dense["attention_output"](context)
+        if not return_attention_scores:
+            return output
+        scores = ops.cast(weights_of(AttentionCall(**heads, scope=scope)), self.compute_dtype)
+        return output, ops.reshape(scores, axes.scores_shape(self._head_count))
+
+    def _scope(
+        self,
+        axes: Axes,
+        query: Tensor,
+        value: Tensor,
+        paddings: tuple[Tensor | None, ...],
+        pairs: Tensor | None,
+        pattern: Mask | None,
+    ) -> Scope:
+        query_mask, value_mask, key_mask = paddings
+        keys = scopes.padding("value_mask", value_mask, value)
+        if key_mask is not value_mask:
+            keys = both(keys, scopes.padding("key_mask", key_mask, value))
+        lengths = [[x.shape[axis] for axis in axes.attended] for x in (query, value)]
+        is_square = query is value or (lengths[0] == lengths[1] and None not in lengths[0])
+        is_one_mask = is_square and query_mask is value_mask and query_mask is not None
+        is_one_mask = is_one_mask and (key_mask is None or key_mask is value_mask)
+        queries = keys if is_one_mask else scopes.padding("query_mask", query_mask, query)
+        if pairs is not None:
+            pairs = axes.fold_pairs(checks.boolean("attention_mask", pairs), self._head_count)
+            if axes.is_plain:
+                sizes = None, self._head_count, query.shape[1], value.shape[1]
+                checks.shape("attention_mask", pairs, "B, N, F, T", sizes, broadcast=True)
+        return scopes.scope_for(axes, queries, keys, pairs, pattern, is_square)
+
+    @property
+    def _head_count(self) -> int:
+        return getattr(self, "num_query_heads", None) or self.num_heads
+
+    def compute_output_spec(
+        self,
+        query: Tensor,
+        value: Tensor,
+        key: Tensor | None = None,
+        query_mask: Tensor | None = None,
+        value_mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        return_attention_scores: bool = False,
+        training: bool | None = None,
+        use_causal_mask: bool = False,
+    ) -> Any:
+        attended = getattr(self, "attention_axes", (1,))
+        rows = [
+            other if size == 1 and axis not in attended else size
+            for axis, (size, other) in enumerate(zip(query.shape[:-1], value.shape, strict=False))
+        ]
+        features = self.get_config().get("output_shape") or query.shape[-1:]
+        output = keras.KerasTensor((*rows, *features), self.compute_dtype)
+        if not return_attention_scores:
+            return output
+        batch = [size for axis, size in enumerate(rows) if axis not in attended]
+        pairs = [x.shape[axis] for x in (query, value) for axis in attended]
+        return output, keras.KerasTensor((*batch, self._head_count, *pairs), self.compute_dtype)
+
+
+def _changes_keras_steps(kind: type) -> bool:
+    """Whether a user's subclass overrides a private step of Keras's `call`, which ours has not."""
+    order = kind.__mro__
+    original = next(x for x in order if x.__module__.startswith("keras."))
+    steps = {name for name in vars(original) if name.startswith(("_compute", "_masked"))}
+    return any(steps & set(vars(x)) for x in order[: order.index(original)])
+
+
+@_register
+class MultiHeadAttention(_OnOurCore, keras.layers.MultiHeadAttention):
+    """`keras.layers.MultiHeadAttention`, with exact masks and in linear memory.
+
+    Its arguments, its call, its results and its weight files are Keras's. `flash_attention` has
+    nothing to choose: each call takes the fastest path that is exact.
+
+    Example:
+        >>> layer = ka.drop_in.MultiHeadAttention(num_heads=2, key_dim=4)
+        >>> x = np.ones((3, 5, 8), "float32")
+        >>> tuple(layer(x, x, use_causal_mask=True).shape)
+        (3, 5, 8)
+    """
+
+
+@_register
+class GroupedQueryAttention(_OnOurCore, keras.layers.GroupQueryAttention):
+    """`keras.layers.GroupQueryAttention`, as `ka.drop_in.MultiHeadAttention` is Keras's.
+
+    Example:
+        >>> layer = ka.drop_in.GroupQueryAttention(4, num_query_heads=4, num_key_value_heads=2)
+        >>> x = np.ones((3, 5, 8), "float32")
+        >>> tuple(layer(x, x).shape)
+        (3, 5, 8)
+    """
+
+    # Weight files name a layer after its class, and Keras's class has this longer name.

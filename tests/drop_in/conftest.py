@@ -1,0 +1,1 @@
+from tests.helpers import compile_quickly  # noqa: F401
