@@ -1,7 +1,7 @@
-"""What the three models share: their parts, and reading their inputs."""
+"""What the models over tokens share: their parts, and reading their inputs."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
@@ -12,6 +12,7 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import is_recording
 from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.models.embedding import embed
+from keras_attention.models.inputs import for_batching, with_our_names
 from keras_attention.models.objective import TokenObjective
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
@@ -26,6 +27,7 @@ class TokenModel(TokenObjective):
 
     prefixes: ClassVar[tuple[str, ...]] = ("",)  # Of the token inputs' names, the output's last.
     optional_inputs: ClassVar[tuple[str, ...]] = ("document_ids", "positions")
+    _origin: str | None = None  # JSON from `from_huggingface`, by which the model is written back.
 
     def __init__(
         self, model_size: int, pad_token: int | None, seed: int | None, kwargs: dict[str, Any]
@@ -58,6 +60,23 @@ class TokenModel(TokenObjective):
                 takes_tokens = isinstance(child, keras.layers.Embedding)
                 child.build((None, None) if takes_tokens else (None, None, self.model_size))
 
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"origin": self._origin} if self._origin else {})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        model = super().from_config({name: x for name, x in config.items() if name != "origin"})
+        model._origin = config.get("origin")
+        return model
+
+    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
+        """`[B,L,model_size]`, which a task's head reads."""
+        raise NotImplementedError
+
+    @property
+    def _has_token_types(self) -> bool:
+        return False
+
     def get_build_config(self) -> dict[str, Any] | None:
         frozen = sublayers.frozen_weights(self)
         return {"input_shape": None, "frozen": frozen} if self.built else None
@@ -77,7 +96,9 @@ class TokenModel(TokenObjective):
         """`inputs` as a dict of dense tensors. `call` repeats this, as JAX skips `__call__`."""
         required = [f"{prefix}tokens" for prefix in self.prefixes]
         known = [*required, *(f"{p}padding_mask" for p in self.prefixes), *self.optional_inputs]
-        if not isinstance(inputs, dict) and len(required) == 1:
+        if isinstance(inputs, Mapping):
+            inputs = with_our_names(inputs, self.prefixes[0], self._has_token_types)
+        elif len(required) == 1:
             inputs = {"tokens": inputs}
         if not (isinstance(inputs, dict) and set(required) <= set(inputs) <= set(known)):
             raise ValueError(
@@ -97,13 +118,13 @@ class TokenModel(TokenObjective):
         return named
 
     def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().fit(_with_exact_ids(x), *args, **kwargs)
+        return super().fit(for_batching(x), *args, **kwargs)
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(_with_exact_ids(x), *args, **kwargs)
+        return super().evaluate(for_batching(x), *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(_with_exact_ids(x), *args, **kwargs)
+        return super().predict(for_batching(x), *args, **kwargs)
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """The checked tokens, and which are real: by the padding mask, or else by `pad_token`."""
@@ -161,12 +182,3 @@ class TokenModel(TokenObjective):
     @property
     def _has_a_label_per_token(self) -> bool:
         return self.pad_token is not None or keeps_our(self, "call")  # A subclass may pool.
-
-
-def _with_exact_ids(x: Any) -> Any:
-    """Beyond TensorFlow, Keras cuts arrays to 32 bits as it makes batches. Refuse ids that lose."""
-    if backend.NAME != "tensorflow" and isinstance(x, dict):
-        for name, ids in x.items():
-            if name.endswith("document_ids") and str(getattr(ids, "dtype", "")).endswith("int64"):
-                checks.fits_in_32_bits(name, ids)
-    return x

@@ -7,8 +7,8 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import token_positions
-from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
+from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
@@ -35,8 +35,9 @@ class LanguageModel(NextTokenModel):
         scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
         logit_scale: multiplies the logits.
         seed: for the initial weights and for dropout.
-        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm,
-            recompute: as for `TransformerDecoder`.
+        position, input_norm, final_norm, dropout, input_dropout, norm_first, attention,
+            feed_forward, norm, norm_outputs, first_attention_norm, recompute: as for
+            `TransformerDecoder`.
 
     Call arguments:
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
@@ -72,10 +73,13 @@ class LanguageModel(NextTokenModel):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        input_dropout: float | None = None,
         norm_first: bool = False,
-        attention: MultiHeadAttention | None = None,
+        attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        norm_outputs: bool = False,
+        first_attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -93,10 +97,13 @@ class LanguageModel(NextTokenModel):
             input_norm=input_norm,
             final_norm=final_norm,
             dropout=dropout,
+            input_dropout=input_dropout,
             norm_first=norm_first,
             attention=attention,
             feed_forward=feed_forward,
             norm=norm,
+            norm_outputs=norm_outputs,
+            first_attention_norm=first_attention_norm,
             recompute=recompute,
         )
         self._choose_scale(scale_embeddings, self.decoder)
@@ -110,11 +117,13 @@ class LanguageModel(NextTokenModel):
         return self.embedding
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        inputs = self._named(inputs)
+        return self._logits(self._states(self._named(inputs), training))
+
+    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
         tokens, real = self._tokens(inputs)
         x = self._embed(self.embedding, "tokens", tokens, real)
         placing = {name: inputs.get(name) for name in self.optional_inputs}
-        return self._logits(self.decoder(x, mask=real, training=training, **placing))
+        return self.decoder(x, mask=real, training=training, **placing)
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> StackCache:
         """An empty cache for `extend`, with room for `max_length` real tokens in each row."""

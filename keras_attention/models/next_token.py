@@ -13,6 +13,7 @@ from keras_attention.layers.transformer.stacks import StackCache, TransformerDec
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import logits
 from keras_attention.models.generation import Generative
+from keras_attention.models.losses import check_takes_logits
 from keras_attention.models.token_metrics import TokenAccuracy, token_accuracy
 from keras_attention.support import checks
 from keras_attention.support.subclasses import keeps_our
@@ -28,14 +29,6 @@ def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
             f"{name} must be in the vocabulary of {vocabulary_size}. Received {token}."
         )
     return int(token)
-
-
-def _takes_probabilities(loss: Any) -> bool:
-    losses = keras.losses
-    loss = losses.get(loss) if isinstance(loss, str) else loss
-    if isinstance(loss, losses.SparseCategoricalCrossentropy | losses.CategoricalCrossentropy):
-        return not loss.get_config()["from_logits"]
-    return loss in (losses.sparse_categorical_crossentropy, losses.categorical_crossentropy)
 
 
 def _with_token_accuracy(metrics: Any) -> Any:
@@ -122,11 +115,7 @@ class NextTokenModel(TokenModel, Generative):
 
         With any other loss or metrics, `"token_accuracy"` can be asked for by name.
         """
-        if _takes_probabilities(loss):
-            raise ValueError(
-                f"{type(self).__name__} gives logits, but this loss takes probabilities. Leave "
-                f"loss out, or construct it with from_logits=True. Received loss={loss!r}."
-            )
+        check_takes_logits(self, loss)
         if loss is None:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
             if len(args) < 2 and kwargs.get("metrics") is None:

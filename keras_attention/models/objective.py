@@ -124,7 +124,7 @@ class TokenObjective(Configured, keras.Model):
         if counted is not None and y is not None:
             checks.shape("y", y, "B, L, ...", (*counted.shape, *y.shape[2:]))
             y = zero_rows(y, counted)  # A label that does not count may be anything, such as -100.
-        if weight is not None and len(weight.shape) == 1:
+        if weight is not None and len(weight.shape) == 1 and len(y_pred.shape) > 2:
             weight = ops.convert_to_tensor(weight)
             weight = weight[:, None] * ops.ones_like(y_pred[..., 0], weight.dtype)
         return y, weight, counted

@@ -8,20 +8,21 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.arguments import checked_ids
-from keras_attention.core.token_positions import token_positions
+from keras_attention.core.token_positions import take_columns, token_positions
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.stacks import (
     StackCache,
     TransformerDecoder,
     TransformerEncoder,
 )
+from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel, checked_token
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import clone, register
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import indices, with_axes
+from keras_attention.support.tensors import fill, indices, with_axes
 
 
 @register
@@ -42,8 +43,9 @@ class Seq2SeqTransformer(NextTokenModel):
         share_embeddings: one embedding for both vocabularies, which must be of one size.
         tie_embeddings, scale_embeddings, logit_scale, seed: as for `LanguageModel`.
         cross_attention: True, or a template, as for `TransformerDecoder`.
-        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm,
-            recompute: as for `TransformerEncoder`; each stack gets its own clones.
+        position, input_norm, final_norm, dropout, input_dropout, norm_first, attention,
+            feed_forward, norm, norm_outputs, first_attention_norm, recompute: as for
+            `TransformerEncoder`; each stack gets its own clones.
 
     Call arguments:
         inputs: a dict of `encoder_tokens` `[B,T]` and `decoder_tokens` `[B,L]`. It may also hold
@@ -85,10 +87,13 @@ class Seq2SeqTransformer(NextTokenModel):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        input_dropout: float | None = None,
         norm_first: bool = False,
-        attention: MultiHeadAttention | None = None,
+        attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        norm_outputs: bool = False,
+        first_attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -113,10 +118,13 @@ class Seq2SeqTransformer(NextTokenModel):
             "input_norm": input_norm,
             "final_norm": final_norm,
             "dropout": dropout,
+            "input_dropout": input_dropout,
             "norm_first": norm_first,
             "attention": attention,
             "feed_forward": feed_forward,
             "norm": norm,
+            "norm_outputs": norm_outputs,
+            "first_attention_norm": first_attention_norm,
             "recompute": recompute,
         }
         self.encoder = self._new_stack(
@@ -124,6 +132,8 @@ class Seq2SeqTransformer(NextTokenModel):
         )
         for name, x in options.items():  # Clone, or a seeded template would seed both stacks alike.
             options[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
+        if isinstance(attention, list | tuple):
+            options["attention"] = [clone(x, self, "decoder_attention") for x in attention]
         options["cross_attention"] = cross_attention
         self.decoder = self._new_stack(
             TransformerDecoder, "decoder", head_count, depth, *sizes, **options
@@ -178,10 +188,12 @@ class Seq2SeqTransformer(NextTokenModel):
         return self.encoder(x, mask=real, document_ids=ids, training=training), real
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        inputs = self._named(inputs)
+        return self._logits(self._states(self._named(inputs), training))
+
+    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
         encoded, encoder_real = self._encode(inputs, training)
         tokens, real = self._tokens(inputs, "decoder_")
-        states = self.decoder(
+        return self.decoder(
             self._embed(self.decoder_embedding, "decoder_tokens", tokens, real),
             encoded,
             document_ids=inputs.get("decoder_document_ids"),
@@ -190,7 +202,19 @@ class Seq2SeqTransformer(NextTokenModel):
             encoder_output_mask=encoder_real,
             training=training,
         )
-        return self._logits(states)
+
+    def _reading_itself(self, tokens: Tensor, real: Tensor | None) -> dict[str, Tensor]:
+        """Inputs for one text: the decoder reads it too, one token later, as in BART's tasks."""
+        real = ops.ones_like(tokens, "bool") if real is None else real
+        before = token_positions(ops.shape(tokens)[1], real) - 1
+        real_first = ops.cast(ops.argsort(ops.cast(~real, "int32"), axis=1), "int32")
+        shifted = take_columns(take_columns(tokens, real_first), ops.maximum(before, 0))
+        return {
+            "encoder_tokens": tokens,
+            "encoder_padding_mask": real,
+            "decoder_tokens": fill(before >= 0, shifted, self.start_token),
+            "decoder_padding_mask": real,
+        }
 
     @backend.untransformed
     def new_cache(

@@ -9,8 +9,8 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import restarts
-from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.stacks import TransformerEncoder
+from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import embed, new_embedding
 from keras_attention.positions import PositionScheme
@@ -32,8 +32,9 @@ class TokenEncoder(TokenModel):
         token_type_count: adds a `token_type_embedding` of this many types.
         scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
         seed: for the initial weights and for dropout.
-        position, input_norm, final_norm, dropout, norm_first, attention, feed_forward, norm,
-            recompute: as for `TransformerEncoder`.
+        position, input_norm, final_norm, dropout, input_dropout, norm_first, attention,
+            feed_forward, norm, norm_outputs, first_attention_norm, recompute: as for
+            `TransformerEncoder`.
 
     Call arguments:
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
@@ -64,10 +65,13 @@ class TokenEncoder(TokenModel):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        input_dropout: float | None = None,
         norm_first: bool = False,
-        attention: MultiHeadAttention | None = None,
+        attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        norm_outputs: bool = False,
+        first_attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -85,10 +89,13 @@ class TokenEncoder(TokenModel):
             input_norm=input_norm,
             final_norm=final_norm,
             dropout=dropout,
+            input_dropout=input_dropout,
             norm_first=norm_first,
             attention=attention,
             feed_forward=feed_forward,
             norm=norm,
+            norm_outputs=norm_outputs,
+            first_attention_norm=first_attention_norm,
             recompute=recompute,
         )
         self._choose_scale(scale_embeddings, self.encoder)
@@ -113,12 +120,17 @@ class TokenEncoder(TokenModel):
         states = self.encoder(x, mask=real, training=training, **placing)
         if placing["positions"] is not None and placing["document_ids"] is None:
             self._warn_of_packing(checks.integers("positions", placing["positions"]), real)
-        return states
+        return ops.cast(states, self.compute_dtype)  # The stack may have a wider policy.
+
+    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
+        return self(inputs, training=training)
 
     def _warn_of_packing(self, positions: Tensor, real: Tensor | None) -> None:
         """Without a causal pattern, positions that start again may well be meant for one text."""
-        pattern = self.encoder.blocks[0].attention.pattern
-        if (pattern is not None and pattern.is_causal) or not backend.is_concrete(positions):
+        patterns = [block.attention.pattern for block in self.encoder.blocks]
+        if all(x is not None and x.is_causal for x in patterns) or not backend.is_concrete(
+            positions
+        ):
             return
         start_again = ops.any(restarts(positions, real))
         if backend.is_concrete(start_again) and start_again:
@@ -127,6 +139,10 @@ class TokenEncoder(TokenModel):
                 "packed documents, pass document_ids; if not, pass document_ids of zeros.",
                 stacklevel=2,
             )
+
+    @property
+    def _has_token_types(self) -> bool:
+        return self.token_type_embedding is not None
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)

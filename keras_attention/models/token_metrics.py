@@ -10,6 +10,8 @@ from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import with_mask
 
+_KNOWN_PACKAGES = ("keras.", "keras_attention.")
+
 
 class LossPerToken(keras.Metric):
     """The loss that is reported, in which each batch weighs by its tokens and not by its rows.
@@ -41,7 +43,7 @@ class LossPerToken(keras.Metric):
 def token_accuracy(y_true: Tensor, y_pred: Tensor) -> Tensor:
     """Whether the likeliest token is the label, which is a token or a distribution over them."""
     y_true, y_pred = ops.convert_to_tensor(y_true), ops.convert_to_tensor(y_pred)
-    if len(y_true.shape) == 3 and y_true.shape[-1] != 1:
+    if len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] != 1:
         y_true = backend.argmax(y_true)
     elif len(y_true.shape) == len(y_pred.shape):
         y_true = ops.squeeze(y_true, -1)
@@ -67,7 +69,7 @@ def is_users_own(metric: object) -> bool:
     if not isinstance(metric, keras.Metric):
         return False  # A name or a function, which Keras wraps.
     is_mean = isinstance(metric, keras.metrics.MeanMetricWrapper)
-    return not (is_mean or type(metric).update_state.__module__.startswith("keras."))
+    return not (is_mean or type(metric).update_state.__module__.startswith(_KNOWN_PACKAGES))
 
 
 def update(

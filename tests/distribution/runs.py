@@ -52,7 +52,13 @@ def unpadded():
     return ka.LanguageModel(11, 8, 2, 1, pad_token=None, seed=0), None, data
 
 
-CASES = {case.__name__: case for case in (language, translator, encoder, unpadded)}
+def tagger():
+    """A task model, with labels to ignore."""
+    model = ka.TokenClassifier(ka.TokenEncoder(11, 8, 2, 1, seed=0), 3, seed=0)
+    return model, None, (padded(0), padded(0) % 4 - 1)
+
+
+CASES = {case.__name__: case for case in (language, translator, encoder, unpadded, tagger)}
 
 
 def train(name, scope=UNSCOPED, callbacks=(), validate=False, run_eagerly=False):

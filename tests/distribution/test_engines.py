@@ -53,7 +53,7 @@ def assert_masks_differ(folder):  # keras 20611
 
 @pytest.mark.tensorflow
 def test_mirrored_strategy_matches_one_device_and_draws_a_mask_per_replica(tmp_path):
-    cases = ["language", "encoder", "unpadded"]
+    cases = ["language", "encoder", "unpadded", "tagger"]
     launch([*WORKER, "mirrored", tmp_path, *cases, "drop"], tmp_path)
     for case in cases:
         assert_like_one_device(tmp_path, case)
@@ -79,9 +79,11 @@ def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize(("engine", "other"), [("data", "encoder"), ("model", "translator")])
-def test_jax_matches_one_device_and_draws_a_mask_per_replica(engine, other, tmp_path):
-    cases = ["language", other]
+@pytest.mark.parametrize(
+    ("engine", "others"), [("data", ["encoder", "tagger"]), ("model", ["translator"])]
+)
+def test_jax_matches_one_device_and_draws_a_mask_per_replica(engine, others, tmp_path):
+    cases = ["language", *others]
     launch([*WORKER, engine, tmp_path, *cases, "drop", "fused"], tmp_path)
     fused = np.load(tmp_path / "fused-0.npz")
     assert np.linalg.norm(fused["gpu"] - fused["cpu"]) < 0.005 * np.linalg.norm(fused["cpu"])

@@ -1,0 +1,78 @@
+"""The losses that `compile` picks or refuses, and the metrics of the tasks."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.support import checks
+from keras_attention.support.configured import register
+from keras_attention.support.tensors import fill, indices, widen
+
+_CROSS_ENTROPIES = {
+    keras.losses.SparseCategoricalCrossentropy: keras.losses.sparse_categorical_crossentropy,
+    keras.losses.CategoricalCrossentropy: keras.losses.categorical_crossentropy,
+}
+_BINARY = {keras.losses.BinaryCrossentropy: keras.losses.binary_crossentropy}
+_SHARPNESS = 20.0  # Cosines lie in ±1, which is too narrow for a softmax to be sure.
+
+
+def check_takes_logits(model: keras.Model, loss: Any, binary_too: bool = False) -> None:
+    found = keras.losses.get(loss) if isinstance(loss, str) else loss
+    for kind, function in (_CROSS_ENTROPIES | (_BINARY if binary_too else {})).items():
+        if found is function or (isinstance(found, kind) and not found.get_config()["from_logits"]):
+            raise ValueError(
+                f"{type(model).__name__} gives logits, but this loss takes probabilities. Leave "
+                f"loss out, or construct it with from_logits=True. Received loss={loss!r}."
+            )
+
+
+@register
+def exact_match(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """`[B,2]`: whether both ends of a row's span are right, once for each end."""
+    likeliest = backend.argmax(y_pred)
+    is_right = ops.equal(ops.cast(ops.reshape(y_true, (-1, 2)), likeliest.dtype), likeliest)
+    return ops.cast(is_right & ops.flip(is_right, axis=1), keras.config.floatx())
+
+
+def directions(x: Tensor) -> Tensor:
+    """The rows of `x` at length 1. A row of zeros stays so, with a finite gradient."""
+    return x * ops.rsqrt(ops.maximum(ops.sum(x * x, axis=-1, keepdims=True), 1e-24))
+
+
+def _neighbours(groups: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits `[B,B]` of each row's choice of another, the right choices, and who has any."""
+    groups = ops.convert_to_tensor(groups)
+    groups = groups[:, 0] if len(groups.shape) == 2 and groups.shape[1] == 1 else groups
+    checks.shape("y", groups, "B", (embeddings.shape[0],))
+    x, rows = directions(widen(embeddings)), indices(ops.shape(embeddings)[0])
+    is_other = ops.not_equal(rows[:, None], rows)
+    is_partner = ops.cast(ops.equal(groups[:, None], groups) & is_other, x.dtype)
+    logits = fill(is_other, _SHARPNESS * backend.matmul(x, x, transpose_b=True), -1e9)
+    return logits, is_partner, ops.max(is_partner, axis=1)
+
+
+@register
+def contrastive_loss(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """Cross-entropy of finding the rows of one's group in the batch (arxiv.org/abs/2004.11362)."""
+    logits, is_partner, has_partner = _neighbours(y_true, y_pred)
+    surprise = ops.logsumexp(logits, axis=1, keepdims=True) - logits
+    each = ops.sum(surprise * is_partner, axis=1) / ops.maximum(ops.sum(is_partner, axis=1), 1)
+    return each / ops.maximum(ops.mean(has_partner), 1e-9)  # The mean is over those that count.
+
+
+@register
+class NeighbourAccuracy(keras.metrics.Mean):
+    """How often a row's nearest in the batch is of its group, among the rows that have a fellow."""
+
+    def __init__(self, name: str = "neighbour_accuracy", dtype: Any = None) -> None:
+        super().__init__(name=name, dtype=dtype)
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        logits, is_partner, weight = _neighbours(y_true, y_pred)
+        nearest = ops.expand_dims(backend.argmax(logits), 1)
+        if sample_weight is not None:
+            weight = weight * ops.cast(sample_weight, weight.dtype)
+        super().update_state(ops.take_along_axis(is_partner, nearest, axis=1)[:, 0], weight)

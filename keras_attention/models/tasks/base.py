@@ -1,0 +1,145 @@
+"""What the task models share: holding a backbone, and a head that gives logits."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.dropout import dropout as drop
+from keras_attention.layers.projection import new_projection
+from keras_attention.layers.transformer.templates import new_norm
+from keras_attention.models.base import TokenModel
+from keras_attention.models.losses import check_takes_logits
+from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.models.tasks.pooling import POOLINGS
+from keras_attention.support import checks
+from keras_attention.support.configured import clone
+from keras_attention.support.tensors import widen, zero_rows
+
+_DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids"}
+
+
+class TaskModel(TokenModel):
+    """A model that takes its backbone's inputs. A `Seq2SeqTransformer` may also get one text."""
+
+    _compile_takes_keras_arguments = True
+
+    def __init__(self, backbone: TokenModel, seed: int | None, kwargs: dict[str, Any]) -> None:
+        if not isinstance(backbone, TokenModel) or isinstance(backbone, TaskModel):
+            raise ValueError(
+                "backbone must be a TokenEncoder, LanguageModel or Seq2SeqTransformer. "
+                f"Received {type(backbone).__name__}."
+            )
+        policy = backbone.dtype_policy
+        kwargs = {"dtype": policy.name.rpartition("_from_")[2], **kwargs}  # Never a quantized one.
+        super().__init__(backbone.model_size, backbone.pad_token, seed, kwargs)
+        self.backbone, self.max_length = backbone, backbone.max_length
+        self.input_vocabulary_sizes = {"tokens": min(backbone.input_vocabulary_sizes.values())}
+        if not self.trainable:
+            backbone.trainable = False
+
+    @property
+    def optional_inputs(self) -> tuple[str, ...]:  # type: ignore[override]
+        is_pair = isinstance(self.backbone, Seq2SeqTransformer)
+        return () if is_pair else self.backbone.optional_inputs
+
+    @property
+    def _has_token_types(self) -> bool:
+        return self.backbone._has_token_types
+
+    def build(self, input_shape: Any = None) -> None:
+        """Make the weights that are missing. The backbone keeps any that it has."""
+        if not self.backbone.built:
+            self.backbone.build()
+
+    def _checked_pooling(self, pooling: str) -> str:
+        stack = getattr(self.backbone, "decoder", None) or self.backbone.encoder
+        patterns = [block.attention.pattern for block in stack.blocks]
+        is_causal = all(x is not None and x.is_causal for x in patterns)
+        if pooling == "first" and is_causal and not stack.has_cross_attention:
+            warnings.warn(
+                'The backbone is causal, so pooling="first" reads one token and none after it. '
+                'Pass pooling="last" or "mean".',
+                stacklevel=3,
+            )
+        return checks.choice("pooling", pooling, *POOLINGS)
+
+    def _named(self, inputs: Any) -> dict[str, Tensor]:
+        is_pair = isinstance(inputs, Mapping) and not _DECODER_INPUTS.isdisjoint(inputs)
+        return self.backbone._named(inputs) if is_pair else super()._named(inputs)
+
+    def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
+        """Those whose states the head reads."""
+        if "decoder_tokens" in inputs:
+            return self.backbone._tokens(inputs, "decoder_")
+        is_pair = isinstance(self.backbone, Seq2SeqTransformer)
+        return super()._tokens(inputs) if is_pair else self.backbone._tokens(inputs)
+
+    def _read(self, inputs: Any, training: bool | None) -> tuple[Tensor, Tensor | None]:
+        """The backbone's states `[B,L,D]`, with zeros at the padding, and which are real."""
+        inputs = self._named(inputs)
+        tokens, real = self._tokens(inputs)
+        if isinstance(self.backbone, Seq2SeqTransformer) and "tokens" in inputs:
+            inputs = self.backbone._reading_itself(tokens, real)
+        return zero_rows(self.backbone._states(inputs, training), real), real
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
+        return None
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        if isinstance(input_shape, dict):
+            names = "decoder_tokens", "decoder_input_ids", "tokens", "input_ids"
+            input_shape = next(input_shape[name] for name in names if name in input_shape)
+        return super().compute_output_shape(input_shape)
+
+    def _default_objective(self) -> tuple[Any, Any]:
+        """The loss and the metric."""
+        raise NotImplementedError
+
+    def compile(
+        self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """Keras's `compile`. Without a loss, it picks the task's own, and its metric."""
+        check_takes_logits(self, loss, binary_too=True)
+        if loss is None:
+            loss, metric = self._default_objective()
+            if len(args) < 2 and kwargs.get("metrics") is None:
+                kwargs["metrics"] = [metric]
+        super().compile(optimizer, loss, *args, **kwargs)
+
+
+class HeadedTask(TaskModel):
+    """A task whose output is `head(dropout(norm(hidden(x))))`."""
+
+    def _add_head(
+        self, size: int, hidden: Any, norm: Any, dropout: float, use_bias: bool = True
+    ) -> None:
+        self.hidden = None if hidden is None else clone(hidden, self, "hidden")
+        self.norm = None if norm is None else new_norm(self, "norm", norm)
+        self.dropout = checks.probability("dropout", dropout)
+        if self.dropout:
+            self.seed_generator = keras.random.SeedGenerator(self.seed)
+        self.head = new_projection(self, "head", size, use_bias=bool(use_bias))
+
+    @property
+    def _head_layers(self) -> Iterator[keras.Layer]:
+        """Not a list, under whose name Keras would save these layers."""
+        return filter(None, (self.hidden, self.norm, self.head))
+
+    def build(self, input_shape: Any = None) -> None:
+        super().build()
+        x = keras.KerasTensor((None, self.model_size), self.compute_dtype)
+        for layer in self._head_layers:
+            x = layer(x)
+
+    def _logits(self, x: Tensor, training: bool | None) -> Tensor:
+        """In at least float32, from `[B,D]` or `[B,L,D]`."""
+        rows = ops.cast(ops.reshape(x, (-1, self.model_size)), self.compute_dtype)
+        for layer in filter(None, (self.hidden, self.norm)):
+            rows = layer(rows)
+        if training and self.dropout:
+            rows = drop(rows, self.dropout, self.seed_generator)
+        return widen(ops.reshape(self.head(rows), (*ops.shape(x)[:-1], self.head.units)))
