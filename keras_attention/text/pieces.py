@@ -1,0 +1,88 @@
+"""From words to tokens, by TensorFlow Text's WordPiece and SentencePiece."""
+
+import re
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from keras_attention.support import checks
+from keras_attention.support.extras import import_extra
+from keras_attention.text.recipes import Recipe
+from keras_attention.text.strings import tensorflow_text
+
+BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+WordEncoder = Callable[[tf.Tensor], tf.RaggedTensor]
+
+
+def word_encoder(recipe: Recipe) -> WordEncoder:
+    """A function from words `[n]` to their int32 tokens `[n, None]`."""
+    ids = recipe.vocabulary.ids
+    # Where a file lists a piece twice, the last one counts. No word holds a space.
+    pieces = [f" {token}" for token in range(max(recipe.unknown_token, *ids.values()) + 1)]
+    for piece, token in ids.items():
+        pieces[token] = piece or pieces[token]
+    return (_wordpiece if recipe.vocabulary.kind == "WordPiece" else _sentencepiece)(recipe, pieces)
+
+
+def _wordpiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
+    longest = recipe.model_options.get("max_input_chars_per_word", 100)
+    matcher = tensorflow_text.FastWordpieceTokenizer(
+        pieces,
+        suffix_indicator=recipe.model_options.get("continuing_subword_prefix", "##"),
+        max_bytes_per_word=4 * longest + 1,
+        token_out_type=tf.int32,
+        unknown_token=pieces[recipe.unknown_token],
+        no_pretokenization=True,
+    )
+
+    def encode(words: tf.Tensor) -> tf.RaggedTensor:
+        is_long = tf.strings.length(words, "UTF8_CHAR") > longest
+        return matcher.tokenize(tf.where(is_long, pieces[recipe.unknown_token], words))
+
+    return encode
+
+
+def _sentencepiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
+    """A model that only cuts words up, since the steps before it have normalized them."""
+    model = import_extra("sentencepiece.sentencepiece_model_pb2", "text").ModelProto()
+    spec, scores, options = model.trainer_spec, recipe.vocabulary.scores, recipe.model_options
+    is_bpe = recipe.vocabulary.kind == "BPE"
+    for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout", "ignore_merges"):
+        checks.choice(f"The tokenizer's {key}", options.get(key) or None, None)
+    has_bytes = sum(BYTE.fullmatch(piece) is not None for piece in pieces) == 256
+    spec.byte_fallback = has_bytes and options.get("byte_fallback", is_bpe)
+    if is_bpe and not spec.byte_fallback:
+        checks.choice("The tokenizer's fuse_unk", options.get("fuse_unk", True), True)
+    spec.model_type = spec.BPE if is_bpe else spec.UNIGRAM
+    for option in ("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces"):
+        setattr(model.normalizer_spec, option, False)
+    for token, piece in enumerate(pieces):
+        entry = model.pieces.add(piece=piece, score=scores.get(piece, 0.0))
+        if token == recipe.unknown_token:
+            entry.type = entry.UNKNOWN
+        elif spec.byte_fallback and BYTE.fullmatch(piece):
+            entry.type = entry.BYTE
+        elif is_bpe and len(piece) > 1 and piece not in scores:  # No merge makes it.
+            entry.type = entry.CONTROL
+    encode = tensorflow_text.SentencepieceTokenizer(model.SerializeToString()).tokenize
+    return encode if is_bpe else _settling_ties(encode, pieces)
+
+
+def _settling_ties(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
+    """Pieces that repeat one string, as "00" and "000" do, score the same in any order.
+
+    SentencePiece leaves their order to rounding. Hugging Face puts the longer one last.
+    """
+    repeated = [piece[: (piece * 2).find(piece, 1)] for piece in pieces]
+    numbers = {text: number for number, text in enumerate(repeated)}
+    roots = tf.constant([numbers[text] for text in repeated], tf.int64)
+    lengths, longest = tf.constant([*map(len, pieces)], tf.int64), max(map(len, pieces))
+
+    def settled(words: tf.Tensor) -> tf.RaggedTensor:
+        tokens = encode(words)
+        kinds = tokens.value_rowids() * len(pieces) + tf.gather(roots, tokens.values)
+        runs = tf.cumsum(tf.cast(tf.not_equal(kinds, tf.roll(kinds, 1, 0)), tf.int64))
+        order = tf.argsort(runs * longest + tf.gather(lengths, tokens.values))
+        return tokens.with_values(tf.gather(tokens.values, order))
+
+    return settled

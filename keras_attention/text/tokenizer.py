@@ -1,0 +1,85 @@
+"""The one public class of text. It imports TensorFlow only when it is used."""
+
+from typing import Any
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.support import checks
+from keras_attention.support.hub import Folder, Location
+from keras_attention.text.recipes import Recipe, recipe_of
+
+
+class Tokenizer:
+    """A checkpoint's WordPiece or SentencePiece tokenizer, with the `text` extra.
+
+    Make one with `from_huggingface`. Calling it, as `tokenizer(texts, pairs=None)`, turns strings
+    `[B]` into a model's inputs: a dict of `tokens` and `padding_mask`, and of `token_types` if the
+    model has them, each `[B,L]` and padded on the right. Bytes that are no UTF-8 read as U+FFFD.
+
+    Attributes:
+        max_length: the most tokens in a row, special ones included; None for no limit.
+        pad_token: the checkpoint's, or None if it has none. Rows are then padded with 0.
+        vocabulary_size: the number of tokens.
+
+    Example:
+        >>> tokenizer = ka.text.Tokenizer.from_huggingface("google-t5/t5-small")  # doctest: +SKIP
+        >>> tokenizer.decode(tokenizer(["Hello there."])["tokens"]).numpy()  # doctest: +SKIP
+        array([b'Hello there.'], dtype=object)
+    """
+
+    def __init__(self, recipe: Recipe, max_length: int | None) -> None:
+        if not isinstance(recipe, Recipe):
+            raise ValueError("Make a Tokenizer with Tokenizer.from_huggingface(name_or_directory).")
+        from keras_attention.text.decoding import Decoder
+        from keras_attention.text.encoding import Encoder
+
+        self._encoder, self._decoder = Encoder(recipe), Decoder(recipe)
+        self.max_length, self.pad_token = max_length, recipe.pad_token
+        self.vocabulary_size = self._decoder.token_count
+
+    @classmethod
+    def from_huggingface(
+        cls,
+        name_or_directory: Location,
+        *,
+        max_length: int | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: Location | None = None,
+    ) -> "Tokenizer":
+        """Read a checkpoint's tokenizer files. What is not supported is named in a `ValueError`.
+
+        Args:
+            name_or_directory, revision, subfolder, token, cache_dir: as in `ka.from_huggingface`.
+            max_length: longer rows are cut to this, the longer text of a pair first. By default it
+                is the checkpoint's `model_max_length`, if it has one.
+        """
+        max_length = checks.optional_count("max_length", max_length)
+        folder = Folder(name_or_directory, revision, subfolder, token, cache_dir)
+        try:
+            recipe = recipe_of(folder)
+        except (KeyError, TypeError, UnicodeError) as error:
+            raise ValueError(
+                f"The tokenizer files of {folder.name} are damaged: {error!r}"
+            ) from error
+        limit = recipe.settings.get("model_max_length", recipe.settings.get("max_len"))
+        # transformers writes a huge number for no limit.
+        return cls(recipe, max_length or (int(limit) if limit and limit < 2**31 else None))
+
+    @backend.untransformed
+    def __call__(self, texts: Any, pairs: Any = None) -> dict[str, Tensor]:
+        from keras_attention.text import arguments
+
+        columns = arguments.text_columns(texts, pairs)
+        return arguments.for_the_backend(self._encoder(columns, self.max_length))
+
+    @backend.untransformed
+    def decode(self, tokens: Any, lengths: Any = None) -> Tensor:
+        """Tokens `[B,L]` as UTF-8 strings `[B]`, without the special tokens.
+
+        `lengths` `[B]` says how many tokens of each row to read; by default all.
+        """
+        from keras_attention.text import arguments
+
+        return arguments.for_the_backend(self._decoder(*arguments.token_rows(tokens, lengths)))
