@@ -1,10 +1,12 @@
 """Checked values from a checkpoint's `config.json`."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 from keras_attention.convert.activations import tanh_gelu
 from keras_attention.support import checks
+from keras_attention.text.files import TokenizerFiles
 
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
 _ACTIVATIONS = {
@@ -21,6 +23,13 @@ class Config:
 
     def __init__(self, values: dict[str, Any], origin: str, dropout: float | None = None) -> None:
         self.values, self.origin, self._dropout = values, origin, dropout
+        self.task: str | None = None  # that the checkpoint is loaded for
+        self.tokenizer: TokenizerFiles | None = None
+
+    def changed(self, **values: Any) -> "Config":
+        other = copy.copy(self)
+        other.values = self.values | values
+        return other
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
@@ -30,6 +39,10 @@ class Config:
 
     def count(self, key: str, default: int | None = None) -> int:
         return self._checked(checks.count, key, default)
+
+    def optional_count(self, key: str, if_absent: int | None) -> int | None:
+        """For a key whose null means none, which is not its default."""
+        return checks.optional_count(f"{key} in {self.origin}", self.values.get(key, if_absent))
 
     def positive(self, key: str, default: float | None = None) -> float:
         return self._checked(checks.positive, key, default)
@@ -43,6 +56,10 @@ class Config:
     def dropout(self, key: str, default: float) -> float:
         own = self._checked(checks.probability, key, default)
         return own if self._dropout is None else self._dropout
+
+    @property
+    def replaces_dropout(self) -> bool:
+        return self._dropout is not None
 
     def activation(self, key: str, default: str) -> Any:
         return _ACTIVATIONS[self.choice(key, default, *_ACTIVATIONS)]

@@ -1,77 +1,121 @@
 """Published checkpoints as this package's models."""
 
-import os
 import warnings
 from typing import Any
 
 import keras
 
-from keras_attention.convert import weights
+from keras_attention.convert import tasks, weights
 from keras_attention.convert.config import Config
-from keras_attention.convert.families import FAMILIES
-from keras_attention.convert.files import Folder, Tensors, read_json
-from keras_attention.support import checks
+from keras_attention.convert.families.family import HEAD, Family, Recipe, as_encoder
+from keras_attention.convert.files import Tensors, weight_files
+from keras_attention.convert.origin import Origin
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.models.language_model import LanguageModel
+from keras_attention.models.token_encoder import TokenEncoder
+from keras_attention.support import checks, sublayers
+from keras_attention.support.hub import Folder, Location, read_json
+from keras_attention.text.files import TokenizerFiles
 
 _OPTIONS = ("dtype", "name", "pad_token", "end_token", "seed")
 _TASK_HEADS = (
-    r"(pooler|cls|classifier|classification_head|qa_outputs|score|multiple_choice_head|v_head"
-    r"|linear)\..*"
+    r"(pooler|cls|(pre_)?classifier|classification_head|qa_outputs|score|multiple_choice_head"
+    r"|v_head|linear|head|vocab_(transform|layer_norm|projector))\..*|decoder\.(weight|bias)"
 )
-_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
 def from_huggingface(
-    name_or_directory: str | os.PathLike[str],
+    name_or_directory: Location,
     *,
+    task: str | None = None,
+    class_count: int | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: Location | None = None,
     dropout: float | None = None,
     **options: Any,
 ) -> keras.Model:
-    """Load a checkpoint of the BERT, GPT-2, T5 or Llama architecture, with the `huggingface` extra.
+    """Load a published checkpoint, with the `huggingface` extra.
 
-    Only JSON and safetensors files are read, so a checkpoint cannot run code. What is not supported
-    is named in a `ValueError`, and a task head that is left out in a warning.
+    The families are BERT, DistilBERT, RoBERTa, XLM-R, MPNet, ModernBERT, T5, BART, GPT-2, Llama,
+    Mistral, Qwen2, Qwen3 and Gemma 3's text models. Only JSON and safetensors files are read, so a
+    checkpoint cannot run code. What is not supported is named in a `ValueError`.
 
     Args:
         name_or_directory: a name on the Hugging Face hub, or a directory with `config.json` and
             the weights, in one file or in shards.
-        revision: a branch, tag or commit on the hub.
+        task: `"classification"`, `"token_classification"`, `"span"` or `"embedding"`, for a task
+            model with the checkpoint's head and `class_names`, or its sentence-transformers
+            pooling. With None, a task head is left out and named in a warning.
+        class_count: starts a new head with this many classes.
+        revision, subfolder, token, cache_dir: as in `huggingface_hub`.
         dropout: replaces every dropout rate of the checkpoint.
         dtype, name, pad_token, end_token, seed: as for the model's constructor. The two tokens
             are by default the checkpoint's.
+        class_names, problem, pooling, normalize: as for the task model, if it takes them.
 
     Returns:
-        A built `TokenEncoder`, `LanguageModel` or `Seq2SeqTransformer`.
+        A built `TokenEncoder`, `LanguageModel` or `Seq2SeqTransformer`; with a task, a
+        `Classifier`, `TokenClassifier`, `SpanExtractor` or `SentenceEncoder`.
 
     Example:
-        >>> model = ka.from_huggingface("distilbert/distilgpt2")  # doctest: +SKIP
-        >>> result = model.generate([[464, 3139, 286]], max_new_tokens=8)  # doctest: +SKIP
+        >>> name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+        >>> ka.from_huggingface(name, task="classification").class_names  # doctest: +SKIP
+        ['NEGATIVE', 'POSITIVE']
     """
-    for option in options:
-        checks.choice("An option of from_huggingface", option, "revision", "dropout", *_OPTIONS)
+    task_options = tasks.checked_options(task, class_count, options, _OPTIONS)
     dropout = None if dropout is None else checks.probability("dropout", dropout)
     weights.check_dtype(options.get("dtype"))
-    folder = Folder(name_or_directory, revision)
-    config = Config(read_json(folder.require("config.json")), f"{folder.name}/config.json", dropout)
-    family = FAMILIES[config.choice("model_type", None, *FAMILIES)]
-    config.require(auto_map={}, quantization_config=None, pruned_heads={}, per_layer_config={})
-    config.require(transformers_weights=None)  # It names another file of weights to read.
-    if config.get("model_type") != "bert":
-        config.require(is_causal=True)
-        if path := folder.find("generation_config.json"):
-            stated = {key: x for key, x in read_json(path).items() if x is not None}
-            config.values.update({key: stated[key] for key in _SPECIAL_TOKENS if key in stated})
+    folder = Folder(name_or_directory, revision, subfolder, token, cache_dir)
+    origin = Origin(folder.name, read_json(folder.require("config.json")))
+    family = origin.family
+    origin.generation_config = folder.json("generation_config.json")
+    config = origin.read_config(task, dropout)
+    config.tokenizer = TokenizerFiles(folder)
 
-    tensors = Tensors(folder, family.prefix)
+    tensors = Tensors(weight_files(folder), family.any_prefix)
     tensors.discard(family.strays)
-    left_out = tensors.discard(_TASK_HEADS)
-    kind, arguments, sources = family.recipe(config, tensors)
-    model = kind(**{**arguments, **options})
+    heads = tensors.discard(_TASK_HEADS)
+    kind, arguments, sources = _recipe(family, config, tensors)
+    if kind is TokenEncoder or task is not None:
+        heads |= tensors.discard(r"lm_head\..*")
+    if kind is TokenEncoder and "end_token" in options:
+        raise ValueError(f"end_token has no effect, since {folder.name} loads as an encoder.")
+    own = {name: x for name, x in options.items() if name in _OPTIONS}
+    model = kind(**arguments | own | ({} if task is None else {"name": "backbone"}))
+    if family.overflows_float16 and model.compute_dtype == "float16":
+        _keep_states_in_float32(model)
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")
-    if left_out:
+    model._origin = origin.as_json()
+    if task is not None:
+        stored = tasks.Stored(folder, family, config, heads, tensors.read)
+        return tasks.task_model(model, stored, class_count, task_options)
+    if heads:
         warnings.warn(
             f"The {kind.__name__} leaves out the task head of {folder.name}: "
-            f"{weights.listed(left_out, most=12)}.",
+            f"{weights.listed([*heads], most=12)}. To load one, pass task=.",
             stacklevel=2,
         )
     return model
+
+
+def _recipe(family: Family, config: Config, tensors: Tensors) -> Recipe:
+    recipe = kind, arguments, sources = family.recipe(config, tensors)
+    if kind is LanguageModel:
+        is_named = config.is_one_of(family.class_name("ForCausalLM"))
+        predicts = arguments["tie_embeddings"] or HEAD in tensors.shapes or is_named
+        return recipe if predicts and config.task is None else as_encoder(recipe)
+    if config.task is not None and "tie_embeddings" in arguments:
+        arguments["tie_embeddings"] = True  # A task has no use for weights that give logits.
+    return recipe
+
+
+def _keep_states_in_float32(model: keras.Model) -> None:
+    """The residual, and the layers that read or widen it. Most products stay in float16."""
+    for path, layer, parent in sublayers.walk(model):
+        is_norm = path.endswith("norm") and not isinstance(parent, MultiHeadAttention)
+        is_last_product = path.endswith("feed_forward.output_projection")
+        if isinstance(layer, TransformerBase) or is_norm or is_last_product:
+            layer.dtype_policy = "float32"

@@ -1,14 +1,23 @@
 """Keras's own attention layers as `MultiHeadAttention`."""
 
+from typing import Any
+
 import keras
 from keras import ops
 
+from keras_attention import drop_in
+from keras_attention.convert.keras_models import swapped_copy
 from keras_attention.core.masks import Causal, Mask, Window
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import sublayers
 from keras_attention.support.tensors import both
 
-_KINDS = keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention
+_KINDS = (
+    keras.layers.MultiHeadAttention,
+    keras.layers.GroupQueryAttention,
+    drop_in.MultiHeadAttention,
+    drop_in.GroupQueryAttention,
+)
 _PARTS = {"query": "query", "key": "key", "value": "value", "output": "attention_output"}
 _UNSUPPORTED = (
     "use_gate",
@@ -19,23 +28,34 @@ _UNSUPPORTED = (
 )
 
 
-def from_keras(layer: keras.Layer, *, causal: bool = False) -> MultiHeadAttention:
-    """A built `MultiHeadAttention` with the options and a copy of the weights of Keras's layer.
+def from_keras(layer: keras.Layer, *, causal: bool = False, example: Any = None) -> keras.Layer:
+    """Keras's attention on our core, with a copy of its weights. A LoRA update is added into them.
 
-    Keras's `layer(query, value)` becomes `layer(query, value)`, and its `layer(query, value, key)`
-    becomes `layer(query, key, value=value)`. A LoRA update is added into the weights.
+    A functional or sequential model gives an uncompiled copy in which each attention layer is the
+    one of `ka.drop_in`. Those that cannot be swapped stay Keras's, and a warning names them.
+
+    A layer gives a `ka.MultiHeadAttention`. Keras's `layer(query, value)` stays as it is, and its
+    `layer(query, value, key)` becomes `layer(query, key, value=value)`.
 
     Args:
-        layer: a built `keras.layers.MultiHeadAttention` or `keras.layers.GroupQueryAttention`.
-        causal: whether it was called with `use_causal_mask=True`.
+        layer: a built model, `keras.layers.MultiHeadAttention` or `GroupQueryAttention`.
+        causal: for a layer, whether it was called with `use_causal_mask=True`.
+        example: for a model, a batch of its inputs. If the copy's outputs for it differ, padding
+            aside, a `ValueError` says so.
 
     Example:
-        >>> x = np.ones((2, 5, 8), "float32")
-        >>> original = keras.layers.MultiHeadAttention(num_heads=2, key_dim=4)
-        >>> expected = original(x, x)
-        >>> bool(keras.ops.max(abs(ka.from_keras(original)(x) - expected)) < 1e-5)
+        >>> x = keras.Input((5, 8))
+        >>> model = keras.Model(x, keras.layers.MultiHeadAttention(num_heads=2, key_dim=4)(x, x))
+        >>> swapped = ka.from_keras(model, example=np.ones((2, 5, 8), "float32"))
+        >>> isinstance(swapped.layers[-1], ka.drop_in.MultiHeadAttention)
         True
     """
+    if isinstance(layer, keras.Model):
+        if causal:
+            raise ValueError("causal is for a layer: a model's calls keep their use_causal_mask.")
+        return swapped_copy(layer, example)
+    if example is not None:
+        raise ValueError(f"example is for a model. Received a {type(layer).__name__}.")
     _check(layer)
     config = layer.get_config()
     held = {child.name: child for _, child in sublayers.children(layer)}
@@ -70,6 +90,7 @@ def from_keras(layer: keras.Layer, *, causal: bool = False) -> MultiHeadAttentio
         trainable=layer.trainable,
     )
     converted.build(*((None, None, shape[0]) for shape in (query, key, value)))
+    converted._is_from_keras = True
     for part, original in originals.items():
         for kind, stored in ("weight", original.kernel), ("bias", original.bias):
             if stored is not None:
@@ -88,4 +109,6 @@ def _check(layer: keras.Layer) -> None:
         raise ValueError(f"layer must be built, but {layer.name!r} is not: call it first.")
     for option in _UNSUPPORTED:
         if value := layer.get_config().get(option):
-            raise ValueError(f"{option} is not supported. Received {option}={value}.")
+            raise ValueError(
+                f"{option} is not supported; ka.drop_in has it. Received {option}={value}."
+            )

@@ -35,3 +35,14 @@ def rotary(config: Config) -> Rotary:
         magnitude = (1 + growth * rope.get("mscale")) / (1 + growth * rope.get("mscale_all_dim"))
     turns = rope.positive("beta_fast", 32.0), rope.positive("beta_slow", 1.0)
     return Rotary(base, scaling=YarnScaling(factor, original, *turns, magnitude))
+
+
+def rotary_for_layer(config: Config, layer_type: str, base: float, is_scaled: bool) -> Rotary:
+    """Where each type of layer has settings of its own. `base` is that of the older form."""
+    by_type, scaling = config.get("rope_parameters", {}), config.get("rope_scaling", {})
+    if not (isinstance(by_type, dict) and isinstance(scaling, dict)) or "rope_type" in by_type:
+        raise ValueError(f"rope_parameters in {config.origin} must be objects by type of layer.")
+    own = (by_type.get(layer_type) or {}) | (scaling if is_scaled else {})
+    if is_scaled and "type" in scaling and "rope_type" not in scaling:
+        own["rope_type"] = scaling["type"]
+    return rotary(config.changed(rope_scaling=None, rope_parameters=own, rope_theta=base))

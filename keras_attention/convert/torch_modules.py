@@ -204,6 +204,7 @@ def _stack(stack: Any, kind: str) -> tuple[dict[str, Any], Table]:
     arguments, each = _block(stack.layers[0], kind)
     final_norm = False if stack.norm is None else _norm(stack.norm)
     arguments.update(layer_count=len(stack.layers), position=None, final_norm=final_norm)
+    arguments["input_dropout"] = 0.0
     sources = weights.blocks(each, len(stack.layers), "blocks", "layers")
     return arguments, sources | weights.table({"final_norm": "norm"})
 

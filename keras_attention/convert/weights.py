@@ -1,4 +1,4 @@
-"""Filling a layer's variables from tensors that are named and laid out as torch's are."""
+"""Between a layer's variables and tensors that are named and laid out as torch's are."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -17,18 +17,25 @@ class Source:
 
     weight: str
     bias: str
-    third: int | None = None  # Which third of the outputs, where query, key and value are joined.
+    part: int | None = None  # Which part of the outputs, where several projections are joined.
     inputs_first: bool = False  # A kernel is `[in, out]`, as Keras's is, not `[out, in]`.
-    is_joined: bool = True  # False where `third` is for the bias alone.
+    is_joined: bool = True  # False where `part` is for the bias alone.
     scale: float = 1.0
+    offset: float = 0.0  # Ours is `stored * scale + offset`.
+    part_count: int = 3
+    unused_rows: int = 0  # at the start of a table
+
+    @property
+    def module(self) -> str:
+        return self.weight.removesuffix(".weight")
 
 
 Table: TypeAlias = dict[str, Source]
 """By the attribute path of a sublayer, such as `encoder.blocks.0.attention.key_projection`."""
 
 
-def module(name: str, third: int | None = None, inputs_first: bool = False) -> Source:
-    return Source(f"{name}.weight", f"{name}.bias", third, inputs_first)
+def module(name: str, **layout: Any) -> Source:
+    return Source(f"{name}.weight", f"{name}.bias", **layout)
 
 
 def table(entries: Mapping[str, Source | str], ours: str = "", theirs: str = "") -> Table:
@@ -66,43 +73,51 @@ class _Transfer:
     variable: keras.Variable
     name: str
     source: Source
+    layer: keras.Layer
 
     @property
     def is_transposed(self) -> bool:
         return self.variable.name == "kernel" and not self.source.inputs_first
 
     @property
-    def third(self) -> int | None:
-        return self.source.third if self.source.is_joined or self.variable.ndim == 1 else None
+    def part_count(self) -> int:
+        is_joined = self.source.is_joined or self.variable.ndim == 1
+        return self.source.part_count if is_joined and self.source.part is not None else 1
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        *inputs, outputs = self.variable.shape
-        shape = *inputs, outputs * (1 if self.third is None else 3)
-        return shape[::-1] if self.is_transposed else shape
+        shape = [*self.variable.shape]
+        shape[0] += self.source.unused_rows
+        shape[-1] *= self.part_count
+        return tuple(shape[::-1] if self.is_transposed else shape)
+
+    def own_part(self, stored: np.ndarray) -> np.ndarray:
+        """A view of `stored` in the shape of the variable."""
+        value = (stored.T if self.is_transposed else stored)[self.source.unused_rows :]
+        return np.split(value, self.part_count, -1)[(self.source.part or 0) % self.part_count]
 
     def run(self, stored: np.ndarray) -> None:
-        value = stored.T if self.is_transposed else stored
-        if self.third is not None:
-            value = np.split(value, 3, axis=-1)[self.third]
-        value = np.ascontiguousarray(value, self.variable.dtype)
-        self.variable.assign(value if self.source.scale == 1 else value * self.source.scale)
+        value, source = self.own_part(stored), self.source
+        if (source.scale, source.offset) != (1, 0):
+            value = value.astype("float64") * source.scale + source.offset
+        self.variable.assign(np.ascontiguousarray(value, self.variable.dtype))
 
 
-def _sublayers(layer: keras.Layer, sources: Table) -> Iterator[tuple[keras.Layer, Source]]:
+def sublayers_in(layer: keras.Layer, sources: Table) -> Iterator[tuple[keras.Layer, Source]]:
     for path, source in sources.items():
         child = layer
         for step in path.split("."):
-            child = child[int(step)] if step.isdigit() else getattr(child, step, None)
+            child = child[int(step)] if child and step.isdigit() else getattr(child, step, None)
         if child:  # A table also lists optional sublayers.
             yield child, source
 
 
 def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
-    for child, source in _sublayers(layer, sources):
+    for child, source in sublayers_in(layer, sources):
         for variable in child.weights:
             name = source.bias if variable.name in _BIASES else source.weight
-            yield _Transfer(variable, name, source)
+            if not variable.name.startswith("lora_"):
+                yield _Transfer(variable, name, source, child)
 
 
 def _build(
@@ -117,7 +132,7 @@ def _build(
     """
     filled = [
         (child, child.embeddings_initializer, source.weight)
-        for child, source in _sublayers(model, sources)
+        for child, source in sublayers_in(model, sources)
         if isinstance(child, keras.layers.Embedding)
         and shapes.get(source.weight) == (child.input_dim, child.output_dim)
     ]
@@ -137,11 +152,17 @@ def fill(
     shapes: Mapping[str, tuple[int, ...]],
     read: Callable[[str], np.ndarray],
     origin: str,
+    whole: bool = True,
 ) -> None:
-    """Give every weight of `layer` its value, and use every tensor in `shapes`, or say why not."""
+    """Give the table's weights their values, and use every tensor in `shapes`, or say why not.
+
+    `whole` says that these are all the weights of `layer`.
+    """
     done = set() if layer.built else _build(layer, sources, shapes, read)
     transfers = list(_transfers(layer, sources))
-    assert len(transfers) == len(layer.weights), "The table of names leaves a weight out."
+    assert not whole or len(transfers) == len(layer.weights), (
+        "The table of names leaves a weight out."
+    )
     needed = {transfer.name: transfer.stored_shape for transfer in transfers}
     if missing := [name for name in needed if name not in shapes]:
         raise ValueError(f"The config of {origin} calls for missing tensors: {listed(missing)}.")
@@ -157,3 +178,20 @@ def fill(
     for transfer in sorted(transfers, key=lambda transfer: -math.prod(transfer.stored_shape)):
         if transfer.name not in done:
             transfer.run(read(transfer.name))
+
+
+def stored_tensors(layer: keras.Layer, sources: Table) -> dict[str, np.ndarray]:
+    """The inverse of `fill`, with any LoRA update added in."""
+    stored: dict[str, np.ndarray] = {}
+    for transfer in _transfers(layer, sources):
+        variable, source = transfer.variable, transfer.source
+        value = keras.ops.convert_to_numpy(
+            transfer.layer.kernel if variable.name == "kernel" else variable
+        )
+        if (source.scale, source.offset) != (1, 0):
+            value = (value.astype("float64") - source.offset) / source.scale
+        # In 16 bits, taking an offset off would round the weight again.
+        dtype = "float32" if source.offset else variable.dtype
+        whole = stored.setdefault(transfer.name, np.zeros(transfer.stored_shape, dtype))
+        transfer.own_part(whole)[...] = value
+    return stored

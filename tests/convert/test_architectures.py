@@ -2,23 +2,27 @@
 
 import shutil
 
+import keras
 import numpy as np
 import pytest
 
 import keras_attention as ka
 from tests.convert import peers
-from tests.convert.peers import REAL, TOKENS, edit_json, edit_tensors, random_peer, relative_error
+from tests.convert.peers import (
+    REAL,
+    TOKENS,
+    edit_json,
+    edit_tensors,
+    load,
+    random_peer,
+    relative_error,
+)
 
 pytestmark = pytest.mark.slow  # `make test` does not install the peer.
 
 T5 = "T5ForConditionalGeneration"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-
-
-def load(peer, folder, **options):
-    peer.save_pretrained(folder)
-    return ka.from_huggingface(folder, **options)
 
 
 def rope(**parameters):
@@ -60,6 +64,22 @@ VARIANTS = {
     ),
     "t5 encoder": ("T5EncoderModel", {"feed_forward_proj": "gated-silu"}),
     "llama body": ("LlamaModel", {}),
+    "bart scaled": ("BartForConditionalGeneration", {"scale_embedding": True}),
+    "distilbert sinusoidal": (
+        "DistilBertModel",
+        {"sinusoidal_pos_embds": True, "activation": "relu"},
+    ),
+    "gemma3 both ways": (
+        "Gemma3TextModel",
+        {"use_bidirectional_attention": True, "sliding_window": 5, "attention_bias": True},
+    ),
+    "mistral unbounded": ("MistralForCausalLM", {"sliding_window": None, "head_dim": 4}),
+    "modernbert biases": (
+        "ModernBertModel",
+        {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "num_hidden_layers": 3},
+    ),
+    "qwen2 unbounded": ("Qwen2ForCausalLM", {"use_sliding_window": False, **rope(**YARN)}),
+    "qwen3 biases": ("Qwen3ForCausalLM", {"attention_bias": True, "max_window_layers": 0}),
 }
 
 
@@ -69,7 +89,8 @@ def test_outputs_match_transformers(variant, tmp_path, recwarn):
     peer = random_peer(class_name, **config)
     model = load(peer, tmp_path)
     assert relative_error(model, peer) < 1e-5
-    assert model.count_params() == peer.num_parameters()
+    unused = 2 * 2 * model.model_size if "Bart" in class_name else 0  # Its positions start at 2.
+    assert model.count_params() == peer.num_parameters() - unused
     assert not [warning for warning in recwarn if "task head" in str(warning.message)]
 
 
@@ -83,8 +104,6 @@ def test_bert_with_token_types_and_without_its_pooler(config, tmp_path):
 
 
 def test_every_activation_is_the_one_that_transformers_means():
-    import keras
-
     from keras_attention.convert.config import _ACTIVATIONS
     from tests.helpers import to_numpy
 
@@ -202,11 +221,80 @@ def test_special_tokens(tmp_path):
 
 def test_dropout_rates_and_dtype(tmp_path):
     peer = random_peer("GPT2LMHeadModel", n_layer=1, resid_pdrop=0.2, attn_pdrop=0.3)
-    with pytest.warns(UserWarning, match="embd_pdrop"):
-        block = load(peer, tmp_path).decoder.blocks[0]
+    decoder = load(peer, tmp_path).decoder
+    block = decoder.blocks[0]
+    assert decoder.input_dropout == 0.1
     assert (block.dropout, block.attention.attention_dropout_probability) == (0.2, 0.3)
     model = ka.from_huggingface(tmp_path, dropout=0.0, dtype="bfloat16")
     block = model.decoder.blocks[0]
     assert (block.dropout, block.attention.attention_dropout_probability) == (0, 0)
     assert {weight.dtype for weight in model.weights} == {"bfloat16"}
     assert relative_error(model, peer) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("class_name", "old"),
+    [
+        (
+            "Gemma3ForCausalLM",
+            {"rope_theta": 30, "rope_local_base_freq": 5, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 3}},
+        ),
+        ("ModernBertModel", {"global_rope_theta": 30, "local_rope_theta": 5}),
+        ("Qwen2ForCausalLM", {"rope_theta": 30}),
+    ],
+)
+def test_layers_and_their_rotary_settings_as_transformers_4_wrote_them(class_name, old, tmp_path):
+    peer = random_peer(class_name)
+    peer.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", rope_parameters=..., layer_types=..., **old)
+    assert relative_error(ka.from_huggingface(tmp_path), peer.from_pretrained(tmp_path)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "class_name", ["GPT2LMHeadModel", "DistilBertModel", "BartForConditionalGeneration"]
+)
+def test_another_name_for_a_config_key_is_followed(class_name, tmp_path):
+    peer = random_peer(class_name)
+    peer.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", num_attention_heads=2, decoder_attention_heads=2)
+    model = ka.from_huggingface(tmp_path)
+    assert relative_error(model, peer) > 1e-3
+    assert relative_error(model, peer.from_pretrained(tmp_path)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("class_name", "large"), [(T5, "DenseReluDense.wo"), ("Gemma3ForCausalLM", "post_feedforward")]
+)
+def test_states_beyond_float16_stay_in_float32_also_after_saving(class_name, large, tmp_path):
+    peer = random_peer(class_name)
+    for name, parameter in peer.named_parameters():
+        if large in name:
+            parameter.data *= 1e5
+    load(peer, tmp_path, dtype="mixed_float16").save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert model.decoder.blocks[0].feed_forward.hidden_projection.compute_dtype == "float16"
+    assert relative_error(model, peer) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {
+                "vocab.txt": "[CLS]\n[UNK]\n[PAD]\n",
+                "tokenizer_config.json": '{"pad_token": "[PAD]"}',
+            },
+            2,
+        ),
+        (
+            {"vocab.txt": "<s>\n", "special_tokens_map.json": '{"bos_token": {"content": "<s>"}}'},
+            None,
+        ),
+        ({"tokenizer_config.json": '{"do_lower_case": true}'}, 0),
+    ],
+)
+def test_the_tokenizers_files_say_what_padding_is(files, expected, tmp_path):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert load(random_peer("BertForMaskedLM", pad_token_id=0), tmp_path).pad_token == expected

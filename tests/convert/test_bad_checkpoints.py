@@ -8,16 +8,10 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.convert.peers import edit_json, edit_tensors, random_peer
+from tests.convert.peers import CLASSES, edit_json, edit_tensors, random_peer
 
 pytestmark = pytest.mark.slow  # `make test` does not install the peer.
 
-CLASSES = {
-    "bert": "BertModel",
-    "gpt2": "GPT2LMHeadModel",
-    "llama": "LlamaForCausalLM",
-    "t5": "T5ForConditionalGeneration",
-}
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 
 
@@ -43,7 +37,22 @@ def assert_refused(folder, message, **options):
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("bert", {"model_type": "roberta"}, "model_type .*config.json.* Received 'roberta'"),
+        ("bert", {"model_type": "albert"}, "model_type .*config.json.* Received 'albert'"),
+        ("bert", {"is_causal": True}, "is_causal=True"),
+        ("bart", {"decoder_attention_heads": 2}, "decoder_attention_heads=2"),
+        ("bart", {"encoder_layerdrop": 0.1}, "encoder_layerdrop=0.1"),
+        ("bart", {"is_causal": True}, "is_causal=True"),
+        ("distilbert", {"activation": "laplace"}, "^activation .* Received 'laplace'"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30"),
+        ("gemma3_text", {"layer_types": ["chunked_attention"] * 2}, "layer_types .*chunked"),
+        ("gpt2", {"sliding_window": 4}, "sliding_window=4"),
+        ("llama", {"layer_types": ["sliding_attention"] * 2}, "layer_types="),
+        ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types="),
+        ("modernbert", {"is_causal": True}, "is_causal=True"),
+        ("mpnet", {"relative_attention_num_buckets": 8}, "relative_attention_num_buckets=8"),
+        ("qwen2", {"use_sliding_window": False}, "use_sliding_window"),
+        ("roberta", {"position_embedding_type": "relative_key"}, "position_embedding_type="),
+        ("t5", {"is_causal": True}, "is_causal=True"),
         ("bert", {"position_embedding_type": "relative_key"}, "position_embedding_type='relative"),
         ("bert", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("bert", {"hidden_act": "laplace"}, "hidden_act .* Received 'laplace'"),
@@ -131,6 +140,22 @@ def test_arguments(originals):
     assert_refused(originals / "gpt2", "^dropout must", dropout=2)
     for dtype in ("int8", "int8_from_float32"):
         assert_refused(originals / "gpt2", "^dtype must", dtype=dtype)
+
+
+def test_a_bias_on_barts_logits(copy):
+    folder = copy("bart")
+    edit_tensors(folder, lambda found: found | {"final_logits_bias": np.ones((1, 31), "float32")})
+    assert_refused(folder, "final_logits_bias")
+
+
+def test_the_arguments_of_a_task(originals):
+    folder = originals / "bert"
+    assert_refused(folder, "^task must be one of", task="sentiment")
+    assert_refused(folder, "class_count needs task", class_count=2)
+    assert_refused(folder, "class_count needs task", task="span", class_count=2)
+    assert_refused(folder, "has no head .* pass class_count", task="classification")
+    assert_refused(folder, "task='span'.* Received 'pooling'", task="span", pooling="mean")
+    assert_refused(folder, "end_token has no effect", end_token=2)
 
 
 def test_the_missing_extra_is_named(originals, monkeypatch):

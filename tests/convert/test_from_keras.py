@@ -6,6 +6,7 @@ import pytest
 from keras.layers import GroupQueryAttention, MultiHeadAttention
 
 import keras_attention as ka
+from keras_attention.support import sublayers
 from tests.helpers import to_numpy
 
 RANDOM = np.random.default_rng(0)
@@ -88,3 +89,83 @@ def test_other_mistakes_are_named():
     for message, layer in cases.items():
         with pytest.raises(ValueError, match=message):
             ka.from_keras(layer)
+
+
+def test_a_value_without_a_key_keeps_its_result_and_warns():
+    original, value = trained(MultiHeadAttention(2, 3), QUERY, QUERY), QUERY[::-1].copy()
+    with pytest.warns(UserWarning, match="Keras's .* takes v as the key too"):
+        actual = ka.from_keras(original)(QUERY, value=value)
+    assert_agree(actual, original(QUERY, value, QUERY))
+
+
+def of_drop_in(model):
+    kinds = ka.drop_in.MultiHeadAttention, ka.drop_in.GroupQueryAttention
+    return [x.name for x in sublayers.all_layers(model) if isinstance(x, kinds)]
+
+
+def test_a_nested_model_is_copied_with_its_sharing_state_and_freezing(tmp_path):
+    x = keras.Input((5, 8))
+    shared = GroupQueryAttention(4, 2, 1, name="shared")
+    once = shared(x, x, use_causal_mask=True)
+    inner = keras.Model(x, shared(once, value=x))
+    scaling = keras.layers.Normalization()
+    scaling.adapt(3 * QUERY + 1)
+    doubling = keras.layers.Lambda(lambda x: 2 * x)
+    sequential = keras.Sequential([keras.Input((5, 8)), scaling, doubling, inner])
+    x = keras.Input((5, 8))
+    outer = MultiHeadAttention(2, 3, name="outer")
+    model = keras.Model({"x": x}, outer(sequential(x), x, return_attention_scores=True))
+    model.compile("adam", "mse")
+    trained(inner, QUERY)
+    outer.key_dense.trainable = False
+
+    copy = ka.from_keras(model, example={"x": QUERY})
+    assert sorted(of_drop_in(copy)) == ["outer", "shared"] and not of_drop_in(model)
+    for actual, expected in zip(copy({"x": QUERY}), model({"x": QUERY}), strict=True):
+        assert_agree(actual, expected)
+    assert len(copy.trainable_weights) == len(model.trainable_weights) == 14
+    assert not set(map(id, copy.weights)) & set(map(id, model.weights))
+
+
+def padded_model(ending):
+    tokens = keras.Input((4,), dtype="int32")
+    x = keras.layers.Embedding(9, 6, mask_zero=True)(tokens)
+    return trained(keras.Model(tokens, ending(MultiHeadAttention(2, 3)(x, x))), np.ones((1, 4)))
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_the_example_passes_over_padding_but_not_a_model_that_reads_it():
+    example = np.array([[3, 4, 0, 0]])
+    for ending in (keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(2)):
+        assert of_drop_in(ka.from_keras(padded_model(ending), example=example))
+    if keras.backend.backend() != "torch":  # There, Keras's padded rows are zeros too.
+        with pytest.raises(ValueError, match="differs .* reads padding"):
+            ka.from_keras(padded_model(keras.layers.Flatten()), example=example)
+
+
+class Block(keras.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.attention = MultiHeadAttention(2, 3, name="hidden")
+
+    def call(self, x):
+        return self.attention(x, x)
+
+
+class Tweaked(MultiHeadAttention):
+    pass
+
+
+def test_what_cannot_be_swapped_is_named():
+    x = keras.Input((5, 8))
+    blocked = Block(name="block")(x)
+    tweaked = Tweaked(2, 3, name="tweaked")(blocked, x)
+    model = keras.Model(x, MultiHeadAttention(2, 3, name="plain")(tweaked, x), name="model")
+    with pytest.warns(UserWarning, match="model/block/hidden .*Block.* model/tweaked .*Tweaked"):
+        assert of_drop_in(ka.from_keras(model, example=QUERY)) == ["plain"]
+    with pytest.raises(ValueError, match="no attention layer .*block/hidden"):
+        ka.from_keras(keras.Model(x, blocked))
+    with pytest.raises(ValueError, match="causal is for a layer"):
+        ka.from_keras(model, causal=True)
+    with pytest.raises(ValueError, match="example is for a model"):
+        ka.from_keras(model.layers[-1], example=QUERY)

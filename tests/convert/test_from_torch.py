@@ -180,3 +180,11 @@ def test_what_is_not_supported_is_named():
             ka.from_torch(module)
     with pytest.raises(ValueError, match="dtype must be a float"):
         ka.from_torch(encoder(), dtype="int8_from_float32")
+
+
+def test_a_stack_has_no_dropout_on_its_input():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.5, batch_first=True, norm_first=True)
+    for weight in (*layer.linear2.parameters(), *layer.self_attn.out_proj.parameters()):
+        weight.data.zero_()  # The stack is then the identity.
+    stack, x = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False), np.ones((2, 5, 8))
+    np.testing.assert_array_equal(to_numpy(ka.from_torch(stack)(x, training=True)), x)

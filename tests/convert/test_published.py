@@ -8,6 +8,7 @@ import pytest
 
 import keras_attention as ka
 from tests.convert.peers import assert_same_continuations, relative_error, torch, transformers
+from tests.helpers import to_numpy
 
 pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("ignore:.*pooler")]
 
@@ -22,6 +23,17 @@ TEXTS = [
     "Hello!",
     "translate English to German: A café on the corner sells 3 kinds of bread for $2.50 each.",
 ]
+
+
+def tokenized(name, *texts):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    return tokenizer(*texts, padding=True, return_tensors="pt")
+
+
+def assert_near(name, found, expected, share):
+    error = np.abs(found - expected).max() / np.abs(expected).max()
+    print(f"\n{name}: relative error {error:.1e}")
+    assert error < share
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -46,6 +58,57 @@ def test_outputs_and_greedy_continuations(name):
     assert error < 1e-4
     if peer.can_generate():
         assert_same_continuations(model, peer, tokens, real, count=24)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "suffix"),
+    [
+        (
+            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+            "classification",
+            "SequenceClassification",
+        ),
+        ("dslim/bert-base-NER", "token_classification", "TokenClassification"),
+        ("distilbert/distilbert-base-cased-distilled-squad", "span", "QuestionAnswering"),
+    ],
+)
+def test_task_heads_and_their_labels(name, task, suffix):
+    model = ka.from_huggingface(name, task=task)
+    peer = getattr(transformers, f"AutoModelFor{suffix}").from_pretrained(name)
+    batch = tokenized(name, TEXTS, ["Who went to Paris?"] * 3)
+    found, expected = to_numpy(model(batch)), peer(**batch)
+    if task == "span":
+        found, expected = found.swapaxes(1, 2), torch.stack(expected[:2], -1)
+    else:
+        assert dict(enumerate(model.class_names)) == peer.config.id2label
+        expected = expected.logits
+    rows = batch["attention_mask"].bool().numpy() if found.ndim == 3 else ...
+    assert_near(name, found[rows], expected.detach().numpy()[rows], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_normalized"),
+    [("all-mpnet-base-v2", True), ("paraphrase-multilingual-MiniLM-L12-v2", False)],
+)
+def test_sentence_embeddings(name, is_normalized):
+    """The second's config calls the token that starts each text padding."""
+    name = f"sentence-transformers/{name}"
+    batch = tokenized(name, TEXTS)
+    states = transformers.AutoModel.from_pretrained(name)(**batch)[0].detach().numpy()
+    expected = states.mean(axis=1, where=batch["attention_mask"].bool().numpy()[..., None])
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True) if is_normalized else 1
+    model = ka.from_huggingface(name, task="embedding")
+    assert_near(name, to_numpy(model(batch["input_ids"].numpy())), expected, 1e-4)
+
+
+def test_t5_under_mixed_float16_is_close_to_float32():
+    name = "google/flan-t5-small"
+    batch = tokenized(name, TEXTS)
+    tokens, real = batch["input_ids"].numpy(), batch["attention_mask"].bool().numpy()
+    peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    error = relative_error(ka.from_huggingface(name, dtype="mixed_float16"), peer, tokens, real)
+    print(f"\n{name}: relative error {error:.1e} in float16")
+    assert error < 0.01
 
 
 MEASURE = """

@@ -1,6 +1,36 @@
 """The architectures of `from_huggingface`: each is a config mapping and a table of weight names."""
 
-from keras_attention.convert.families import bert, gpt2, llama, t5
+from keras_attention.convert.families import (
+    bart,
+    bert,
+    distilbert,
+    gemma3,
+    gpt2,
+    llama,
+    mistral,
+    modernbert,
+    mpnet,
+    qwen2,
+    qwen3,
+    roberta,
+    t5,
+    xlm_roberta,
+)
 
 # By the `model_type` in `config.json`.
-FAMILIES = {"bert": bert.FAMILY, "gpt2": gpt2.FAMILY, "llama": llama.FAMILY, "t5": t5.FAMILY}
+FAMILIES = {
+    "bart": bart.FAMILY,
+    "bert": bert.FAMILY,
+    "distilbert": distilbert.FAMILY,
+    "gemma3_text": gemma3.FAMILY,
+    "gpt2": gpt2.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "modernbert": modernbert.FAMILY,
+    "mpnet": mpnet.FAMILY,
+    "qwen2": qwen2.FAMILY,
+    "qwen3": qwen3.FAMILY,
+    "roberta": roberta.FAMILY,
+    "t5": t5.FAMILY,
+    "xlm-roberta": xlm_roberta.FAMILY,
+}

@@ -1,9 +1,9 @@
 """BERT checkpoints."""
 
-from keras.layers import LayerNormalization
+from keras.layers import Dense, LayerNormalization
 
 from keras_attention.convert.config import Config
-from keras_attention.convert.families.family import Family, Recipe, pad_token_of
+from keras_attention.convert.families.family import Family, Head, Recipe, pad_token_of
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import blocks, table
 from keras_attention.core.masks import Causal
@@ -30,8 +30,13 @@ _OUTSIDE_BLOCKS = {
 }
 
 
-def _recipe(config: Config, tensors: Tensors) -> Recipe:
+STRAYS = r"embeddings\.(position|token_type)_ids"
+
+
+def recipe(config: Config, tensors: Tensors) -> Recipe:
+    """Also for the families that differ from BERT in their names and little else."""
     config.require(position_embedding_type="absolute", add_cross_attention=False)
+    config.require(is_causal=config.flag("is_decoder", False))
     size, depth = config.count("hidden_size", 768), config.count("num_hidden_layers", 12)
     vocabulary_size = config.count("vocab_size", 30522)
     arguments = {
@@ -56,4 +61,20 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     return TokenEncoder, arguments, sources
 
 
-FAMILY = Family(_recipe, "bert.", r"embeddings\.(position|token_type)_ids")
+def head_dropout(config: Config) -> float:
+    return config.dropout("classifier_dropout", config.get("hidden_dropout_prob", 0.1))
+
+
+def heads(config: Config) -> dict[str, Head]:
+    dropout = {"dropout": head_dropout(config)}
+    pooler = {"hidden": Dense(config.count("hidden_size", 768), "tanh"), "pooling": "first"}
+    return {
+        "classification": Head(
+            {"hidden": "bert.pooler.dense", "head": "classifier"}, pooler | dropout
+        ),
+        "token_classification": Head({"head": "classifier"}, dropout),
+        "span": Head({"head": "qa_outputs"}),
+    }
+
+
+FAMILY = Family(recipe, "bert.", STRAYS, "Bert", heads)

@@ -1,19 +1,21 @@
 """GPT-2 checkpoints."""
 
-import warnings
 from dataclasses import replace
 
 from keras.layers import LayerNormalization
 
 from keras_attention.convert.config import Config
+from keras_attention.convert.families import llama
 from keras_attention.convert.families.family import (
     Family,
+    Head,
     Recipe,
     is_tied,
     text_tokens,
 )
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Source, blocks, module, table
+from keras_attention.core.masks import Causal
 from keras_attention.core.scores import Dot
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
@@ -21,9 +23,9 @@ from keras_attention.models.language_model import LanguageModel
 from keras_attention.positions import Learned
 
 _BLOCK: dict[str, Source | str] = {
-    "attention.query_projection": module("attn.c_attn", third=0, inputs_first=True),
-    "attention.key_projection": module("attn.c_attn", third=1, inputs_first=True),
-    "attention.value_projection": module("attn.c_attn", third=2, inputs_first=True),
+    "attention.query_projection": module("attn.c_attn", part=0, inputs_first=True),
+    "attention.key_projection": module("attn.c_attn", part=1, inputs_first=True),
+    "attention.value_projection": module("attn.c_attn", part=2, inputs_first=True),
     "attention.output_projection": module("attn.c_proj", inputs_first=True),
     "attention_norm": "ln_1",
     "feed_forward.hidden_projection": module("mlp.c_fc", inputs_first=True),
@@ -39,15 +41,10 @@ _OUTSIDE_BLOCKS = {
 
 
 def _recipe(config: Config, tensors: Tensors) -> Recipe:
-    config.require(add_cross_attention=False)
+    config.require(add_cross_attention=False, is_causal=True, layer_types=None)
+    config.require(sliding_window=None, attention_chunk_size=None)
     size, depth = config.count("n_embd", 768), config.count("n_layer", 12)
     vocabulary_size, dropout = config.count("vocab_size", 50257), config.dropout("resid_pdrop", 0.1)
-    if config.dropout("embd_pdrop", 0.1) != dropout:
-        warnings.warn(
-            f"embd_pdrop differs from resid_pdrop, but a stack has one dropout rate. In training, "
-            f"both will be {dropout}.",
-            stacklevel=3,
-        )
     activation = config.activation("activation_function", "gelu_new")
     arguments = {
         "vocabulary_size": vocabulary_size,
@@ -60,9 +57,11 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         "position": Learned(config.count("n_positions", 1024)),
         "norm_first": True,
         "dropout": dropout,
+        "input_dropout": config.dropout("embd_pdrop", 0.1),
         "attention": MultiHeadAttention(
             attention_dropout_probability=config.dropout("attn_pdrop", 0.1),
             score=None if config.flag("scale_attn_weights", True) else Dot(1.0),
+            pattern=Causal(),
         ),
         "feed_forward": FeedForward(size, activation=activation),
         "norm": LayerNormalization(epsilon=config.positive("layer_norm_epsilon", 1e-5)),
@@ -75,4 +74,22 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     return LanguageModel, arguments, sources
 
 
-FAMILY = Family(_recipe, "transformer.", r"h\.\d+\.attn\.(masked_)?bias")
+def _heads(config: Config) -> dict[str, Head]:
+    found, modules = llama.heads(config), {"head": "classifier"}
+    return found | {"token_classification": replace(found["token_classification"], modules=modules)}
+
+
+FAMILY = Family(
+    _recipe,
+    "transformer.",
+    r"h\.\d+\.attn\.(masked_)?bias",
+    "GPT2",
+    _heads,
+    classes={"ForCausalLM": "GPT2LMHeadModel"},
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+)

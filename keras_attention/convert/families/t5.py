@@ -3,8 +3,10 @@
 from keras.layers import RMSNormalization
 
 from keras_attention.convert.config import Config
+from keras_attention.convert.families import bart
 from keras_attention.convert.families.family import (
     Family,
+    Head,
     Recipe,
     end_token_of,
     is_tied,
@@ -41,6 +43,7 @@ def _stack(stack: str, depth: int, gated: bool) -> Table:
 
 
 def _recipe(config: Config, tensors: Tensors) -> Recipe:
+    config.require(is_causal=None, is_decoder=False)
     size, depth = config.count("d_model", 512), config.count("num_layers", 6)
     vocabulary_size, dropout = (
         config.count("vocab_size", 32128),
@@ -75,7 +78,11 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     for stack in ("encoder", "decoder"):  # Drop copies; a differing table is refused later.
         tensors.merge("shared.weight", f"{stack}.embed_tokens.weight")
     sources = _stack("encoder", depth, gated)
-    if config.is_one_of("T5EncoderModel", "T5ForTokenClassification"):
+    is_encoder = config.task in ("token_classification", "embedding")
+    if is_encoder:
+        tensors.discard(r"decoder\..*")
+        tensors.merge("shared.weight", "lm_head.weight")
+    if is_encoder or config.is_one_of("T5EncoderModel", "T5ForTokenClassification"):
         arguments["vocabulary_size"] = vocabulary_size
         return TokenEncoder, arguments, sources | table({"embedding": "shared"})
 
@@ -96,4 +103,24 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     return Seq2SeqTransformer, arguments, sources | _stack("decoder", decoder_depth, gated)
 
 
-FAMILY = Family(_recipe, "transformer.", r".*EncDecAttention\.relative_attention_bias\.weight")
+def _heads(config: Config) -> dict[str, Head]:
+    dropout = {"dropout": config.dropout("classifier_dropout", 0.0)}
+    return bart.heads(config, 512) | {"token_classification": Head({"head": "classifier"}, dropout)}
+
+
+FAMILY = Family(
+    _recipe,
+    "transformer.",
+    r".*EncDecAttention\.relative_attention_bias\.weight",
+    "T5",
+    _heads,
+    classes={"Model": "T5EncoderModel"},
+    prefixes={"ForConditionalGeneration": "", "ForQuestionAnswering": ""},
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    },
+    overflows_float16=True,
+)

@@ -1,0 +1,102 @@
+"""BART checkpoints."""
+
+from keras.layers import Dense, LayerNormalization
+
+from keras_attention.convert.config import Config
+from keras_attention.convert.families.family import HEAD, Family, Head, Recipe, text_tokens
+from keras_attention.convert.files import Tensors
+from keras_attention.convert.weights import Source, Table, blocks, module, table
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.positions import Learned
+
+_PARTS = {"query": "q", "key": "k", "value": "v", "output": "out"}
+_ATTENTIONS = {"attention": "self_attn", "cross_attention": "encoder_attn"}
+_BLOCK = {
+    **{
+        f"{ours}.{part}_projection": f"{theirs}.{short}_proj"
+        for ours, theirs in _ATTENTIONS.items()
+        for part, short in _PARTS.items()
+    },
+    **{f"{ours}_norm": f"{theirs}_layer_norm" for ours, theirs in _ATTENTIONS.items()},
+    "feed_forward.hidden_projection": "fc1",
+    "feed_forward.output_projection": "fc2",
+    "feed_forward_norm": "final_layer_norm",
+}
+_OUTSIDE_BLOCKS: dict[str, Source | str] = {
+    "position": module("embed_positions", unused_rows=2),
+    "input_norm": "layernorm_embedding",
+}
+_ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "encoder_attention_heads",
+    "num_hidden_layers": "encoder_layers",
+}
+
+
+def _stack(stack: str, depth: int) -> Table:
+    own = table(_OUTSIDE_BLOCKS) | blocks(_BLOCK, depth, "blocks", "layers")
+    return table(own, f"{stack}.", f"{stack}.")
+
+
+def _recipe(config: Config, tensors: Tensors) -> Recipe:
+    size, vocabulary_size = config.count("d_model", 1024), config.count("vocab_size", 50265)
+    heads, hidden = (
+        config.count("encoder_attention_heads", 16),
+        config.count("encoder_ffn_dim", 4096),
+    )
+    depths = config.count("encoder_layers", 12), config.count("decoder_layers", 12)
+    config.require(is_causal=None, is_encoder_decoder=True, tie_word_embeddings=True)
+    config.changed(decoder_attention_heads=config.count("decoder_attention_heads", 16)).require(
+        decoder_attention_heads=heads, decoder_ffn_dim=hidden
+    )
+    if not config.replaces_dropout:
+        config.require(encoder_layerdrop=0, decoder_layerdrop=0)
+    for copy in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD):
+        tensors.merge("shared.weight", copy)  # A table that differs is refused later.
+    if tensors.discard("final_logits_bias") and tensors.read("final_logits_bias").any():
+        raise ValueError(
+            f"A final_logits_bias other than 0, beside {config.origin}, is not supported."
+        )
+    arguments = {
+        "encoder_vocabulary_size": vocabulary_size,
+        "decoder_vocabulary_size": vocabulary_size,
+        "model_size": size,
+        "head_count": heads,
+        "layer_count": depths[0],
+        "decoder_layer_count": depths[1],
+        "feed_forward_size": hidden,
+        **text_tokens(config, vocabulary_size, 0, 2, pad=1),
+        "start_token": config.get("decoder_start_token_id", 2),
+        "share_embeddings": True,
+        "tie_embeddings": True,
+        "scale_embeddings": config.flag("scale_embedding", False),
+        "position": Learned(config.count("max_position_embeddings", 1024)),
+        "input_norm": True,
+        "dropout": config.dropout("dropout", 0.1),
+        "attention": MultiHeadAttention(
+            attention_dropout_probability=config.dropout("attention_dropout", 0.0)
+        ),
+        "feed_forward": FeedForward(
+            size,
+            activation=config.activation("activation_function", "gelu"),
+            dropout=config.dropout("activation_dropout", 0.0),
+        ),
+        "norm": LayerNormalization(epsilon=1e-5),
+    }
+    sources = _stack("encoder", depths[0]) | _stack("decoder", depths[1])
+    return Seq2SeqTransformer, arguments, sources | table({"decoder_embedding": "shared"})
+
+
+def heads(config: Config, default_size: int = 1024) -> dict[str, Head]:
+    arguments = {
+        "hidden": Dense(config.count("d_model", default_size), "tanh"),
+        "dropout": config.dropout("classifier_dropout", 0.0),
+        "pooling": "last",
+    }
+    modules = {"hidden": "classification_head.dense", "head": "classification_head.out_proj"}
+    return {"classification": Head(modules, arguments), "span": Head({"head": "qa_outputs"})}
+
+
+FAMILY = Family(_recipe, "model.", r"(en|de)coder\.version", "Bart", heads, aliases=_ALIASES)

@@ -1,0 +1,75 @@
+"""The class of transformers that one of our models is, and what it calls each sublayer."""
+
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_attention.convert import weights
+from keras_attention.convert.families.family import Head, as_encoder
+from keras_attention.convert.files import Tensors
+from keras_attention.convert.origin import Origin
+from keras_attention.convert.tasks import TASKS
+from keras_attention.convert.weights import Table
+from keras_attention.models.language_model import LanguageModel
+from keras_attention.models.token_encoder import TokenEncoder
+
+
+class Names(NamedTuple):
+    class_name: str
+    task: str | None
+    body: Table  # With the names as that class stores them. The paths start at the model.
+    head: Table
+
+    @classmethod
+    def of(cls, model: keras.Model, origin: Origin) -> "Names":
+        family, backbone = origin.family, getattr(model, "backbone", model)
+        task = next((name for name, x in TASKS.items() if isinstance(model, x.model)), None)
+        if task is not None:
+            suffix = TASKS[task].suffix
+        elif isinstance(model, LanguageModel):
+            suffix = "ForCausalLM"
+        else:
+            suffix = "Model" if isinstance(model, TokenEncoder) else "ForConditionalGeneration"
+        name = family.class_name(suffix)
+        config = origin.read_config(task, dropout=0.0).changed(architectures=[name])
+        recipe = kind, _, sources = family.recipe(config, Tensors())
+        if kind is LanguageModel and isinstance(backbone, TokenEncoder):
+            kind, _, sources = as_encoder(recipe)
+        if not isinstance(backbone, kind):
+            raise ValueError(
+                f"{name} has no place for the {type(backbone).__name__} of this model."
+            )
+
+        ours = "" if model is backbone else "backbone."
+        logits = {"output_projection": sources.pop("output_projection", "lm_head")}
+        body = weights.table(sources, ours, family.prefix_in(suffix))
+        body |= weights.table(logits) if task is None else {}
+        if task in (None, "embedding"):
+            return cls(name, task, body, {})
+        head = family.heads(config).get(task)
+        if head is None:
+            raise ValueError(f"transformers has no {name}.")
+        _check_head(model, head, name)
+        return cls(name, task, body, weights.table(head.modules))
+
+
+def _check_head(model: keras.Model, head: Head, name: str) -> None:
+    """The task model may be the user's own, around a backbone from `from_huggingface`."""
+
+    def maths(x: Any) -> Any:
+        if not isinstance(x, keras.Layer):
+            return x
+        kept = ("units", "activation", "use_bias", "epsilon", "center", "scale")
+        return type(x).__name__, {
+            key: value for key, value in x.get_config().items() if key in kept
+        }
+
+    own = {part: getattr(model, part, None) for part in ("pooling", "hidden", "norm")}
+    own["use_bias"] = model.head.use_bias
+    for argument, value in own.items():
+        wanted = head.arguments.get(argument, True if argument == "use_bias" else None)
+        if maths(value) != maths(wanted):
+            raise ValueError(
+                f"The head of {name} has {argument}={maths(wanted)!r}, but this model's has "
+                f"{maths(value)!r}. from_huggingface(..., task=...) makes a head that fits."
+            )

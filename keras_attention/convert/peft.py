@@ -1,0 +1,246 @@
+"""LoRA updates as the files of Hugging Face's PEFT.
+
+PEFT's update is `scale * B @ A` on a weight `[out, in]`; Keras's is `scale * a @ b` on `[in, out]`.
+"""
+
+import re
+import warnings
+from collections import defaultdict
+from typing import NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.convert import weights
+from keras_attention.convert.config import Config
+from keras_attention.convert.files import Tensors, write_files
+from keras_attention.convert.names import Names
+from keras_attention.convert.origin import Origin
+from keras_attention.convert.weights import Source, Table
+from keras_attention.layers import lora
+from keras_attention.layers.projection import Projection
+from keras_attention.models.tasks.base import HeadedTask
+from keras_attention.support import sublayers
+from keras_attention.support.hub import Folder, Location, read_json
+
+_CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_TASK_TYPES = {
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+    "ForConditionalGeneration": "SEQ_2_SEQ_LM",
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+}
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "use_bdlora",
+)
+
+
+class _Modules(NamedTuple):
+    """A model as PEFT sees it. Several of our projections may be parts of one of its modules."""
+
+    projections: dict[str, list[tuple[Projection, Source]]]
+    head: Table
+    class_name: str
+    origin: Origin | None
+
+    @classmethod
+    def of(cls, model: keras.Layer) -> "_Modules":
+        lora.check_built(model)
+        if origin := Origin.of(model):
+            class_name, _, body, head = Names.of(model, origin)
+        else:  # A model of one's own keeps its own names.
+            class_name, parts = (
+                "",
+                ("hidden", "norm", "head") if isinstance(model, HeadedTask) else (),
+            )
+            head = weights.table({part: part for part in parts if getattr(model, part)})
+            body = {}
+        found = defaultdict(list)
+        named = weights.sublayers_in(model, body)
+        own = (
+            (x, weights.module(path)) for path, x, _ in sublayers.walk(model) if path not in head
+        )
+        for layer, source in named if origin else own:
+            if isinstance(layer, Projection):
+                found[source.module].append((layer, source))
+        return cls(dict(found), head, class_name, origin)
+
+
+def save_lora(model: keras.Layer, directory: Location) -> None:
+    """Write a model's LoRA update, and a task model's head, as an adapter that PEFT loads.
+
+    It is written whole or not at all. For PEFT to find its layers, the model must come from
+    `from_huggingface`; any other's adapter is for `load_lora` alone.
+
+    Args:
+        model: one with `enable_lora` or `load_lora`.
+        directory: is made if need be. Files of other names in it stay.
+
+    Example:
+        >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
+        >>> model.build()
+        >>> ka.enable_lora(model, rank=2)
+        >>> ka.save_lora(model, "adapter")
+    """
+    modules = _Modules.of(model)
+    adapted = {
+        name: parts
+        for name, parts in modules.projections.items()
+        if any(x.lora_enabled for x, _ in parts)
+    }
+    if not adapted:
+        raise ValueError(f"model must have LoRA, but {model.name!r} has none: call enable_lora.")
+    _check_nothing_else_changed(model, modules)
+    tensors, ranks, alphas = weights.stored_tensors(model, modules.head), {}, {}
+    for name, parts in adapted.items():
+        a, b, scale = _joined(parts)
+        tensors |= {f"{name}.lora_A.weight": a.T.copy(), f"{name}.lora_B.weight": b.T.copy()}
+        ranks[name], alphas[name] = len(b), len(b) * scale
+    rank, alpha = (min(x.values()) for x in (ranks, alphas))
+    # PEFT saves a module with all that is below it.
+    heads = {re.sub(r"\.(dense|out_proj|norm)$", "", x.module) for x in modules.head.values()}
+    kinds = (x for suffix, x in _TASK_TYPES.items() if modules.class_name.endswith(suffix))
+    config = {
+        "peft_type": "LORA",
+        "task_type": next(kinds, None),
+        "base_model_name_or_path": modules.origin and modules.origin.name,
+        "target_modules": [*adapted],
+        "modules_to_save": sorted(heads) or None,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {name: x for name, x in ranks.items() if x != rank},
+        "alpha_pattern": {name: x for name, x in alphas.items() if x != alpha},
+        "fan_in_fan_out": next(iter(adapted.values()))[0][1].inputs_first,
+    }
+    write_files(
+        directory, {_WEIGHTS: {_PREFIX + k: x for k, x in tensors.items()}, _CONFIG: config}
+    )
+
+
+def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
+    layers = [x for parts in modules.projections.values() for x, _ in parts if x.lora_enabled]
+    saved = [factor for x in layers for factor in (x.lora_kernel_a, x.lora_kernel_b)]
+    saved += [x for layer, _ in weights.sublayers_in(model, modules.head) for x in layer.weights]
+    if others := [x.path for x in model.trainable_weights if id(x) not in set(map(id, saved))]:
+        raise ValueError(
+            f"An adapter cannot hold the trainable weights {weights.listed(others)}. Save the "
+            "whole model, or freeze them if they have not been trained."
+        )
+    if any(x.lora_started_again for x in layers):
+        warnings.warn(
+            "Keras's files hold a LoRA update added into the weights, and this model was loaded "
+            "from one. The adapter has only what was learned since, and needs those weights.",
+            stacklevel=3,
+        )
+
+
+def _joined(parts: list[tuple[Projection, Source]]) -> tuple[np.ndarray, np.ndarray, float]:
+    """`a`, `b` and the scale of one module. Parts with an `a` of their own add up their ranks."""
+    parts = [(x, source) for x, source in parts if x.lora_enabled]
+    scale = parts[0][0].lora_alpha / parts[0][0].lora_rank
+    factors: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
+    for x, source in parts:
+        a, b = (
+            ops.convert_to_numpy(ops.cast(f, "float32")) for f in (x.lora_kernel_a, x.lora_kernel_b)
+        )
+        count = 1 if source.part is None else source.part_count
+        wide = np.zeros((len(b), count * x.units), "float32")
+        wide = factors.setdefault(a.tobytes(), (a, wide))[1]
+        share = x.lora_alpha / x.lora_rank / scale / source.scale
+        np.split(wide, count, axis=1)[source.part or 0][...] = b * share
+    all_a, all_b = zip(*factors.values(), strict=True)
+    return np.concatenate(all_a, axis=1), np.concatenate(all_b), scale
+
+
+def load_lora(
+    model: keras.Layer,
+    directory: Location,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: Location | None = None,
+) -> None:
+    """Give a built model the LoRA update of an adapter from `save_lora` or PEFT, and its head.
+
+    The model is then as after `enable_lora`. An update that it had is replaced. An adapter that
+    does not fit is named in a `ValueError`, and leaves the model as it was.
+
+    Args:
+        model: it must have the weights that the adapter was trained on.
+        directory: holds the adapter. It may also be a name on the hub.
+        revision, subfolder, token, cache_dir: as in `from_huggingface`.
+
+    Example:
+        >>> tuned, other = (ka.TokenEncoder(20, 8, 2, 1, seed=0) for _ in range(2))
+        >>> _ = tuned.build(), other.build(), ka.enable_lora(tuned, rank=2)
+        >>> ka.save_lora(tuned, "adapter")
+        >>> ka.load_lora(other, "adapter")
+        >>> len(other.trainable_weights)
+        8
+    """
+    modules, folder = _Modules.of(model), Folder(directory, revision, subfolder, token, cache_dir)
+    config = Config(read_json(folder.require(_CONFIG)), f"{folder.name}/{_CONFIG}")
+    config.require(peft_type="LORA", bias="none")
+    config.changed(**{key: config.get(key) or None for key in _UNSUPPORTED}).require(
+        **dict.fromkeys(_UNSUPPORTED)
+    )
+    # The other ways to start an adapter change the model's own weights too.
+    config.choice("init_lora_weights", True, True, False, "gaussian", "eva", "orthogonal")
+
+    # The class that the adapter was trained in may put another prefix before the body's names.
+    body = f"^({modules.origin.family.any_prefix})" if modules.origin else "^"
+    tensors = Tensors([folder.require(_WEIGHTS)], re.escape(_PREFIX))
+    stored = {re.sub(body, "", name): name for name in tensors.shapes}
+    updates: list[lora.Update] = []
+    for name, parts in modules.projections.items():
+        names = [f"{re.sub(body, '', name)}.lora_{factor}.weight" for factor in "AB"]
+        if all(x in stored for x in names):
+            module = stored[names[0]].removesuffix(".lora_A.weight")
+            a, b = (tensors.read(stored.pop(x)).T.astype("float32") for x in names)
+            updates += _split(a, b, _scale(config, module, len(b)), parts, module)
+    head = {path: weights.module(re.sub(body, "", x.module)) for path, x in modules.head.items()}
+    head = {path: x for path, x in head.items() if x.weight in stored}
+    known = {name for x in head.values() for name in (x.weight, x.bias)}
+    if (others := [x for x in stored if x not in known]) or not updates:
+        raise ValueError(
+            f"The adapter {folder.name} does not fit this model, which has no place for "
+            f"{weights.listed(others) or 'an adapter without LoRA'}."
+        )
+    lora.check_adaptable([update.projection for update in updates])
+    shapes = {name: tensors.shapes[x] for name, x in stored.items()}
+    values = {name: tensors.read(x) for name, x in stored.items()}
+    weights.fill(model, head, shapes, values.__getitem__, f"the model for {folder.name}", False)
+    lora.replace_updates(model, updates)
+
+
+def _scale(config: Config, module: str, rank: int) -> float:
+    patterns = config.get("alpha_pattern", {}).items()
+    own = (x for key, x in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+    alpha = config.changed(lora_alpha=next(own, config.get("lora_alpha"))).positive("lora_alpha", 8)
+    return alpha / (rank**0.5 if config.flag("use_rslora", False) else rank)
+
+
+def _split(
+    a: np.ndarray, b: np.ndarray, scale: float, parts: list[tuple[Projection, Source]], module: str
+) -> list[lora.Update]:
+    first = parts[0][0]
+    wanted = first.input_spec.axes[-1], sum(x.units for x, _ in parts)
+    if a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b) or (len(a), b.shape[1]) != wanted:
+        raise ValueError(
+            f"The update of {module} must be from {wanted[0]} to {wanted[1]} features. "
+            f"Received lora_A of shape {a.T.shape} and lora_B of shape {b.T.shape}."
+        )
+    columns = np.split(b, len(parts), axis=1)
+    return [lora.Update(x, a, columns[y.part or 0] * y.scale, scale) for x, y in parts]
