@@ -3,14 +3,21 @@
 import keras_attention as ka
 """
 
-from keras_attention import backend, decoding, positions  # noqa: F401 (backend checks Keras first)
-from keras_attention.convert import from_huggingface, from_keras, from_torch
+from keras_attention import backend, decoding, drop_in, positions, text  # noqa: F401 (backend checks Keras first)
+from keras_attention.convert import (
+    from_huggingface,
+    from_keras,
+    from_torch,
+    load_lora,
+    save_lora,
+    to_huggingface,
+)
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
 from keras_attention.inspection import attention_maps, attention_paths, plot_attention
 from keras_attention.layers.feed_forward import FeedForward
-from keras_attention.layers.lora import enable_lora
+from keras_attention.layers.lora import enable_lora, merge_lora
 from keras_attention.layers.multi_head import AttentionInput, MultiHeadAttention
 from keras_attention.layers.soft.attention import GlobalSoftAttention
 from keras_attention.layers.soft.multi_headed import MultiHeadedAttention
@@ -34,6 +41,7 @@ from keras_attention.layers.weight_decay import unregularized_weights
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.sharding import layout_map
+from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
 from keras_attention.support import old_paths
@@ -46,6 +54,7 @@ old_paths.install()
 __all__ = [
     "AttentionDecoder",
     "AttentionInput",
+    "Classifier",
     "ConcatSoftAttention",
     "DotProductSoftAttention",
     "FeedForward",
@@ -55,7 +64,10 @@ __all__ = [
     "LanguageModel",
     "MultiHeadAttention",
     "MultiHeadedAttention",
+    "SentenceEncoder",
     "Seq2SeqTransformer",
+    "SpanExtractor",
+    "TokenClassifier",
     "TokenEncoder",
     "TransformerDecoder",
     "TransformerDecoderLayer",
@@ -68,16 +80,22 @@ __all__ = [
     "attention_maps",
     "attention_paths",
     "decoding",
+    "drop_in",
     "enable_lora",
     "export_saved_model",
     "from_huggingface",
     "from_keras",
     "from_torch",
     "layout_map",
+    "load_lora",
     "masks",
+    "merge_lora",
     "plot_attention",
     "positions",
+    "save_lora",
     "scores",
+    "text",
+    "to_huggingface",
     "tuned_for",
     "unregularized_weights",
 ]

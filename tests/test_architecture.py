@@ -21,8 +21,10 @@ ORDER = [
     "positions",
     "cache",
     "layers",
+    "drop_in",
     "decoding",
     "models",
+    "text",
     "convert",
     "serving",
     "inspection",
@@ -74,7 +76,7 @@ def test_only_public_apis_are_used():
 
 def test_frameworks_are_imported_only_where_backends_differ():
     places = {
-        "tensorflow": ("backend/", "serving/"),
+        "tensorflow": ("backend/", "text/", "serving/"),
         "jax": ("backend/",),
         "torch": ("backend/", "convert/"),
     }

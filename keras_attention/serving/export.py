@@ -12,12 +12,15 @@ from keras_attention.models.generation import Generative, plan_for
 from keras_attention.serving.versions import new_version
 from keras_attention.support import checks
 from keras_attention.support.target_device import tuned_for
+from keras_attention.text import Tokenizer
 
 
 def export_saved_model(
     model: keras.Model,
     base_path: str | os.PathLike[str],
     *,
+    tokenizer: Tokenizer | None = None,
+    pairs: bool = False,
     input_signature: Any = None,
     max_new_tokens: int | None = None,
     strategy: Strategy | None = None,
@@ -34,7 +37,9 @@ def export_saved_model(
     This library's models get these signatures. Tokens are int32, padded on the right with anything:
 
     - `serving_default`: `tokens [B, T]`, `lengths [B]` -> `logits`, or a `TokenEncoder`'s `states`.
-      A `Seq2SeqTransformer` takes `encoder_` and `decoder_` of each.
+      A `Seq2SeqTransformer` takes `encoder_` and `decoder_` of each. A `SentenceEncoder` gives
+      `embeddings`. A classifier adds its probabilities as `scores`, and if it has `class_names`,
+      the likeliest one as `labels`.
     - `generate`, if `max_new_tokens` is given: `tokens`, `lengths` -> `tokens`, `lengths`,
       `scores`.
     - `sample`, if the strategy is `Sample`: the same, with `temperature`, `top_k` (0 keeps all),
@@ -49,6 +54,10 @@ def export_saved_model(
     Args:
         model: A built Keras model, on the TensorFlow backend.
         base_path: A local folder, which the server gets as `--model_base_path`.
+        tokenizer: Makes the signatures that `preprocess` would wrap take `text` `[B]`. Those that
+            generate then add `text`, and those that answer for each token `tokens` and `lengths`.
+        pairs: Whether a row has two texts. It adds the input `text_pair`, or without a tokenizer
+            `token_types` `[B, T]`.
         input_signature: A `tf.TensorSpec`, or a list or dict of them, for the input of `preprocess`
             if there is one, and otherwise of the model. A key or a spec's name names the input.
             For `preprocess` the default is one string for each row, named `text`. Subclassed
@@ -96,7 +105,7 @@ def export_saved_model(
             f"export_saved_model needs the tensorflow backend, not {keras.backend.backend()}. Save "
             "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
         )
-    from keras_attention.serving import resources, saved_model, signatures, warmup
+    from keras_attention.serving import resources, saved_model, signatures, texts, warmup
 
     if not isinstance(model, keras.Layer) or not model.built:
         raise ValueError(f"model must be a built Keras model: call or fit it. Received {model!r}.")
@@ -115,13 +124,19 @@ def export_saved_model(
             "max_new_tokens needs a model that generates: a LanguageModel or Seq2SeqTransformer. "
             f"Received a {type(model).__name__}."
         )
+    if tokenizer is not None:
+        others = {"preprocess": preprocess, "input_signature": input_signature}
+        texts.check(model, tokenizer, plan is not None, **others)
+    has_types = getattr(model, "_has_token_types", False) and not (preprocess or input_signature)
+    if checks.choice("pairs", pairs, False, True) and tokenizer is None and not has_types:
+        raise ValueError("pairs needs a tokenizer, or a model with token types and no preprocess.")
 
     with tuned_for(device), new_version(base_path, version) as draft:
         functions = signatures.trace(
-            model, plan, input_signature, preprocess, postprocess, jit_compile
+            model, plan, input_signature, preprocess, postprocess, jit_compile, tokenizer, pairs
         )
         saved_model.check_operations(functions, allow_xla=jit_compile)
         warmup.write(functions, warmup_requests, draft.path)
-        tables = resources.used_by(functions.values(), [preprocess, postprocess, model])
+        tables = resources.used_by(functions.values(), [tokenizer, preprocess, postprocess, model])
         saved_model.write(functions, tables, draft.path)
     return str(draft.path)

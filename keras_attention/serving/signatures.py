@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from keras_attention.decoding.loop import Plan
 from keras_attention.decoding.sample import Sample
-from keras_attention.serving import token_models
+from keras_attention.serving import texts, token_models
+from keras_attention.text import Tokenizer
 
 Function = Callable[[Any], Any]
 
@@ -20,6 +21,8 @@ def trace(
     preprocess: Function | None,
     postprocess: Function | None,
     jit_compile: bool,
+    tokenizer: Tokenizer | None = None,
+    pairs: bool = False,
 ) -> dict[str, Any]:
     """Return a concrete function, from keyword arguments to a dict, for each signature's name."""
     given = None if input_signature is None else _as_specs(input_signature)
@@ -29,13 +32,15 @@ def trace(
         text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
 
     if given is None and token_models.is_token_model(model):
-        specs, run = token_models.forward(model, jit_compile)
+        specs, run = token_models.forward(model, jit_compile, pairs and model._has_token_types)
     else:
         specs = _model_specs(model) if given is None and preprocess is None else given
         run = _forward(model, jit_compile)
 
     def wrapped(specs: Any, run: Function, settings: Mapping[str, Any]) -> Any:
         specs = specs if preprocess is None else text
+        if tokenizer is not None:
+            specs, run = texts.wrapped(model, tokenizer, pairs, run, plan is not None)
         return _trace(specs, settings, preprocess, run, postprocess)
 
     if plan is None:

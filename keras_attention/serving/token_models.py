@@ -21,6 +21,10 @@ from keras_attention.models.prompts import (
     prompt_rules,
     vocabulary_rule,
 )
+from keras_attention.models.tasks import SentenceEncoder, SpanExtractor
+from keras_attention.models.tasks.base import HeadedTask
+from keras_attention.models.tasks.classifiers import Classifying
+from keras_attention.models.tasks.span_extractor import PADDING_LOGIT
 
 Specs = dict[str, tf.TensorSpec]
 
@@ -36,14 +40,38 @@ def is_token_model(model: Any) -> bool:
     return isinstance(model, TokenModel)
 
 
-def name_output(model: Any, output: Any) -> Any:
+def name_output(model: Any, output: Any, real: tf.Tensor | None = None) -> Any:
     """Name the output of one of this library's models, and leave another's as it is."""
     if not is_token_model(model):
         return output
-    return {"logits" if isinstance(model, Generative) else "states": output}
+    if isinstance(model, SentenceEncoder):
+        return {"embeddings": output}
+    named = {"logits" if isinstance(model, Generative | HeadedTask) else "states": output}
+    if not isinstance(model, Classifying) or (scores := model._scores(output)) is None:
+        return named
+    named["scores"] = scores if real is None else tf.where(real[:, :, None], scores, 0.0)
+    if model.class_names is not None:
+        labels = tf.gather(model.class_names, tf.argmax(output, axis=-1))
+        named["labels"] = labels if real is None else tf.where(real, labels, "")
+    return named
 
 
-def forward(model: Any, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:
+def _answer(model: Any, output: tf.Tensor, mask: tf.Tensor, width: tf.Tensor) -> Any:
+    """As wide as the request, and the same at the padding whatever the rest of the batch holds."""
+    if output.shape.rank == 2:
+        return name_output(model, output)
+    if isinstance(model, SpanExtractor):
+        missing = [[0, 0], [0, 0], [0, tf.maximum(width - tf.shape(output)[2], 0)]]
+        return name_output(
+            model, tf.pad(output[:, :, :width], missing, constant_values=PADDING_LOGIT)
+        )
+    output = tf.where(mask[:, :, None], output, tf.zeros((), output.dtype))
+    return name_output(model, _fit(output, width), _fit(mask, width))
+
+
+def forward(
+    model: Any, jit_compile: bool, with_types: bool = False
+) -> tuple[Specs, Callable[..., Any]]:
     """Return the inputs and the function of `serving_default`."""
     sizes = model.input_vocabulary_sizes
     prefixes = [""] if "tokens" in sizes else ["encoder_", "decoder_"]
@@ -55,6 +83,9 @@ def forward(model: Any, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:
 
     @backend.untransformed
     def run(request: Any) -> Any:
+        types = request.get("token_types") if isinstance(request, Mapping) else None
+        if types is not None:
+            request = {name: x for name, x in request.items() if name != "token_types"}
         request, rules = _as_request(request, prefixes), []
         inputs: dict[str, tf.Tensor] = {}
         for prefix in prefixes:
@@ -67,12 +98,22 @@ def forward(model: Any, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:
         if "encoder_tokens" in inputs:  # Unchecked, one row would be broadcast against many.
             batch_size = tf.shape(inputs["encoder_tokens"])[0]
             rules.append(_row_rule("decoder_lengths", request["decoder_lengths"], batch_size))
+        if types is not None:
+            inputs["token_types"] = _read_types(types, request, mask)
+            count = getattr(model, "backbone", model).token_type_count
+            rules.append(vocabulary_rule("token_types", inputs["token_types"], mask, count))
         output = compiled(_checked(rules, inputs))
-        # Zeros at the padding, where the answer would otherwise depend on the rest of the batch.
-        output = tf.where(mask[:, :, None], output, tf.zeros((), output.dtype))
-        return name_output(model, _fit(output, tf.shape(request[name])[1]))
+        return _answer(model, output, mask, tf.shape(request[name])[1])
 
-    return _specs(prefixes), run
+    types = {"token_types": tf.TensorSpec([None, None], tf.int32)} if with_types else {}
+    return _specs(prefixes) | types, run
+
+
+def _read_types(types: Any, request: Mapping[str, tf.Tensor], mask: tf.Tensor) -> tf.Tensor:
+    types = tf.cast(types.to_tensor() if isinstance(types, tf.RaggedTensor) else types, tf.int32)
+    is_alike = tf.reduce_all(tf.equal(tf.shape(types), tf.shape(request["tokens"])))
+    rule = Rule(is_alike, "token_types must have the shape of tokens.", tf.shape(types))
+    return tf.where(mask, _fit(_checked([rule], types), tf.shape(mask)[1]), 0)
 
 
 def generation(model: Any, plan: Plan, jit_compile: bool) -> tuple[Specs, Callable[..., Any]]:

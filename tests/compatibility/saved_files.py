@@ -65,6 +65,27 @@ def language():
     return built(ka.LanguageModel(V, D, 2, 1, dropout=0.1, logit_scale=0.5, seed=0))
 
 
+def layered():
+    local = ka.MultiHeadAttention(
+        2, 4, pattern=ka.masks.Window(1, 1), position=positions.Rotary(), use_output_bias=False
+    )
+    options = {"norm_outputs": True, "first_attention_norm": False, "input_dropout": 0.1}
+    return built(
+        ka.TokenEncoder(V, D, 2, 3, attention=[local, ka.MultiHeadAttention(2, 4)], **options)
+    )
+
+
+def two_schemes():
+    attention = ka.MultiHeadAttention(2, 4, position=positions.RelativeBuckets(8, 7))
+    return built(ka.TokenEncoder(V, D, 2, 2, attention=attention, position=positions.Learned(6)))
+
+
+def task(kind, *sizes, **options):
+    model = built(kind(ka.TokenEncoder(V, D, 2, 1), *sizes, **options))
+    model.compile("sgd")  # So that the file names the task's loss and metric.
+    return model
+
+
 def shake(weights):
     """Large weights, so that each one shows in the output."""
     random = np.random.default_rng(0)
@@ -74,6 +95,11 @@ def shake(weights):
 
 def with_lora(model):
     ka.enable_lora(model, rank=2, alpha=4.0, projections=["query", "output"])
+    shake(model.trainable_weights)
+
+
+def with_feed_forward_lora(model):
+    ka.enable_lora(model, rank=2, projections=["feed_forward"])
     shake(model.trainable_weights)
 
 
@@ -139,11 +165,27 @@ CASES = {
     "lora": language,
     "int8": language,
     "int8_tied": modern,
+    "layered": layered,
+    "two_schemes": two_schemes,
+    "drop_in": lambda: wired(ka.drop_in.MultiHeadAttention(2, 3, value_dim=5), 0, 1),
+    "drop_in_grouped": lambda: wired(ka.drop_in.GroupQueryAttention(3, 4, 2), 0, 1),
+    "classifier": lambda: task(
+        ka.Classifier,
+        2,
+        class_names=["sí", "no"],
+        hidden=keras.layers.Dense(5, "tanh"),
+        norm=RMSNormalization(),
+    ),
+    "token_classifier": lambda: task(ka.TokenClassifier, 3),
+    "span_extractor": lambda: task(ka.SpanExtractor),
+    "sentence_encoder": lambda: task(ka.SentenceEncoder, pooling="max"),
+    "lora_feed_forward": lambda: built(ka.Classifier(modern(), 3, pooling="last")),
 }
 # What is done to a model once it has its weights.
 CHANGES = {
     "compiled": with_optimizer,
     "lora": with_lora,
+    "lora_feed_forward": with_feed_forward_lora,
     "int8": lambda model: model.quantize("int8"),
     "int8_tied": lambda model: model.quantize("int8"),
 }
@@ -164,6 +206,7 @@ def run(model, first, second):
     else:
         inputs = [first, second] if len(getattr(model, "inputs", ())) == 2 else first
     output = to_numpy(model(inputs))
+    output = output.swapaxes(1, 2) if isinstance(model, ka.SpanExtractor) else output
     return output[first != 0] if output.ndim == 3 else output
 
 

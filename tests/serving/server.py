@@ -5,6 +5,7 @@ inputs)`. ANSWERS maps each key to the answers, or the error messages, of severa
 """
 
 import ctypes
+import importlib.util
 import pickle
 import sys
 import threading
@@ -39,6 +40,8 @@ def predict(session, signature, inputs):
 
 def main(jobs_path, answers_path):
     disable_xla()
+    if importlib.util.find_spec("tensorflow_text"):
+        importlib.import_module("tensorflow_text")  # The server is built with its ops.
     jobs = pickle.loads(Path(jobs_path).read_bytes())
     loaded = {directory: load(directory) for directory in {job[0] for job in jobs.values()}}
     barrier = threading.Barrier(THREAD_COUNT)

@@ -1,9 +1,6 @@
 """Exports, run as the server runs them, against the Python model on each row alone."""
 
-import pickle
-import subprocess
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -15,6 +12,7 @@ from keras_attention.decoding import Beam, Sample
 from tests.decoding.toy import arrays
 from tests.helpers import to_numpy
 from tests.models.tiny import language_model, translator
+from tests.serving.client import batched, serve
 
 pytestmark = [
     pytest.mark.slow,
@@ -29,13 +27,6 @@ SAMPLE = {"temperature": 1.3, "top_k": 6, "top_p": 0.9, "repetition_penalty": 1.
 SETTINGS = [(1.5, 0, 1.0, 1), (0.7, 4, 1.0, -2), (2.0, 9, 0.8, 3)]  # One for each prompt.
 SETTING_TYPES = {"temperature": "float32", "top_k": "int32", "top_p": "float32", "seed": "int32"}
 NEW = 5
-
-
-def batched(rows, prefix=""):
-    """Pad as the server's batcher does: each request with its own first element."""
-    width = max(map(len, rows))
-    tokens = [row + row[:1] * (width - len(row)) for row in rows]
-    return {f"{prefix}tokens": np.int32(tokens), f"{prefix}lengths": np.int32(list(map(len, rows)))}
 
 
 def sampled(batch):
@@ -111,10 +102,7 @@ def answers(models, tmp_path_factory):
     wide = {"tokens": np.int32([PROMPTS[0] + [-7] * 20]), "lengths": np.int32([6])}
     jobs["wide"] = exports["sample"], "generate", wide
 
-    (base / "jobs").write_bytes(pickle.dumps(jobs))
-    server = Path(__file__).with_name("server.py")
-    subprocess.run([sys.executable, server, "jobs", "answers"], cwd=base, check=True, timeout=300)
-    return pickle.loads((base / "answers").read_bytes())
+    return serve(jobs, base)
 
 
 def alone(model, prompt, strategy=None):

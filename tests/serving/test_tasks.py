@@ -1,0 +1,168 @@
+"""Task models and tokenizers, run as the server runs them."""
+
+import sys
+
+import keras
+import numpy as np
+import pytest
+
+import keras_attention as ka
+from tests.references.basics import softmax
+from tests.references.compare import randomize
+from tests.serving.client import batched, serve
+
+pytest.importorskip("tensorflow_text")
+from tests.text.peers import PIECES, transformers, write_sentencepiece, write_wordpiece
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="names a Linux library"),
+]
+
+TEXTS, PAIRS = ["Good films, a bad Café!", "", "bad"], ["a", "b c good", ""]
+ROWS, NAMES = [[2, 14, 15, 17, 3], [2, 3], [0, 5, 6]], ["007", "sí", "NA"]
+
+
+def built(model):
+    model.build()
+    return randomize(model)
+
+
+def encoder(**options):
+    return ka.TokenEncoder(len(PIECES), 8, 2, 1, token_type_count=2, **options)
+
+
+def alone(model, tokens, types=None):
+    inputs = {"tokens": np.int32([tokens]), "padding_mask": np.ones((1, len(tokens)), bool)}
+    return model(inputs | ({} if types is None else {"token_types": np.int32([types])})).numpy()[0]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """Each export's model and first answer; also transformers' two tokenizers."""
+    base = tmp_path_factory.mktemp("served")
+    folders = [write_wordpiece(tmp_path_factory.mktemp("wordpiece"))]
+    folders.append(write_sentencepiece(tmp_path_factory.mktemp("unigram"), "T5Tokenizer"))
+    words, pieces = (ka.text.Tokenizer.from_huggingface(x, max_length=40) for x in folders)
+    size = pieces.vocabulary_size
+    classifier = built(ka.Classifier(encoder(), 3, class_names=NAMES))
+    types = {"token_types": np.int32([[0, 0, 1, 1, 1], [0, 1, 7, 7, 7], [1, 0, 0, 9, 9]])}
+    exports = {
+        "pairs": (classifier, {"tokenizer": words, "pairs": True}),
+        "types": (classifier, {"pairs": True}),
+        "tags": (built(ka.TokenClassifier(encoder(), 3, class_names=NAMES)), {"tokenizer": words}),
+        "span": (built(ka.SpanExtractor(encoder())), {}),
+        "embeddings": (built(ka.SentenceEncoder(encoder())), {"tokenizer": words}),
+        "text": (
+            built(ka.Seq2SeqTransformer(size, size, 8, 2, 1, start_token=0, end_token=1)),
+            {"tokenizer": pieces, "max_new_tokens": 4},
+        ),
+    }
+    paths = {name: ka.export_saved_model(x, base, **y) for name, (x, y) in exports.items()}
+    requests = {
+        "pairs": {"text": TEXTS, "text_pair": PAIRS},
+        "types": batched(ROWS) | types,
+        "tags": {"text": TEXTS},
+        "span": batched(ROWS),
+        "embeddings": {"text": [TEXTS[0].encode(), b"\xff bad\xe4"]},
+    }
+    jobs = {name: (paths[name], "serving_default", x) for name, x in requests.items()}
+    jobs["text"] = paths["text"], "generate", {"text": TEXTS}
+    jobs["unpaired"] = paths["pairs"], "serving_default", {"text": TEXTS, "text_pair": PAIRS[:1]}
+    found = {
+        name: (exports.get(name, [None])[0], answers[0])
+        for name, answers in serve(jobs, base).items()
+    }
+    return found | {"peers": [*map(transformers.AutoTokenizer.from_pretrained, folders)]}
+
+
+def assert_classes(answer, logits):
+    np.testing.assert_allclose(answer["logits"], logits, atol=1e-5)
+    np.testing.assert_allclose(answer["scores"], softmax(np.array(logits), True), atol=1e-5)
+    assert [x.decode() for x in answer["labels"]] == [NAMES[x] for x in np.argmax(logits, -1)]
+
+
+def test_a_classifier_reads_pairs_of_texts(served):
+    (model, answer), encoded = served["pairs"], served["peers"][0](TEXTS, PAIRS)
+    rows = zip(encoded["input_ids"], encoded["token_type_ids"], strict=True)
+    assert_classes(answer, [alone(model, *row) for row in rows])
+    assert "Each text needs one pair" in served["unpaired"][1]
+
+
+def test_without_a_tokenizer_it_reads_token_types(served):
+    model, answer = served["types"]
+    rows = zip(ROWS, [[0, 0, 1, 1, 1], [0, 1], [1, 0, 0]], strict=True)
+    assert_classes(answer, [alone(model, *row) for row in rows])
+
+
+def test_an_answer_for_each_token_comes_with_the_tokens(served):
+    model, answer = served["tags"]
+    for index, tokens in enumerate(served["peers"][0](TEXTS)["input_ids"]):
+        length = answer["lengths"][index]
+        assert answer["tokens"][index, :length].tolist() == tokens
+        row = {name: answer[name][index] for name in ("logits", "scores", "labels")}
+        assert_classes({name: x[:length] for name, x in row.items()}, alone(model, tokens))
+        assert not any(np.any(x[length:]) for x in row.values())
+
+
+def test_no_span_lies_on_padding(served):
+    model, answer = served["span"]
+    for found, tokens in zip(answer["logits"], ROWS, strict=True):
+        np.testing.assert_allclose(found[:, : len(tokens)], alone(model, tokens), atol=1e-5)
+        assert (found[:, len(tokens) :] == -1e9).all()
+
+
+def test_invalid_utf8_fails_no_row(served):
+    model, answer = served["embeddings"]
+    expected = [alone(model, x) for x in served["peers"][0]([TEXTS[0], "bad"])["input_ids"]]
+    np.testing.assert_allclose(answer["embeddings"], expected, atol=1e-5)
+
+
+def test_generation_goes_from_text_to_text(served):
+    (model, answer), peer = served["text"], served["peers"][1]
+    for found, tokens in zip(answer["text"], peer(TEXTS)["input_ids"], strict=True):
+        expected = model.generate([tokens], max_new_tokens=4, jit_compile=False).tokens.numpy()[0]
+        assert found.decode() == peer.decode(expected, skip_special_tokens=True)
+    assert any(answer["text"])
+
+
+def test_mistakes_are_named_and_nothing_is_written(tmp_path):
+    tokenizer = ka.text.Tokenizer.from_huggingface(write_wordpiece(tmp_path))
+    small, dense = (
+        built(ka.TokenEncoder(5, 8, 2, 1)),
+        keras.Sequential([keras.Input([2]), keras.layers.Dense(1)]),
+    )
+    translator = built(ka.Seq2SeqTransformer(20, 20, 8, 2, 1))
+    mistakes = {
+        "must be a ka.text.Tokenizer": (small, {"tokenizer": "bert"}),
+        "has 18 tokens, but the model only 5": (small, {"tokenizer": tokenizer}),
+        "tokenizer or preprocess": (small, {"tokenizer": tokenizer, "preprocess": tokenizer}),
+        "call the tokenizer in preprocess": (dense, {"tokenizer": tokenizer}),
+        "needs max_new_tokens": (translator, {"tokenizer": tokenizer}),
+        "pairs needs a tokenizer": (small, {"pairs": True}),
+    }
+    for message, (model, options) in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            ka.export_saved_model(model, tmp_path / "served", **options)
+    assert not (tmp_path / "served").exists()
+
+
+@pytest.mark.download
+def test_three_lines_serve_the_probabilities_of_transformers(tmp_path):
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = ka.from_huggingface(name, task="classification")
+    path = ka.export_saved_model(
+        model, tmp_path, tokenizer=ka.text.Tokenizer.from_huggingface(name)
+    )
+
+    texts = ["A ﬁne ﬁlm…", "Not\u200b good.\x00 Naïve, even 😀", "", "dull " * 600, "It was OK."]
+    answers = serve({"texts": (path, "serving_default", {"text": texts})}, tmp_path)["texts"]
+    peer = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    expected = peer(**inputs).logits.softmax(-1).detach().numpy()
+    print(f"\nlargest difference {np.abs(answers[0]['scores'] - expected).max():.1e}")
+    for answer in answers:
+        np.testing.assert_allclose(answer["scores"], expected, atol=1e-5)
+        labels = [peer.config.id2label[x] for x in expected.argmax(1)]
+        assert [x.decode() for x in answer["labels"]] == labels
