@@ -1,16 +1,12 @@
-"""Export MiniLM as a SavedModel that turns tokens into sentence embeddings, and search with it.
+"""Export MiniLM as a SavedModel that turns texts into sentence embeddings, and search with it.
 
-Needs the `huggingface` extra, and `pip install tokenizers` for the client's side.
+Needs the `huggingface` and `text` extras.
 """
 
 import argparse
-import warnings
-from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
-from tokenizers import Tokenizer
 
 import keras_attention as ka
 
@@ -24,40 +20,18 @@ DOCUMENTS = [
 ]
 
 
-def make_embedder() -> keras.Model:
-    """The mean of the real tokens' states, scaled to length 1."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*pooler")  # BERT's own pooling is not used.
-        encoder = ka.from_huggingface(CHECKPOINT)
-    tokens = keras.Input((None,), dtype="int32", name="tokens")
-    lengths = keras.Input((), dtype="int32", name="lengths")
-    # TF Serving pads a batch with a token of its own choosing, so the mask comes from lengths.
-    real = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) <= lengths[:, None]
-    states = encoder({"tokens": tokens, "padding_mask": real})
-    mean = keras.layers.GlobalAveragePooling1D()(states, mask=real)
-    embeddings = keras.layers.UnitNormalization()(mean)
-    return keras.Model({"tokens": tokens, "lengths": lengths}, {"embeddings": embeddings})
-
-
-def embed(served: Any, texts: list[str]) -> np.ndarray:
-    """What a client does: tokenize, pad, and send."""
-    tokenizer = Tokenizer.from_pretrained(CHECKPOINT)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(LONGEST)
-    rows = tf.ragged.constant([text.ids for text in tokenizer.encode_batch(texts)], tf.int32)
-    request = {"tokens": rows.to_tensor(), "lengths": tf.cast(rows.row_lengths(), tf.int32)}
-    return served.signatures["serving_default"](**request)["embeddings"].numpy()
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("query", nargs="?", default="How do I bake bread?")
     parser.add_argument("--output", default="output/sentence_embeddings", help="the base path")
     options = parser.parse_args(argv)
 
-    path = ka.export_saved_model(make_embedder(), options.output)
+    model = ka.from_huggingface(CHECKPOINT, task="embedding")
+    tokenizer = ka.text.Tokenizer.from_huggingface(CHECKPOINT, max_length=LONGEST)
+    path = ka.export_saved_model(model, options.output, tokenizer=tokenizer)
     print(f"Exported to {path}")
-    embeddings = embed(tf.saved_model.load(path), [options.query, *DOCUMENTS])
+    served, texts = tf.saved_model.load(path), tf.constant([options.query, *DOCUMENTS])
+    embeddings = served.signatures["serving_default"](text=texts)["embeddings"].numpy()
     similarities = embeddings[1:] @ embeddings[0]
     print(options.query)
     for index in np.argsort(-similarities):

@@ -1,13 +1,12 @@
 """Export T5 with beam search as a SavedModel, and translate English to German from that export.
 
-Needs the `huggingface` extra, and `pip install tokenizers` for the client's side.
+Needs the `huggingface` and `text` extras.
 """
 
 import argparse
 from typing import Any
 
 import tensorflow as tf
-from tokenizers import Tokenizer
 
 import keras_attention as ka
 
@@ -17,15 +16,9 @@ SENTENCES = ["The house is wonderful.", "We will take the early train to Berlin 
 
 
 def translate(served: Any, sentences: list[str]) -> list[str]:
-    """What a client does. It needs neither Keras nor this library."""
-    tokenizer = Tokenizer.from_pretrained(CHECKPOINT)
-    prompts = tf.ragged.constant(
-        [tokenizer.encode(TASK + text).ids for text in sentences], tf.int32
-    )
-    lengths = tf.cast(prompts.row_lengths(), tf.int32)
-    result = served.signatures["generate"](tokens=prompts.to_tensor(), lengths=lengths)
-    rows = tf.RaggedTensor.from_tensor(result["tokens"], result["lengths"])
-    return tokenizer.decode_batch(rows.to_list())
+    """What a client does: text in, text out."""
+    prompts = tf.constant([TASK + text for text in sentences])
+    return [text.decode() for text in served.signatures["generate"](text=prompts)["text"].numpy()]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -39,6 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     path = ka.export_saved_model(
         ka.from_huggingface(CHECKPOINT),
         options.output,
+        tokenizer=ka.text.Tokenizer.from_huggingface(CHECKPOINT),
         max_new_tokens=options.max_new_tokens,
         strategy=ka.decoding.Beam(options.beam_size),
     )

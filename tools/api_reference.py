@@ -14,7 +14,9 @@ from tests.compatibility.public import public_members, public_objects, signature
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 TOPICS = {  # By the module or folder that defines a name, in the order of the page.
     "layers": "Layers",
+    "drop_in": "Keras's signatures",
     "models": "Models",
+    "text": "Text",
     "core.attend": "The core",
     "core.masks": "Masks",
     "core.scores": "Scores",

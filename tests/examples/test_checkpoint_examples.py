@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 
 import pytest
 
@@ -50,3 +51,20 @@ def test_lora_teaches_the_date_format(tmp_path, capsys):
     _, lines = run("fine_tune_lora", capsys, "--steps", 50, "--output", tmp_path / "dates.keras")
     before, after = map(int, re.findall(r"(\d+) of 32 right", "\n".join(lines)))
     assert before == 0 and after >= 26
+
+
+def test_a_classifier_learns_from_a_csv_and_reloads_without_the_hub(tmp_path, capsys, monkeypatch):
+    import keras
+
+    import keras_attention as ka
+
+    _, lines = run("classify_text", capsys, "--output", tmp_path)
+    labels, scores, queries = zip(*(line.split("\t") for line in lines[-3:]), strict=True)
+    assert labels == ("delivery", "account", "billing")
+
+    inputs = ka.text.Tokenizer.from_huggingface("sentence-transformers/all-MiniLM-L6-v2")(queries)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)  # Importing it now fails.
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    assert model.class_names == ["account", "billing", "delivery"]
+    reloaded = keras.ops.max(keras.ops.softmax(model(inputs)), axis=1).numpy()
+    assert reloaded == pytest.approx([*map(float, scores)], abs=6e-4)
