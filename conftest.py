@@ -4,6 +4,7 @@ Keras is imported late, so that pytest-xdist's own process, which runs no test, 
 """
 
 import gc
+import importlib.util
 import os
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ SERVING = Path(__file__).parent / "keras_attention" / "serving"
 
 # A backend's module imports its framework, which may not be installed. They have no doctests.
 collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]
+if importlib.util.find_spec("tensorflow_text") is None:
+    collect_ignore_glob.append("keras_attention/text/*")
 
 
 def pytest_runtest_setup() -> None:
