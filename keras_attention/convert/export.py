@@ -1,5 +1,6 @@
 """Writing a model back as a checkpoint that transformers loads."""
 
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -37,6 +38,11 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
         raise ValueError(f"model must be built, but {model.name!r} is not: call it first.")
     if any(layer.quantization_mode for layer in sublayers.all_layers(model)):
         raise ValueError("model must not be quantized: write it first, and then quantize.")
+    if (Path(directory).expanduser() / "adapter_config.json").exists():
+        raise ValueError(
+            f"{directory} holds an adapter, which transformers would load on top of the weights. "
+            "Write the model to a folder of its own."
+        )
     names = Names.of(model, origin)
     sources = names.body | names.head
     written = {id(x) for child, _ in weights.sublayers_in(model, sources) for x in child.weights}

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_attention.convert import tasks, weights
 from keras_attention.convert.config import Config
@@ -88,6 +89,10 @@ def from_huggingface(
     if family.overflows_float16 and model.compute_dtype == "float16":
         _keep_states_in_float32(model)
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")
+    for option, key in {"pad_token": "pad_token_id", "end_token": "eos_token_id"}.items():
+        if option in options:  # So that `to_huggingface` writes the model as it is.
+            for values in filter(None, (origin.config, origin.generation_config)):
+                values[key] = np.asarray(getattr(model, option)).tolist()
     model._origin = origin.as_json()
     if task is not None:
         stored = tasks.Stored(folder, family, config, heads, tensors.read)

@@ -40,6 +40,18 @@ def swapped_copy(model: keras.Model, example: Any) -> keras.Model:
     copy = keras.models.clone_model(model, clone_function=_clone, recursive=True)
     if not copy.built:
         copy.build(model.input_shape)
+    if copy.count_params() != model.count_params():
+        raise ValueError(
+            f"Keras's copy of {model.name!r} has other weights, as when a layer of your own holds "
+            f"another layer of the model. {advice}"
+        )
+    own = (x for x in sublayers.all_layers(model) if isinstance(x, _GRAPHS))
+    if kinds := sorted({type(x).__name__ for x in own if not _is_keras_own(x)}):
+        warnings.warn(
+            f"In the copy, plain Keras models stand for your {listed(kinds)}, without methods such "
+            f"as train_step. To keep them: {advice}",
+            stacklevel=3,
+        )
     # Unlike `set_weights`, a file lets a layer finish its state, as `Normalization` must.
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
@@ -51,6 +63,10 @@ def swapped_copy(model: keras.Model, example: Any) -> keras.Model:
     if example is not None:
         _compare(model, copy, example)
     return copy
+
+
+def _is_keras_own(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.")
 
 
 def _attentions(layer: keras.Layer, path: str) -> Iterator[tuple[str, str | None]]:
@@ -70,12 +86,16 @@ def _attentions(layer: keras.Layer, path: str) -> Iterator[tuple[str, str | None
 
 
 def _clone(layer: keras.Layer) -> keras.Layer:
-    if not layer.weights:  # It can serve both models, and its config may lack a vocabulary or code.
+    # An operator or a layer without weights can serve both models, and a config may lack its code.
+    if not getattr(layer, "weights", None):
         return layer
     try:
         return _SWAPS.get(type(layer), type(layer)).from_config(layer.get_config())
     except (NotImplementedError, TypeError) as error:
-        raise ValueError(f"The layer {layer.name!r} cannot be copied from its config.") from error
+        raise ValueError(
+            f"The layer {layer.name!r} cannot be copied from its config. Register the functions "
+            "and classes of your own that it holds, with keras.saving.register_keras_serializable."
+        ) from error
 
 
 def _copy_freezing(model: keras.Model, copy: keras.Model) -> None:
@@ -83,6 +103,8 @@ def _copy_freezing(model: keras.Model, copy: keras.Model) -> None:
     for path, layer, _ in sublayers.walk(copy):
         if path in originals and originals[path].trainable != layer.trainable:
             layer.trainable = originals[path].trainable
+    for theirs, ours in zip(model.weights, copy.weights, strict=True):
+        ours.trainable = theirs.trainable
 
 
 def _compare(model: keras.Model, copy: keras.Model, example: Any) -> None:

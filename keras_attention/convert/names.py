@@ -21,7 +21,8 @@ class Names(NamedTuple):
     head: Table
 
     @classmethod
-    def of(cls, model: keras.Model, origin: Origin) -> "Names":
+    def of(cls, model: keras.Model, origin: Origin, any_head: bool = False) -> "Names":
+        """With `any_head`, one that transformers does not have is left out and not refused."""
         family, backbone = origin.family, getattr(model, "backbone", model)
         task = next((name for name, x in TASKS.items() if isinstance(model, x.model)), None)
         if task is not None:
@@ -47,20 +48,22 @@ class Names(NamedTuple):
         if task in (None, "embedding"):
             return cls(name, task, body, {})
         head = family.heads(config).get(task)
-        if head is None:
-            raise ValueError(f"transformers has no {name}.")
-        _check_head(model, head, name)
+        misfit = f"transformers has no {name}." if head is None else _misfit(model, head, name)
+        if misfit and not any_head:
+            raise ValueError(misfit)
+        if misfit or head is None:
+            return cls(name, task, body, {})
         return cls(name, task, body, weights.table(head.modules))
 
 
-def _check_head(model: keras.Model, head: Head, name: str) -> None:
+def _misfit(model: keras.Model, head: Head, name: str) -> str | None:
     """The task model may be the user's own, around a backbone from `from_huggingface`."""
 
     def maths(x: Any) -> Any:
         if not isinstance(x, keras.Layer):
             return x
         kept = ("units", "activation", "use_bias", "epsilon", "center", "scale")
-        return type(x).__name__, {
+        return "Dense" if isinstance(x, keras.layers.Dense) else type(x).__name__, {
             key: value for key, value in x.get_config().items() if key in kept
         }
 
@@ -69,7 +72,9 @@ def _check_head(model: keras.Model, head: Head, name: str) -> None:
     for argument, value in own.items():
         wanted = head.arguments.get(argument, True if argument == "use_bias" else None)
         if maths(value) != maths(wanted):
-            raise ValueError(
+            return (
                 f"The head of {name} has {argument}={maths(wanted)!r}, but this model's has "
-                f"{maths(value)!r}. from_huggingface(..., task=...) makes a head that fits."
+                f"{maths(value)!r}. Save it as a .keras file, or train the head that "
+                "from_huggingface(..., task=...) makes by default."
             )
+    return None

@@ -6,7 +6,8 @@ PEFT's update is `scale * B @ A` on a weight `[out, in]`; Keras's is `scale * a 
 import re
 import warnings
 from collections import defaultdict
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -57,15 +58,14 @@ class _Modules(NamedTuple):
     @classmethod
     def of(cls, model: keras.Layer) -> "_Modules":
         lora.check_built(model)
-        if origin := Origin.of(model):
-            class_name, _, body, head = Names.of(model, origin)
-        else:  # A model of one's own keeps its own names.
-            class_name, parts = (
-                "",
-                ("hidden", "norm", "head") if isinstance(model, HeadedTask) else (),
-            )
-            head = weights.table({part: part for part in parts if getattr(model, part)})
-            body = {}
+        origin, class_name = Origin.of(model), ""
+        body: Table = {}
+        head: Table = {}
+        if origin:
+            class_name, _, body, head = Names.of(model, origin, any_head=True)
+        if isinstance(model, HeadedTask) and not head:  # What is one's own keeps its own names.
+            parts = (part for part in ("hidden", "norm", "head") if getattr(model, part))
+            head, class_name = weights.table({part: part for part in parts}), ""
         found = defaultdict(list)
         named = weights.sublayers_in(model, body)
         own = (
@@ -76,12 +76,16 @@ class _Modules(NamedTuple):
                 found[source.module].append((layer, source))
         return cls(dict(found), head, class_name, origin)
 
+    @property
+    def task_type(self) -> str | None:
+        return next((x for end, x in _TASK_TYPES.items() if self.class_name.endswith(end)), None)
+
 
 def save_lora(model: keras.Layer, directory: Location) -> None:
     """Write a model's LoRA update, and a task model's head, as an adapter that PEFT loads.
 
     It is written whole or not at all. For PEFT to find its layers, the model must come from
-    `from_huggingface`; any other's adapter is for `load_lora` alone.
+    `from_huggingface` and have transformers' head; any other's adapter is for `load_lora` alone.
 
     Args:
         model: one with `enable_lora` or `load_lora`.
@@ -110,10 +114,9 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
     rank, alpha = (min(x.values()) for x in (ranks, alphas))
     # PEFT saves a module with all that is below it.
     heads = {re.sub(r"\.(dense|out_proj|norm)$", "", x.module) for x in modules.head.values()}
-    kinds = (x for suffix, x in _TASK_TYPES.items() if modules.class_name.endswith(suffix))
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": next(kinds, None),
+        "task_type": modules.task_type,
         "base_model_name_or_path": modules.origin and modules.origin.name,
         "target_modules": [*adapted],
         "modules_to_save": sorted(heads) or None,
@@ -123,6 +126,13 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
         "alpha_pattern": {name: x for name, x in alphas.items() if x != alpha},
         "fan_in_fan_out": next(iter(adapted.values()))[0][1].inputs_first,
     }
+    folder, base = Path(directory).expanduser(), Path(config["base_model_name_or_path"] or "")
+    if (folder / "model.safetensors").exists() and folder.resolve() != base.resolve():
+        warnings.warn(
+            f"{folder} also holds a model, on top of which transformers will load this adapter. "
+            "If to_huggingface wrote it, it has the update already.",
+            stacklevel=2,
+        )
     write_files(
         directory, {_WEIGHTS: {_PREFIX + k: x for k, x in tensors.items()}, _CONFIG: config}
     )
@@ -137,10 +147,10 @@ def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
             f"An adapter cannot hold the trainable weights {weights.listed(others)}. Save the "
             "whole model, or freeze them if they have not been trained."
         )
-    if any(x.lora_started_again for x in layers):
+    if any(x.holds_an_update for parts in modules.projections.values() for x, _ in parts):
         warnings.warn(
-            "Keras's files hold a LoRA update added into the weights, and this model was loaded "
-            "from one. The adapter has only what was learned since, and needs those weights.",
+            "This model's weights hold an earlier LoRA update, from merge_lora or from a file of "
+            "Keras. The adapter has only what was learned since, and needs those weights.",
             stacklevel=3,
         )
 
@@ -204,7 +214,10 @@ def load_lora(
     tensors = Tensors([folder.require(_WEIGHTS)], re.escape(_PREFIX))
     stored = {re.sub(body, "", name): name for name in tensors.shapes}
     updates: list[lora.Update] = []
-    for name, parts in modules.projections.items():
+    # PEFT may update a head's hidden layer, which is otherwise trained and saved whole.
+    in_head = weights.sublayers_in(model, modules.head)
+    in_head_too = {y.module: [(x, y)] for x, y in in_head if isinstance(x, Projection)}
+    for name, parts in (modules.projections | in_head_too).items():
         names = [f"{re.sub(body, '', name)}.lora_{factor}.weight" for factor in "AB"]
         if all(x in stored for x in names):
             module = stored[names[0]].removesuffix(".lora_A.weight")
@@ -218,6 +231,8 @@ def load_lora(
             f"The adapter {folder.name} does not fit this model, which has no place for "
             f"{weights.listed(others) or 'an adapter without LoRA'}."
         )
+    if head and modules.task_type:
+        config.choice("task_type", None, None, modules.task_type)
     lora.check_adaptable([update.projection for update in updates])
     shapes = {name: tensors.shapes[x] for name, x in stored.items()}
     values = {name: tensors.read(x) for name, x in stored.items()}

@@ -113,7 +113,7 @@ def _classes(stored: Stored, head: str) -> dict[str, Any]:
             )
         arguments["class_names"] = [str(names[str(index)]) for index in range(count)]
     if config.task == "classification":
-        arguments["problem"] = PROBLEM_TYPES.get(
-            config.choice("problem_type", None, None, *PROBLEM_TYPES)
-        )
+        stated = config.choice("problem_type", None, None, *PROBLEM_TYPES)
+        # transformers trains a lone output as a regression.
+        arguments["problem"] = PROBLEM_TYPES.get(stated, "regression" if count == 1 else None)
     return arguments

@@ -16,7 +16,7 @@ class Projection(Recomputable, keras.layers.Dense):
 
     lora_rank: Any
     lora_alpha: Any
-    lora_started_again = False
+    holds_an_update = False  # Whether an earlier one has been added into the kernel.
 
     def load_own_variables(self, store: Any) -> None:
         super().load_own_variables(store)
@@ -24,7 +24,7 @@ class Projection(Recomputable, keras.layers.Dense):
             # Keras saves the update within the kernel and zeroes both factors, which leaves
             # neither a gradient. With B still zero, a new A changes no output.
             self.lora_kernel_a.assign(keras.initializers.HeUniform()(self.lora_kernel_a.shape))
-            self.lora_started_again = True
+            self.holds_an_update = True
 
     def remove_lora(self, merge: bool) -> None:
         """Keep the update, in the kernel, or drop it."""
@@ -32,7 +32,7 @@ class Projection(Recomputable, keras.layers.Dense):
         if merge:
             self.save_own_variables(merged)  # Keras adds the update in, even to integer codes.
         del self.lora_kernel_a, self.lora_kernel_b
-        self.lora_enabled, self.lora_started_again = False, False
+        self.lora_enabled, self.holds_an_update = False, self.holds_an_update or merge
         self.lora_rank = self.lora_alpha = None
         if merge:
             self.load_own_variables(merged)

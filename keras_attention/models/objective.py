@@ -15,7 +15,7 @@ from keras_attention.support import checks
 from keras_attention.support.configured import Configured
 from keras_attention.support.keras_masks import with_mask
 from keras_attention.support.subclasses import keeps_our
-from keras_attention.support.tensors import zero_rows
+from keras_attention.support.tensors import fill, zero_rows
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,10 @@ class TokenObjective(Configured, keras.Model):
             y, weight, counted = self._labels(x, y, y_pred, sample_weight)
             # On JAX a model's own mask does not reach the loss.
             y_pred = with_mask(y_pred, counted)
+        are_labels = None if x is None or y is None else self._checked_range(y, y_pred)
         loss = super().compute_loss(x, y, y_pred, weight, training)
+        if are_labels is not None:  # Compiled code cannot raise.
+            loss = fill(are_labels, loss, float("nan"))
         has_tokens = counted is not None or len(getattr(y_pred, "shape", ())) > 2
         if x is None or not (has_tokens and self._loss_is_a_mean):
             return loss
@@ -158,6 +161,22 @@ class TokenObjective(Configured, keras.Model):
             whole = ops.stop_gradient(loss) * replicas
             self._compiled.loss.note_batch(whole, ops.shape(y_pred)[0], average)
         return loss
+
+    def _checked_range(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
+        if (most := self._highest_label(y_pred)) is None:
+            return None
+        y = ops.cast(y, "float32")
+        holds = ops.all((y >= 0) & (y <= most))
+        backend.check(holds, f"The labels must be from 0 to {most}, but some are not.")
+        return holds
+
+    def _highest_label(self, y_pred: Tensor) -> int | None:
+        """Where the loss has one. On JAX, Keras would give any other label a loss of 0."""
+        is_sparse = type(self.loss) is keras.losses.SparseCategoricalCrossentropy
+        if not (is_sparse and self.loss.get_config().get("ignore_class") is None):
+            return None
+        size = y_pred.shape[self.loss.get_config().get("axis", -1)]
+        return None if size is None else size - 1
 
     def _divisor(
         self, y_pred: Tensor, counted: Tensor | None, weight: Tensor | None, dtype: Any

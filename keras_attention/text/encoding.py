@@ -58,7 +58,8 @@ class Encoder:
         charsmap = recipe.vocabulary.charsmap
         self._normalizers = [steps.normalizer(step, charsmap) for step in recipe.normalizers]
         self._splitters = [steps.splitter(step) for step in recipe.splitters]
-        added = recipe.added.items()
+        as_text = recipe.settings.get("split_special_tokens")
+        added = [(token, x) for token, x in recipe.added.items() if not (as_text and x.special)]
         raw = {x.content: (token, x) for token, x in added if not x.normalized}
         late = [(token, x) for token, x in added if x.normalized]
         texts = self._normalized(tf.constant([x.content for _, x in late], tf.string)).numpy()

@@ -1,6 +1,5 @@
 """Adapters from PEFT, heads that start anew, and files that are written whole or not at all."""
 
-import json
 import sys
 
 import keras
@@ -70,10 +69,42 @@ def test_a_classifiers_adapter_carries_its_head_both_ways(stem, tmp_path):
     assert task_error(model, peft.PeftModel.from_pretrained(peer, tmp_path / "ours")) < 1e-4
 
     peer = type(peer).from_pretrained(tmp_path / "base")
-    targets = json.loads((tmp_path / "ours/adapter_config.json").read_text())["target_modules"]
-    theirs = adapted(peer, tmp_path / "theirs", task_type="SEQ_CLS", target_modules=targets)
-    ka.load_lora(other, tmp_path / "theirs")
-    assert task_error(other, theirs) < 1e-4
+    theirs = adapted(peer, tmp_path / "theirs", task_type="SEQ_CLS")  # A pooler is linear too.
+    for _ in range(2):
+        ka.load_lora(other, tmp_path / "theirs")
+        assert task_error(other, theirs) < 1e-4
+    ka.save_lora(other, tmp_path / "again")
+    peer = type(peer).from_pretrained(tmp_path / "base")
+    assert task_error(other, peft.PeftModel.from_pretrained(peer, tmp_path / "again")) < 1e-4
+
+    edit_json(tmp_path / "theirs/adapter_config.json", task_type="TOKEN_CLS")
+    with pytest.raises(ValueError, match="task_type.*TOKEN_CLS"):
+        ka.load_lora(other, tmp_path / "theirs")
+
+
+def test_a_head_of_ones_own_goes_with_the_adapter(tmp_path):
+    options = {"task": "classification", "class_count": 2, "pooling": "mean"}
+    tuned, other = (load(random_peer("BertModel"), tmp_path / "base", **options) for _ in range(2))
+    ka.enable_lora(tuned, rank=1)
+    peers.shake_lora(tuned)
+    ka.save_lora(tuned, tmp_path / "adapter")
+    ka.load_lora(other, tmp_path / "adapter")
+    np.testing.assert_allclose(to_numpy(other(TOKENS)), to_numpy(tuned(TOKENS)), atol=1e-6)
+
+
+def test_an_update_is_never_lost_or_applied_twice_unsaid(tmp_path):
+    model = load(random_peer("GPT2LMHeadModel"), tmp_path / "base", pad_token=5, end_token=7)
+    ka.enable_lora(model, rank=1)
+    ka.to_huggingface(model, tmp_path / "both")
+    again = ka.from_huggingface(tmp_path / "both")
+    assert (again.pad_token, again.end_token) == (5, 7)
+    with pytest.warns(UserWarning, match="also holds a model"):
+        ka.save_lora(model, tmp_path / "both")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        ka.to_huggingface(model, tmp_path / "both")
+    ka.enable_lora(ka.merge_lora(model), rank=1, projections=["hidden"])
+    with pytest.warns(UserWarning, match="only what was learned since"):
+        ka.save_lora(model, tmp_path / "second")
 
 
 def test_a_model_of_ones_own_has_adapters_too(tmp_path):

@@ -169,3 +169,18 @@ def test_what_cannot_be_swapped_is_named():
         ka.from_keras(model, causal=True)
     with pytest.raises(ValueError, match="example is for a model"):
         ka.from_keras(model.layers[-1], example=QUERY)
+
+
+def test_a_model_with_operators_a_frozen_weight_and_a_class_of_its_own():
+    class Block(keras.Model):
+        def __init__(self):
+            x = keras.Input((5, 8))
+            super().__init__(x, (x + keras.layers.MultiHeadAttention(2, 4)(x, x))[:, 0] * 2)
+
+    model, x = Block(), np.random.default_rng(0).normal(size=(2, 5, 8)).astype("float32")
+    model.weights[3].trainable = False
+    with pytest.warns(UserWarning, match="plain Keras models stand for your Block"):
+        copy = ka.from_keras(model)
+    assert isinstance(copy.layers[1], ka.drop_in.MultiHeadAttention)
+    np.testing.assert_allclose(to_numpy(copy(x)), to_numpy(model(x)), atol=1e-5)
+    assert [x.trainable for x in copy.weights] == [x.trainable for x in model.weights]

@@ -41,8 +41,8 @@ def test_another_tasks_head_of_the_same_name_is_not_taken(tmp_path):
 @pytest.mark.parametrize(
     ("config", "problem"),
     [
-        ({"num_labels": 1}, "multi_label"),
-        ({"num_labels": 1, "problem_type": "regression"}, "regression"),
+        ({"num_labels": 1}, "regression"),
+        ({"num_labels": 1, "problem_type": "multi_label_classification"}, "multi_label"),
         ({"problem_type": "multi_label_classification"}, "multi_label"),
     ],
 )

@@ -179,3 +179,26 @@ def test_mistakes_are_named():
             make()
     with pytest.warns(UserWarning, match='causal, so pooling="first"'):
         ka.Classifier(BACKBONES["language"](), 2)
+
+
+@sweep("case", ["class", "binary", "token"], on_jax=["class", "token"])
+def test_a_label_out_of_range_gives_an_error_or_nan(case):
+    model, labels = {
+        "class": lambda: (ka.Classifier(encoder(), 2), np.arange(len(PADDED))),
+        "binary": lambda: (ka.Classifier(encoder(), 1), np.full((len(PADDED), 1), 4.5)),
+        "token": lambda: (ka.LanguageModel(PADDED.max() + 1, 8, 2, 1), PADDED + PADDED.max()),
+    }[case]()
+    model.compile(run_eagerly=keras.backend.backend() != "jax")
+    if keras.backend.backend() == "jax":
+        assert np.isnan(model.evaluate(PADDED, labels, verbose=0)[0])
+    else:
+        with pytest.raises(ValueError, match="labels must be from 0 to"):
+            model.evaluate(PADDED, labels, verbose=0)
+
+
+def test_accuracy_by_name_reads_a_lone_logit_as_one():
+    model = ka.Classifier(encoder(), 1)
+    model.build()
+    model.head.set_weights([np.zeros(model.head.kernel.shape), np.array([0.3])])
+    model.compile(metrics=["accuracy"], run_eagerly=True)
+    assert model.evaluate(PADDED, np.ones((len(PADDED), 1)), verbose=0)[1] == 1

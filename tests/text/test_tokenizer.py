@@ -75,6 +75,7 @@ def test_llamas_settings(settings, tmp_path):
     [
         {"do_lower_case": False, "strip_accents": True},
         {"strip_accents": False, "tokenize_chinese_chars": False},
+        {"split_special_tokens": True},
         {"truncation_side": "left", "clean_up_tokenization_spaces": True},
     ],
     ids=str,

@@ -55,7 +55,8 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         config.require(encoder_layerdrop=0, decoder_layerdrop=0)
     for copy in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD):
         tensors.merge("shared.weight", copy)  # A table that differs is refused later.
-    if tensors.discard("final_logits_bias") and tensors.read("final_logits_bias").any():
+    has_bias = tensors.discard("final_logits_bias") and config.task is None  # No task reads it.
+    if has_bias and tensors.read("final_logits_bias").any():
         raise ValueError(
             f"A final_logits_bias other than 0, beside {config.origin}, is not supported."
         )

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.dropout import dropout as drop
-from keras_attention.layers.projection import new_projection
+from keras_attention.layers.projection import Projection, new_projection
 from keras_attention.layers.transformer.templates import new_norm
 from keras_attention.models.base import TokenModel
 from keras_attention.models.losses import check_takes_logits
@@ -108,7 +108,14 @@ class TaskModel(TokenModel):
             loss, metric = self._default_objective()
             if len(args) < 2 and kwargs.get("metrics") is None:
                 kwargs["metrics"] = [metric]
+        if getattr(self, "problem", None) == "multi_label":  # Keras's would cut logits at 0.5.
+            for name in {"metrics", "weighted_metrics"} & set(kwargs):
+                kwargs[name] = keras.tree.map_structure(self._for_logits, kwargs[name])
         super().compile(optimizer, loss, *args, **kwargs)
+
+    def _for_logits(self, metric: Any) -> Any:
+        is_accuracy = isinstance(metric, str) and metric in ("accuracy", "acc", "binary_accuracy")
+        return keras.metrics.BinaryAccuracy(metric, threshold=0.0) if is_accuracy else metric
 
 
 class HeadedTask(TaskModel):
@@ -117,6 +124,8 @@ class HeadedTask(TaskModel):
     def _add_head(
         self, size: int, hidden: Any, norm: Any, dropout: float, use_bias: bool = True
     ) -> None:
+        if type(hidden) is keras.layers.Dense and not hidden.built:  # An adapter may update it.
+            hidden = Projection.from_config(hidden.get_config())
         self.hidden = None if hidden is None else clone(hidden, self, "hidden")
         self.norm = None if norm is None else new_norm(self, "norm", norm)
         self.dropout = checks.probability("dropout", dropout)

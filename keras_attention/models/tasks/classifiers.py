@@ -41,6 +41,10 @@ class Classifying(HeadedTask):
         squash = {"single_label": backend.softmax, "multi_label": ops.sigmoid}.get(self.problem)
         return squash and squash(logits)
 
+    def _highest_label(self, y_pred: Tensor) -> int | None:
+        is_binary = type(self.loss) is keras.losses.BinaryCrossentropy
+        return 1 if is_binary else super()._highest_label(y_pred)
+
     def _default_objective(self) -> tuple[Any, Any]:
         losses, metrics = keras.losses, keras.metrics
         if self.problem == "regression":
