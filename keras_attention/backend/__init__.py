@@ -10,7 +10,8 @@ softmax(x)                         over the last axis, without Keras's warning w
 argmax(x)                          over the last axis, as int64 on TensorFlow, and on the device
 true_select(condition)             the same flags, in a form that ONNX's converter selects by
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
-add_rows(x, rows, updates)         `x` with `updates[n]` added to `x[rows[n]]`
+add_rows(x, rows, updates, ...)    `x` with `updates[n]` added to `x[rows[n]]`; it may `overwrite`
+fresh_zeros(shape, dtype)          zeros that nothing else shares, for `add_rows` to overwrite
 zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it
 add_tile(buffer, index, update)    the buffer with `update` added at `index`; may overwrite it
 read_tiles(buffer, shape, dtype)   the buffer as a tensor
@@ -71,6 +72,7 @@ argmax = active.argmax
 assert_in_graph = active.assert_in_graph
 densify = active.densify
 device_of = active.device_of
+fresh_zeros = active.fresh_zeros
 is_concrete = active.is_concrete
 loop = active.loop
 matmul = active.matmul

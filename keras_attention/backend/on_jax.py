@@ -62,7 +62,11 @@ def true_select(condition: Tensor) -> Tensor:
     return condition
 
 
-def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+def fresh_zeros(shape: Sequence[int], dtype: str) -> Tensor:
+    return jnp.zeros(shape, dtype)
+
+
+def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
     return x.at[rows].add(updates)
 
 

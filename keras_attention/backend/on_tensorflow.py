@@ -80,7 +80,15 @@ def true_select(condition: Tensor) -> Tensor:
     return tf.math.is_inf(tf.where(condition, float("inf"), 0.0))
 
 
-def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+def fresh_zeros(shape: Sequence[Tensor], dtype: str) -> Tensor:
+    """A graph would fold `zeros` into one constant for all layers and all requests."""
+    return tf.raw_ops.Empty(shape=shape, dtype=dtype, init=True)
+
+
+def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
+    if overwrite and x.dtype == tf.float32:  # Without XLA, a scatter copies all of `x`.
+        flat = tf.reshape(updates, [-1, x.shape[-1]])
+        return tf.raw_ops.InplaceAdd(x=x, i=tf.reshape(rows, [-1]), v=flat)
     rows = tf.expand_dims(rows, -1)
     if x.dtype.size == 2:  # A GPU lacks the usual op for 16 bits. XLA turns this sum back into it.
         return x + tf.scatter_nd(rows, updates, tf.shape(x, rows.dtype))

@@ -59,8 +59,14 @@ def true_select(condition: Tensor) -> Tensor:
     return condition
 
 
-def add_rows(x: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
-    return x.index_add(0, rows.flatten(), updates.flatten(0, rows.ndim - 1))
+def fresh_zeros(shape: Sequence[int], dtype: str) -> Tensor:
+    return keras.ops.zeros(shape, dtype)
+
+
+def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
+    return (x.index_add_ if overwrite else x.index_add)(
+        0, rows.flatten(), updates.flatten(0, rows.ndim - 1)
+    )
 
 
 def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:

@@ -20,6 +20,14 @@ def new(key: Tensor, value: Tensor, real: Tensor, positions: Tensor | None) -> C
     return cache if positions is None else {**cache, "positions": positions}
 
 
+class SharedByBeams(dict):
+    """One row of keys for each `beam_size` rows of queries."""
+
+    def __init__(self, cache: Cache, beam_size: int) -> None:
+        super().__init__(cache)
+        self.beam_size = beam_size
+
+
 def scope_of(cache: Cache, queries: Scope) -> Scope:
     """The scope in which the tokens of `queries` attend to `cache`."""
     return Scope(

@@ -5,8 +5,9 @@ length       [B]            how many each row holds
 positions    [B, L]         only once a call has passed `positions=`; else a slot is its position
 """
 
+from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from keras import ops
 
@@ -16,6 +17,7 @@ from keras_attention.core.masks import Padding
 from keras_attention.core.scope import Scope
 from keras_attention.core.token_positions import restarts, token_positions
 from keras_attention.support import checks
+from keras_attention.support.inference import inference
 from keras_attention.support.tensors import fill, indices, zero_rows
 
 Cache: TypeAlias = dict[str, Tensor]
@@ -28,9 +30,10 @@ def empty(
         batch_size = checks.count("batch_size", batch_size, minimum=0)
     if not ops.is_tensor(max_length):
         max_length = checks.count("max_length", max_length)
+    zeros = backend.fresh_zeros if inference().owns_caches and dtype == "float32" else ops.zeros
     return {
-        "key": ops.zeros((batch_size, heads, max_length, key_size), dtype),
-        "value": ops.zeros((batch_size, heads, max_length, value_size), dtype),
+        "key": zeros((batch_size, heads, max_length, key_size), dtype),
+        "value": zeros((batch_size, heads, max_length, value_size), dtype),
         "length": ops.zeros((batch_size,), "int32"),
     }
 
@@ -48,7 +51,7 @@ def key_positions(cache: Cache) -> Tensor:
 class Step:
     """Where the new tokens `x` of one `extend` go, and what they then see.
 
-    The layers of a stack share one step, if their caches `advance_together`. Each part is worked
+    The layers of a stack share one step, if their caches are of one `kind_of`. Each part is worked
     out when first asked for.
     """
 
@@ -72,40 +75,53 @@ class Step:
     @cached_property
     def scope(self) -> Scope:
         """The scope in which the new tokens attend to the cache, once it holds them too."""
-        filled = indices(self._capacity)[None] < self._bookkeeping["length"][:, None]
+        filled = indices(self._capacity)[None] < self._new_length[:, None]
+        return self._scope_over(filled, key_positions({**self._cache, **self._bookkeeping}))
+
+    def _scope_over(self, filled: Tensor, positions: Tensor) -> Scope:
         return Scope(
             self._count,
             self._capacity,
             Padding(filled, self.real),
-            positions=key_positions({**self._cache, **self._bookkeeping}),
+            positions=positions,
             query_positions=self.tokens.query_positions,
+            filled_length=ops.max(self._new_length, initial=0),
         )
 
-    def append(self, cache: Cache, key: Tensor, value: Tensor, causal: bool) -> Cache:
-        """A cache that also holds the real ones of the new keys and values, `[B,F,K,H]`."""
-        batch, heads, capacity, _ = ops.shape(cache["key"])
+    def append(self, cache: Cache, key: Tensor, value: Tensor, causal: bool) -> tuple[Cache, Cache]:
+        """Add the real ones of the new keys and values, `[B,F,K,H]`.
+
+        Gives the cache to keep, and the key and the value that `scope` describes.
+        """
+        # Compiled code cannot raise, so there a row that fails a check turns to NaN.
+        valid = self.tokens.shared("valid rows", lambda: self._valid_rows(causal), given=causal)
+        kept, read = {**cache, **self._bookkeeping}, {}
+        for name, new in {"key": key, "value": fill(valid, value, float("nan"))}.items():
+            kept[name], read[name] = self._write(cache[name], new)
+        return kept, read
+
+    def _write(self, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        (batch, heads, capacity, _), size = ops.shape(old), old.shape[-1]
 
         def find_rows() -> Tensor:
             starts = ops.reshape(indices(batch * heads), (batch, 1, heads)) * capacity
             return starts + self._clipped_slots[:, :, None]  # [B, F, K]
 
         rows = self.tokens.shared("cache rows", find_rows, given=heads)
+        flat = self._added(ops.reshape(old, (-1, size)), rows, zero_rows(new, self.real))
+        written = ops.reshape(flat, (batch, heads, capacity, size))
+        return written, written
 
-        def write(old: Tensor, new: Tensor) -> Tensor:
-            # A scatter, as `slice_update` needs XLA. Free slots hold zeros, and padding adds zeros.
-            size = old.shape[-1]
-            flat = backend.add_rows(ops.reshape(old, (-1, size)), rows, zero_rows(new, self.real))
-            return ops.reshape(flat, (batch, heads, capacity, size))
+    def _added(self, flat: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+        """A scatter, as `slice_update` needs XLA. Free slots hold zeros, and padding adds zeros."""
+        return backend.add_rows(flat, rows, new, overwrite=inference().owns_caches)
 
-        # Compiled code cannot raise, so there a row that fails a check turns to NaN.
-        valid = self.tokens.shared("valid rows", lambda: self._valid_rows(causal), given=causal)
-        value = fill(valid, value, float("nan"))
-        written = {"key": write(cache["key"], key), "value": write(cache["value"], value)}
-        return {**cache, **written, **self._bookkeeping}
+    def _has_room(self) -> Tensor:
+        return self._new_length <= self._capacity
 
     def _valid_rows(self, causal: bool) -> Tensor:
         """`[B,1,1,1]`."""
-        valid = self._bookkeeping["length"] <= self._capacity
+        valid = self._has_room()
         backend.check(valid, "The cache is full: give new_cache a larger max_length.")
         if causal and self.positions is not None:
             is_one_text = ~ops.any(restarts(self.scope.positions, self.scope.key_mask), axis=1)
@@ -126,11 +142,15 @@ class Step:
         return ops.clip(self.slots, 0, self._capacity - 1)
 
     @cached_property
+    def _new_length(self) -> Tensor:
+        added = self._count if self.real is None else ops.sum(ops.cast(self.real, "int32"), axis=1)
+        return self._cache["length"] + added
+
+    @cached_property
     def _bookkeeping(self) -> Cache:
         """The cache's length after the step, and its positions if the step changes them."""
         real, batch = self.real, ops.shape(self._cache["key"])[0]
-        added = self._count if real is None else ops.sum(ops.cast(real, "int32"), axis=1)
-        after = {"length": self._cache["length"] + added}
+        after = {"length": self._new_length}
         if self.positions is not None:
             shape, slots = (batch, self._capacity), self._clipped_slots
             old = ops.reshape(ops.broadcast_to(key_positions(self._cache), shape), (-1,))
@@ -140,12 +160,9 @@ class Step:
         return after
 
 
-def advance_together(caches: list[Any]) -> bool:
-    """Whether one `Step` serves all the caches: they share the very tensors that it reads."""
-    first = caches[0]
-    return all(
-        isinstance(cache, dict)
-        and all(cache.get(name) is first.get(name) for name in ("length", "positions"))
-        and cache["key"].shape[2] == first["key"].shape[2]
-        for cache in caches
-    )
+def kind_of(cache: Cache) -> Hashable:
+    """Equal for caches that one `Step` serves: they share the very tensors that it reads."""
+    room = cache["key"].shape[2]
+    if room is None and "asked" in cache:  # Two windows may differ, though their shapes do not say.
+        room = object()
+    return id(cache["length"]), id(cache.get("positions")), room, "asked" in cache

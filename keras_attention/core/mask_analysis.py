@@ -6,8 +6,18 @@ from typing import Any
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core.masks import And, Causal, Documents, Mask, Or, Padding, Pairs, Window
-from keras_attention.support.tensors import both
+from keras_attention.core.masks import (
+    And,
+    Causal,
+    Documents,
+    Mask,
+    Or,
+    Padding,
+    PairedDocuments,
+    Pairs,
+    Window,
+)
+from keras_attention.support.tensors import both, with_axes
 
 
 def conjuncts(mask: Mask | None) -> list[Mask]:
@@ -20,7 +30,7 @@ def conjuncts(mask: Mask | None) -> list[Mask]:
 def reads_positions(mask: Mask | None) -> bool:
     if isinstance(mask, And | Or):
         return reads_positions(mask.first) or reads_positions(mask.second)
-    return not (mask is None or isinstance(mask, Padding | Pairs))
+    return not (mask is None or isinstance(mask, Padding | Pairs | PairedDocuments))
 
 
 def rule_of(pattern: Mask) -> Any:
@@ -56,6 +66,12 @@ def pair_mask(mask: Mask | None) -> Tensor | None:
     return reduce(both, (x.allowed for x in conjuncts(mask) if isinstance(x, Pairs)), None)
 
 
+def paired_documents(mask: Mask | None) -> Tensor | None:
+    """`[B,F,T]`, for a user's layer that takes only tensors."""
+    paired = next((x for x in conjuncts(mask) if isinstance(x, PairedDocuments)), None)
+    return paired and ops.equal(with_axes(paired.query_ids, 2), with_axes(paired.key_ids, 1))
+
+
 def tokens_in_use(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
     """The real queries and keys that no mask tensor hides altogether."""
     queries, keys = real_tokens(mask)
@@ -64,3 +80,12 @@ def tokens_in_use(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
             queries = both(queries, ops.any(part.allowed, axis=(1, 3)))
             keys = both(keys, ops.any(part.allowed, axis=(1, 2)))
     return queries, keys
+
+
+def never_sees_ahead(mask: Mask | None) -> bool:
+    """Surely so: a user's subclass inherits `is_causal` whatever its rule."""
+    if type(mask) is Or:
+        return never_sees_ahead(mask.first) and never_sees_ahead(mask.second)
+    if type(mask) is And:
+        return never_sees_ahead(mask.first) or never_sees_ahead(mask.second)
+    return mask is not None and type(mask) in (Causal, Window) and mask.is_causal

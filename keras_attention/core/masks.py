@@ -264,6 +264,18 @@ class Documents(_Data):
         return overlap, (key.high <= query.low) & (query.high <= key.low)
 
 
+class PairedDocuments(_Data):
+    """In cross-attention, a query `[B,F]` sees the keys `[B,T]` that have its document's id."""
+
+    allows, bounds = Documents.allows, Documents.bounds
+
+    def __init__(self, query_ids: Tensor, key_ids: Tensor) -> None:
+        self.query_ids, self.key_ids = query_ids, key_ids
+
+    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
+        return self._compared(self.query_ids, self.key_ids)
+
+
 class Pairs(_Flags):
     """A mask tensor, `[B,F,T]` or `[B,N,F,T]`."""
 

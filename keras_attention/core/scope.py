@@ -30,6 +30,7 @@ class Scope:
         positions: `[B,T]`, to use instead of counting.
         query_positions: `[B,F]`, where they are known already, as they are in a cache.
         same: the queries are the keys, as in self-attention.
+        filled_length: for the keys of a cache, a scalar: from this slot on, every key is padding.
         cross: for a block with cross-attention, the scope of that attention.
     """
 
@@ -43,8 +44,10 @@ class Scope:
         positions: Tensor | None = None,
         query_positions: Tensor | None = None,
         same: bool = False,
+        filled_length: Tensor | None = None,
         cross: "Scope | None" = None,
     ) -> None:
+        self.filled_length = filled_length
         self.source_length, self.target_length = source_length, target_length
         self.mask, self.bias, self.positions, self.cross = mask, bias, positions, cross
         self.query_mask, self.key_mask = mask_analysis.real_tokens(mask)
@@ -83,9 +86,22 @@ class Scope:
             "positions": self.positions,
             "query_positions": self._given_query_positions,
             "same": self.same,
+            "filled_length": self.filled_length,
             "cross": self.cross and self.cross.replace(),
         }
         return Scope(self.source_length, self.target_length, **{**arguments, **changes})
+
+    def of_first_keys(self, count: Tensor) -> "Scope":
+        """A cache's scope over its first `count` slots."""
+        assert self.key_mask is not None
+        mask: Any = Padding(self.key_mask[:, :count], self.query_mask)
+        for part in mask_analysis.conjuncts(self.mask):
+            mask = mask & part if part.is_pattern else mask
+        placed = {
+            "positions": self.key_positions[:, :count],
+            "query_positions": self.query_positions,
+        }
+        return Scope(self.source_length, count, mask, **placed)
 
     def shared(self, name: Hashable, compute: Callable[[], Value], given: Any = None) -> Value:
         """`compute()`, worked out once for all layers that ask for `name` with an equal `given`.

@@ -50,7 +50,7 @@ class Layer(Configured):
             if mask is not None:
                 kwargs[mask_name] = checks.boolean(mask_name, mask)
         for name, value in kwargs.items():
-            if name in ("document_ids", "positions") and value is not None:
+            if name in ("document_ids", "encoder_document_ids", "positions") and value is not None:
                 kwargs[name] = checks.as_exact_tensor(name, value)  # Keras would cut it to 32 bits.
             elif isinstance(value, list) and not _holds_tensor(value):
                 kwargs[name] = ops.convert_to_tensor(value)

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.layers import int8
 from keras_attention.support.configured import fresh_initializer, register
 from keras_attention.support.recompute import Recomputable
 
@@ -36,6 +37,15 @@ class Projection(Recomputable, keras.layers.Dense):
         self.lora_rank = self.lora_alpha = None
         if merge:
             self.load_own_variables(merged)
+
+    def quantized_call(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if not (int8.is_faster(self) and len(inputs.shape) == 2):
+            return super().quantized_call(inputs, *args, **kwargs)
+        x = int8.product(self, inputs, self.kernel_scale)
+        if self.lora_enabled:
+            update = ops.matmul(ops.matmul(inputs, self.lora_kernel_a), self.lora_kernel_b)
+            x = x + self.lora_alpha / self.lora_rank * update
+        return self.activation(x if self.bias is None else x + self.bias)
 
     def quantize(self, mode: str | None = None, type_check: bool = True, **options: Any) -> None:
         super().quantize(mode, type_check=False, **options)  # The check refuses subclasses.

@@ -6,10 +6,11 @@ from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core import arguments, masks
+from keras_attention.core.mask_analysis import paired_documents
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
 from keras_attention.support.subclasses import keeps_our
-from keras_attention.support.tensors import both
+from keras_attention.support.tensors import both, with_axes
 
 # What the errors call the keys' padding and the mask tensor.
 NAMES = "target_mask", "attention_mask"
@@ -74,14 +75,19 @@ def call_with_arguments(layer: Any, scope: Scope, *inputs: Tensor, training: boo
     found = {
         "mask": scope.query_mask,
         "target_mask": None if scope.same else scope.key_mask,
-        "attention_mask": scope.pair_mask,
+        "attention_mask": _as_tensor(scope),
         "attention_bias": scope.bias,
         "document_ids": scope.document_ids,
         "positions": scope.positions,
     }
     if scope.cross is not None and len(inputs) == 2:
-        found.update(zip(CROSS_NAMES, (scope.cross.key_mask, scope.cross.pair_mask), strict=True))
+        found.update(zip(CROSS_NAMES, (scope.cross.key_mask, _as_tensor(scope.cross)), strict=True))
     return layer(*inputs, training=training, **{k: x for k, x in found.items() if x is not None})
+
+
+def _as_tensor(scope: Scope) -> Tensor | None:
+    paired = paired_documents(scope.mask)
+    return both(scope.pair_mask, None if paired is None else with_axes(paired, 1))
 
 
 def call_in(layer: Any, scope: Scope, *inputs: Tensor, training: bool | None) -> Tensor:

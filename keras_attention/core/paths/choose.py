@@ -12,7 +12,7 @@ from typing import NamedTuple
 from keras_attention import backend
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.mask_analysis import reads_positions
-from keras_attention.core.paths import cudnn, dense, flex, sdpa, sizes, strips, tiled
+from keras_attention.core.paths import cudnn, dense, filled, flex, sdpa, sizes, strips, tiled
 from keras_attention.support.target_device import device_for
 
 IMPLEMENTATIONS = ("auto", "dense", "tiled", "strips")
@@ -99,7 +99,10 @@ _ASKED_FOR: dict[str, list[Row]] = {
 
 def tuned(call: AttentionCall) -> AttentionCall:
     """`call`, marked for the kind of device that will run it."""
-    return dataclasses.replace(call, on_accelerator=device_for(call.query) in ("gpu", "tpu"))
+    device = device_for(call.query)
+    # An accelerator reads a whole cache in less time than it takes to tell the host its length.
+    call = filled.cut(call) if device == "cpu" else call
+    return dataclasses.replace(call, on_accelerator=device in ("gpu", "tpu"))
 
 
 def choose(call: AttentionCall, implementation: str = "auto") -> Choice:
@@ -111,6 +114,8 @@ def choose(call: AttentionCall, implementation: str = "auto") -> Choice:
         return Choice(dense, f"no other path takes {reason}")
 
     is_free = implementation == "auto"
+    if is_free and device == "cpu" and filled.objection(call) is None:
+        return Choice(filled, "a cache with room to spare")
     asked = [] if is_free else [f'implementation="{implementation}"']
     passed_over: dict[ModuleType, str] = {}
     for path, hesitation in TABLE[device] if is_free else _ASKED_FOR[implementation]:

@@ -9,7 +9,17 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.grouped_heads import grouped_scores
-from keras_attention.core.masks import And, Causal, Documents, Mask, Or, Padding, Pairs, Window
+from keras_attention.core.masks import (
+    And,
+    Causal,
+    Documents,
+    Mask,
+    Or,
+    Padding,
+    PairedDocuments,
+    Pairs,
+    Window,
+)
 from keras_attention.core.scores import Additive, Dot, NarrowDot, Score
 from keras_attention.support.subclasses import keeps_our
 
@@ -90,7 +100,7 @@ def _rule_alone(mask: Any) -> Mask | None:
         return first and second and _bare(kind, first=first, second=second)
     if kind is Window:
         return _bare(kind, left=mask.left, right=mask.right)
-    return _bare(kind) if kind in (Causal, Padding, Pairs, Documents) else None
+    return _bare(kind) if kind in (Causal, Padding, Pairs, Documents, PairedDocuments) else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,9 +4,10 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.cache import cross, full
+from keras_attention.cache import cross, full, window
 from keras_attention.cache.full import Cache
 from keras_attention.core.arguments import check_padding, checked_positions
+from keras_attention.core.mask_analysis import window_sides
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention
 from keras_attention.support import checks
@@ -17,9 +18,31 @@ class CachingAttention(Attention):
     """The same mechanism as in a call, on keys and values that come from a cache."""
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> Cache:
-        """An empty cache with room for `max_length` real tokens in each row."""
-        sizes = self.key_value_head_count, self.head_size, self.value_head_size
-        return full.empty(batch_size, max_length, *sizes, self.compute_dtype)
+        """An empty cache with room for `max_length` real tokens in each row.
+
+        Under a `Window`, it keeps no more tokens than a query can see, until `extend` is given
+        `positions`.
+        """
+        sizes = self.key_value_head_count, self.head_size, self.value_head_size, self.compute_dtype
+        reach, is_known = self._reach, not ops.is_tensor(max_length)
+        if reach is None or (is_known and checks.count("max_length", max_length) <= reach + 1):
+            return full.empty(batch_size, max_length, *sizes)
+        room = reach + 1 if is_known else ops.minimum(max_length, reach + 1)
+        return window.as_ring(full.empty(batch_size, room, *sizes), max_length)
+
+    @property
+    def _reach(self) -> int | None:
+        """How many positions back a query may see, if the cache is to keep only those."""
+        reach = window_sides(self.pattern)[0]
+        # A user's own methods may expect each token in the slot of its index.
+        is_ours = keeps_our(self, "new_cache", "extend", "read")
+        return reach if is_ours and reach is not None and reach < 2**30 else None
+
+    def _new_step(
+        self, cache: Cache, x: Tensor, mask: Tensor | None, positions: Tensor | None
+    ) -> full.Step:
+        full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
+        return window.new_step(cache, x, mask, positions)
 
     @backend.untransformed
     def extend(
@@ -36,15 +59,17 @@ class CachingAttention(Attention):
         if not self.built:
             self.build(tuple(x.shape))
         positions = checked_positions(positions, *x.shape[:2])
-        return self._extend(x, cache, full.Step(cache, x, mask, positions))
+        cache = window.ready_for(cache, positions)
+        return self._extend(x, cache, self._new_step(cache, x, mask, positions))
 
     def _extend(self, x: Tensor, cache: Cache, step: full.Step) -> tuple[Tensor, Cache]:
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
         self._check_positions(step.positions)
         key, value = self._project_target(x, None, step.tokens)
-        cache = step.append(cache, key, value, self.pattern is not None and self.pattern.is_causal)
+        is_causal = self.pattern is not None and self.pattern.is_causal
+        cache, keys = step.append(cache, key, value, is_causal)
         if keeps_our(self, "read"):
-            return self._read(x, cache, step.tokens, step.scope), cache
+            return self._read(x, keys, step.tokens, step.scope), cache
         prepared = {**cache, "mask": step.scope.key_mask}
         return self.read(x, prepared, step.real, step.tokens.query_positions), cache
 
@@ -72,6 +97,10 @@ class CachingAttention(Attention):
 
     def read(self, x: Tensor, prepared: Cache, mask: Tensor | None, positions: Tensor) -> Tensor:
         """Attend from `x`, whose tokens stand at `positions`, to keys already projected."""
+        if isinstance(prepared, cross.SharedByBeams):  # A row's beams become its queries.
+            beams, width = (-1, prepared.beam_size), x.shape[-1]
+            x, positions = ops.reshape(x, (*beams, width)), ops.reshape(positions, beams)
+            return ops.reshape(self.read(x, dict(prepared), None, positions), (-1, 1, width))
         tokens = Scope.of_tokens(ops.shape(x)[1], mask, positions)
         return self._read(x, prepared, tokens, cross.scope_of(prepared, tokens))
 

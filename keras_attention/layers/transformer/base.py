@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.arguments import check_padding, checked_positions
+from keras_attention.core.arguments import check_padding, checked_ids, checked_positions
 from keras_attention.core.dropout import dropout as drop
+from keras_attention.core.masks import PairedDocuments
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Layer
 from keras_attention.layers.scopes import CROSS_NAMES, new_scope
@@ -15,9 +16,17 @@ from keras_attention.layers.transformer.leading_axes import LeadingAxes
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed
 from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.tensors import zero_rows
+from keras_attention.support.tensors import both, zero_rows
 
-_CROSS = ("encoder_output", "encoder_output_mask", "cross_attention_mask")
+_CROSS = ("encoder_output", "encoder_output_mask", "cross_attention_mask", "encoder_document_ids")
+
+
+def _paired(ids: Tensor | None, key_ids: Tensor, encoder_output: Tensor) -> PairedDocuments:
+    if ids is None:
+        raise ValueError("encoder_document_ids needs document_ids, with which they are matched.")
+    key_ids = checked_ids("encoder_document_ids", key_ids)
+    checks.rows("encoder_document_ids", key_ids, "B, T", *encoder_output.shape[:2])
+    return PairedDocuments(checked_ids("document_ids", ids), key_ids)
 
 
 class TransformerBase(Layer):
@@ -65,6 +74,7 @@ class TransformerBase(Layer):
         document_ids: Tensor | None = None,
         positions: Tensor | None = None,
         cross_attention_mask: Tensor | None = None,
+        encoder_document_ids: Tensor | None = None,
         mask: Tensor | None = None,
         encoder_output_mask: Tensor | None = None,
         training: bool | None = None,
@@ -80,6 +90,7 @@ class TransformerBase(Layer):
                 document_ids=document_ids,
                 positions=positions,
                 cross_attention_mask=cross_attention_mask,
+                encoder_document_ids=encoder_document_ids,
                 mask=padding_of(x, mask),
                 encoder_output_mask=encoder_output_mask,
             )
@@ -123,6 +134,9 @@ class TransformerBase(Layer):
                 attention_mask=given.pop("cross_attention_mask", None),
                 names=CROSS_NAMES,
             )
+            if (key_ids := given.pop("encoder_document_ids", None)) is not None:
+                paired = _paired(given.get("document_ids"), key_ids, encoder_output)
+                cross = cross.replace(mask=both(cross.mask, paired))
         scope = new_scope(x, x, self.head_count, target_mask=mask, same=True, cross=cross, **given)
         return x, encoder_output, scope
 

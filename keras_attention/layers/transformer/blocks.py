@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.cache import full
+from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import call_in, takes_scope
@@ -176,7 +176,15 @@ class Block(TransformerBase):
         x, mask, positions = self._new_tokens(x, mask, positions)
         if not (isinstance(cache, dict) and "attention" in cache):
             raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
-        return self._extend(x, cache, full.Step(cache["attention"], x, mask, positions))
+        cache = {**cache, "attention": window.ready_for(cache["attention"], positions)}
+        return self._extend(x, cache, self._new_step(cache, x, mask, positions))
+
+    def _new_step(
+        self, cache: dict[str, full.Cache], x: Tensor, mask: Tensor | None, positions: Tensor | None
+    ) -> full.Step:
+        if keeps_our(self.attention, "extend"):
+            return self.attention._new_step(cache["attention"], x, mask, positions)
+        return full.Step(cache["attention"], x, mask, positions)
 
     def _extend(
         self, x: Tensor, cache: dict[str, full.Cache], step: full.Step
@@ -256,6 +264,8 @@ class TransformerDecoderLayer(Block):
         encoder_output: `[..., T, D]`, if the layer has cross-attention.
         encoder_output_mask: `[..., T]`; by default the Keras mask of `encoder_output`.
         cross_attention_mask: `[..., L, T]`; True means attend.
+        encoder_document_ids: `[..., T]`, for packed pairs: a token attends only to the encoder's
+            tokens that have its `document_ids`.
         The others: as for `TransformerEncoderLayer`.
 
     Example:

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.cache import full
+from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import call_with_arguments, takes_scope
@@ -243,20 +243,26 @@ class Stack(TransformerBase):
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
         x, mask, positions = self._new_tokens(x, mask, positions)
         self._cached_lengths(cache, x.shape[0])
-        step = full.Step(cache[0]["attention"], x, mask, positions)
-        x, extended = self._add_positions(self._enter(x, mask), step.tokens), []
-        unplaced = step if positions is None else full.Step(cache[0]["attention"], x, mask, None)
-        share_step = self._has_plain_caches and full.advance_together(
-            [own.get("attention") if isinstance(own, dict) else None for own in cache]
-        )
+        x, extended = self._before_blocks(x, cache[0]["attention"], mask, positions), []
+        is_plain, steps = self._has_plain_caches, {}
         for block, own in zip(self.blocks, cache, strict=True):
-            own_step = unplaced if self._withholds_positions(block) else step
-            if share_step:
-                x, own = block._extend(x, own, own_step)
+            placed = None if self._withholds_positions(block) else positions
+            if is_plain and isinstance(own, dict) and isinstance(own.get("attention"), dict):
+                own = {**own, "attention": window.ready_for(own["attention"], placed)}
+                kind = full.kind_of(own["attention"]), placed is None
+                if kind not in steps:
+                    steps[kind] = block._new_step(own, x, mask, placed)
+                x, own = block._extend(x, own, steps[kind])
             else:
-                x, own = block.extend(x, own, mask, own_step.positions)
+                x, own = block.extend(x, own, mask, placed)
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
+
+    def _before_blocks(
+        self, x: Tensor, cache: full.Cache, mask: Tensor | None, positions: Tensor | None
+    ) -> Tensor:
+        tokens = full.Step(cache, x, mask, positions).tokens
+        return self._add_positions(self._enter(x, mask), tokens)
 
     @property
     def _has_plain_caches(self) -> bool:

@@ -1,0 +1,103 @@
+"""The cache of a layer with a window, which keeps only the latest tokens.
+
+It has the tensors of `full`, as a ring: a row's token number i is in slot i mod L, and `length`
+goes on counting. One more holds no numbers, and says by its shape what was asked for:
+
+asked        [B, 0, max_length]
+"""
+
+from functools import cached_property
+
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+from keras_attention.cache import full
+from keras_attention.cache.full import Cache
+from keras_attention.core.masks import Padding
+from keras_attention.core.scope import Scope
+from keras_attention.core.token_positions import take_columns
+from keras_attention.support.tensors import fill, indices, swap_heads, zero_rows
+
+
+def as_ring(cache: Cache, max_length: Tensor) -> Cache:
+    return {**cache, "asked": ops.zeros((ops.shape(cache["length"])[0], 0, max_length), "int32")}
+
+
+def ready_for(cache: Cache, positions: Tensor | None) -> Cache:
+    """Given positions may repeat and keep any token in reach, so a ring grows to its full size."""
+    if positions is None or not isinstance(cache, dict) or "asked" not in cache:
+        return cache
+    room, length = ops.shape(cache["key"])[2], cache["length"][:, None, None, None]
+    slots = indices(ops.shape(cache["asked"])[2])
+    is_free, is_dropped = slots[:, None] >= length, slots[:, None] < length - room
+    key, value = (
+        fill(~is_free, ops.take(cache[x], slots % room, axis=2)) for x in ("key", "value")
+    )
+    # A query that sees a token which has left the ring gets NaN, not another token's value.
+    return {"key": fill(~is_dropped, key, float("nan")), "value": value, "length": cache["length"]}
+
+
+def new_step(cache: Cache, x: Tensor, real: Tensor | None, positions: Tensor | None) -> full.Step:
+    kind = full.Step if "asked" not in cache else _OneToken if x.shape[1] == 1 else _SeveralTokens
+    return kind(cache, x, real, positions)
+
+
+class _RingStep(full.Step):
+    def _numbers(self, length: Tensor) -> Tensor:
+        """`[B,L]`: which token of its row each slot holds; negative if none."""
+        last = length[:, None] - 1
+        return last - ops.mod(last - indices(self._capacity), self._capacity)
+
+    def _has_room(self) -> Tensor:
+        """A `max_length` that was a tensor may have been less than the window."""
+        is_window = self._capacity < ops.shape(self._cache["asked"])[2]
+        return ops.logical_or(super()._has_room(), is_window)
+
+
+class _OneToken(_RingStep):
+    """It takes the slot of a token that is out of its reach, and then reads the ring."""
+
+    @cached_property
+    def scope(self) -> Scope:
+        numbers = self._numbers(self._new_length)
+        return self._scope_over(numbers >= 0, numbers)
+
+    @cached_property
+    def _clipped_slots(self) -> Tensor:
+        return ops.mod(self.slots, self._capacity)
+
+    def _added(self, flat: Tensor, rows: Tensor, new: Tensor) -> Tensor:
+        old = zero_rows(ops.take(flat, rows, axis=0), self.real)
+        return super()._added(super()._added(flat, rows, -old), rows, new)
+
+
+class _SeveralTokens(_RingStep):
+    """The first of them need slots that the last will take, so they read both before any write."""
+
+    @cached_property
+    def scope(self) -> Scope:
+        numbers = self._numbers(self._cache["length"])
+        new = ops.ones_like(self.slots, "bool") if self.real is None else self.real
+        return Scope(
+            self._count,
+            self._capacity + self._count,
+            Padding(ops.concatenate([numbers >= 0, new], 1), self.real),
+            positions=ops.concatenate([numbers, self.slots], 1),
+            query_positions=self.slots,
+        )
+
+    @cached_property
+    def _sources(self) -> Tensor:
+        """`[B,L]`: which of the old slots and the new tokens each slot holds after the step."""
+        new = self._numbers(self._new_length) - self._cache["length"][:, None]
+        columns = ops.maximum(new, 0)
+        if self.real is not None:
+            real_first = ops.cast(ops.argsort(ops.cast(~self.real, "int32"), axis=1), "int32")
+            columns = take_columns(real_first, columns)
+        return ops.where(new < 0, indices(self._capacity), self._capacity + columns)
+
+    def _write(self, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        both = ops.concatenate([old, swap_heads(zero_rows(new, self.real))], axis=2)
+        batch, heads, width, size = ops.shape(both)
+        rows = ops.reshape(indices(batch * heads), (batch, heads, 1)) * width
+        return ops.take(ops.reshape(both, (-1, size)), rows + self._sources[:, None], axis=0), both
