@@ -1,8 +1,11 @@
-"""One decoding loop, and the strategies that choose its tokens. It knows no layer."""
+"""One decoding loop, and the strategies and rules that choose its tokens. It knows no layer."""
 
 from keras_attention.decoding.beam import Beam
-from keras_attention.decoding.loop import Generation, generate, generate_candidates
+from keras_attention.decoding.loop import generate, generate_candidates
+from keras_attention.decoding.prefix_cache import PrefixCache
+from keras_attention.decoding.rules import MinLength, NoRepeatNgram, Rule, Suppress, Text
 from keras_attention.decoding.sample import Sample
+from keras_attention.decoding.search import Generation
 from keras_attention.decoding.strategy import Choice, Greedy, Strategy
 
 __all__ = [
@@ -10,8 +13,14 @@ __all__ = [
     "Choice",
     "Generation",
     "Greedy",
+    "MinLength",
+    "NoRepeatNgram",
+    "PrefixCache",
+    "Rule",
     "Sample",
     "Strategy",
+    "Suppress",
+    "Text",
     "generate",
     "generate_candidates",
 ]

@@ -7,9 +7,13 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.decoding.progress import for_each_beam
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
 from keras_attention.support import checks
+from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.tensors import device_indices
+
+TOTALS = "log_totals"  # The setting under which the loop gives the logits' sums before any rule.
 
 
 @keras.saving.register_keras_serializable(package="keras_attention")
@@ -17,13 +21,16 @@ class Beam(Strategy):
     """Keeps the `beam_size` best sequences at every step.
 
     Sequences are ranked by `score / length ** length_penalty`, where `score` is the summed
-    log-probability and `length` counts the new tokens. One that has reached a stop token is frozen:
-    it competes with its final score and length. The search ends when all that are kept are frozen.
+    log-probability and `length` counts the new tokens.
 
     Args:
         beam_size: How many sequences to keep for each row. 1 is greedy decoding.
         length_penalty: 0 ranks by probability, which favours short sequences; 1 by the mean
             log-probability of a token; more favours long ones. Returned scores never include it.
+        finished: What becomes of a sequence that has ended. With `"compete"` it is frozen, and
+            competes for its place with its final score and length; the search ends when all that
+            are kept are frozen. With `"set_aside"`, as in transformers, it makes room for one that
+            goes on; the search ends when `beam_size` finished ones rank above all that go on.
 
     Example:
         >>> table = np.log([[0.1, 0.5, 0.4], [0.3, 0.4, 0.3], [0.9, 0.05, 0.05]])
@@ -35,7 +42,14 @@ class Beam(Strategy):
         [[2, 0]]
     """
 
-    def __init__(self, beam_size: int, length_penalty: float = 1.0) -> None:
+    finished = "compete"
+
+    def __init__(
+        self, beam_size: int, length_penalty: float = 1.0, *, finished: str = "compete"
+    ) -> None:
+        self.finished = checks.choice("finished", finished, "compete", "set_aside")
+        if finished == "set_aside" and not keeps_our(self, "choose"):
+            raise ValueError(f'finished="set_aside" would pass by {type(self).__name__}.choose.')
         self.beam_size = checks.count("beam_size", beam_size)
         self.length_penalty = checks.number("length_penalty", length_penalty)
 
@@ -43,7 +57,7 @@ class Beam(Strategy):
         return {"length_penalty": ops.convert_to_tensor(self.length_penalty, "float32")}
 
     def structure(self) -> object:
-        return Beam if type(self) is Beam else super().structure(), self.beam_size
+        return Beam if type(self) is Beam else super().structure(), self.beam_size, self.finished
 
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
@@ -51,11 +65,13 @@ class Beam(Strategy):
         vocabulary_size = ops.shape(logits)[1]
         # A finished beam has one continuation, which is free, so it takes just one of the places.
         frozen = ops.where(device_indices(vocabulary_size) == 0, 0.0, -math.inf)
-        gains = ops.where(logits == -math.inf, logits, ops.log_softmax(logits))  # Never NaN.
+        gains = log_probabilities(logits, settings.get(TOTALS))
         gains = ops.where(progress.finished[:, None], frozen, gains)  # [R, V]
         lengths = ops.where(progress.finished, progress.lengths, progress.lengths + 1)
         lengths = ops.cast(ops.maximum(lengths, 1), "float32")
-        penalties = ops.power(lengths, settings["length_penalty"])
+        penalty = settings["length_penalty"]  # A server may have one for each row.
+        penalty = for_each_beam(penalty, self.beam_size) if len(penalty.shape) else penalty
+        penalties = ops.power(lengths, penalty)
         ranks = (progress.scores[:, None] + gains) / penalties[:, None]
         ranks = ops.reshape(ranks, (-1, self.beam_size * vocabulary_size))  # [B, K * V]
         best = ops.cast(ops.top_k(ranks, self.beam_size)[1], "int32")  # [B, K], best first
@@ -66,4 +82,16 @@ class Beam(Strategy):
         )
 
     def get_config(self) -> dict[str, Any]:
-        return {"beam_size": self.beam_size, "length_penalty": self.length_penalty}
+        config = {"beam_size": self.beam_size, "length_penalty": self.length_penalty}
+        # Left out by default, since a user's subclass may not take it.
+        return config if self.finished == "compete" else {**config, "finished": self.finished}
+
+
+def sets_aside(strategy: Strategy) -> bool:
+    return isinstance(strategy, Beam) and strategy.finished == "set_aside"
+
+
+def log_probabilities(logits: Tensor, totals: Tensor | None) -> Tensor:
+    """`[R,V]`, never NaN. With `totals` `[R]`, what rules took away is not shared out again."""
+    found = ops.log_softmax(logits) if totals is None else logits - totals[:, None]
+    return ops.where(logits == -math.inf, logits, found)

@@ -11,7 +11,15 @@ from keras import ops
 from keras_attention.backend import HASH_DTYPE
 from keras_attention.backend.types import Tensor
 from keras_attention.core.dropout import mix, word
-from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy, largest
+from keras_attention.decoding.strategy import (
+    Choice,
+    Progress,
+    Prompt,
+    Settings,
+    Strategy,
+    largest,
+    members,
+)
 from keras_attention.support import checks
 from keras_attention.support.target_device import device_integer, on_device
 from keras_attention.support.tensors import device_indices, fill
@@ -84,12 +92,8 @@ class Sample(Strategy):
         return Sample if type(self) is Sample else super().structure(), self.top_k
 
     def start(self, settings: Settings, prompt: Prompt) -> Settings:
-        seed, batch_size = settings["seed"], prompt.tokens.shape[0]
-        if len(seed.shape) and batch_size is not None and seed.shape[0] not in (None, batch_size):
-            raise ValueError(
-                f"seed must be one integer, or one for each of the {batch_size} rows. "
-                f"Received {seed.shape[0]} seeds."
-            )
+        seed = settings["seed"]
+        check_seed_count(seed, prompt.tokens.shape[0])
         positions = ops.cumsum(ops.cast(prompt.mask, "int32"), axis=1)
         hashes = _hash(positions, prompt.tokens)
         fingerprints = _hash(ops.sum(ops.where(prompt.mask, hashes, 0), axis=1))
@@ -136,12 +140,20 @@ class Sample(Strategy):
         lowest = ops.min(ops.where(kept, best, math.inf), axis=-1, keepdims=True)
         # The comparison only adds the ties. XLA may compute `logits` twice and round the copies
         # differently, so that the token at the cut would fall short of its own value.
-        passing = _members(fill(kept, ops.cast(tokens, device_integer()), -1), vocabulary_size)
+        passing = members(fill(kept, ops.cast(tokens, device_integer()), -1), vocabulary_size)
         return ops.logical_or(passing, logits >= lowest)
 
     def get_config(self) -> dict[str, Any]:
         names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
         return {name: getattr(self, name) for name in names}
+
+
+def check_seed_count(seed: Tensor, batch_size: int | None) -> None:
+    if len(seed.shape) and batch_size is not None and seed.shape[0] not in (None, batch_size):
+        raise ValueError(
+            f"seed must be one integer, or one for each of the {batch_size} rows. "
+            f"Received {seed.shape[0]} seeds."
+        )
 
 
 def _as_seed(seed: Any) -> Any:
@@ -179,16 +191,4 @@ def _seen(progress: Progress, prompt: Prompt, vocabulary_size: Tensor) -> Tensor
     text = ops.where(is_written, progress.tokens, -1)
     if prompt.is_continued:
         text = ops.concatenate([ops.where(prompt.mask, prompt.tokens, -1), text], 1)
-    return _members(text, vocabulary_size)
-
-
-def _members(tokens: Tensor, vocabulary_size: Tensor) -> Tensor:
-    """Return which tokens of the vocabulary each row holds: `[B, n] -> [B, V]`."""
-    dtype, batch_size = device_integer(), ops.shape(tokens)[0]
-    tokens, spare = ops.cast(tokens, dtype), ops.cast(vocabulary_size, dtype)
-    is_known = ops.logical_and(tokens >= 0, tokens < spare)
-    tokens = ops.where(is_known, tokens, spare)  # The others go to a spare column.
-    cells = ops.reshape(tokens + device_indices(batch_size)[:, None] * (spare + 1), (-1, 1))
-    marks = ops.zeros((batch_size * (vocabulary_size + 1),), "float32")
-    marks = ops.scatter_update(marks, cells, ops.ones_like(cells[:, 0], "float32"))
-    return ops.reshape(marks, (batch_size, vocabulary_size + 1))[:, :-1] > 0
+    return members(text, vocabulary_size)

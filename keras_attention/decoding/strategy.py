@@ -9,6 +9,8 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.support.target_device import device_integer
+from keras_attention.support.tensors import device_indices
 
 Settings: TypeAlias = dict[str, Tensor]
 
@@ -129,3 +131,15 @@ def as_strategy(strategy: Strategy | None) -> Strategy:
             f"Received strategy={strategy!r}."
         )
     return strategy
+
+
+def members(tokens: Tensor, vocabulary_size: Tensor) -> Tensor:
+    """Return which tokens of the vocabulary each row holds: `[B, n] -> [B, V]`."""
+    dtype, batch_size = device_integer(), ops.shape(tokens)[0]
+    tokens, spare = ops.cast(tokens, dtype), ops.cast(vocabulary_size, dtype)
+    is_known = ops.logical_and(tokens >= 0, tokens < spare)
+    tokens = ops.where(is_known, tokens, spare)  # The others go to a spare column.
+    cells = ops.reshape(tokens + device_indices(batch_size)[:, None] * (spare + 1), (-1, 1))
+    marks = ops.zeros((batch_size * (vocabulary_size + 1),), "float32")
+    marks = ops.scatter_update(marks, cells, ops.ones_like(cells[:, 0], "float32"))
+    return ops.reshape(marks, (batch_size, vocabulary_size + 1))[:, :-1] > 0

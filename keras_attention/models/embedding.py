@@ -5,6 +5,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.layers import int8
 from keras_attention.support.configured import fresh_initializer
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import fill, widen, with_axes
@@ -45,6 +46,8 @@ def logits(head: keras.Layer, states: Tensor) -> Tensor:
     rows = ops.reshape(states, (-1, states.shape[-1]))
     if isinstance(head, keras.layers.Dense):
         rows = head(rows)
+    elif int8.is_faster(head) and not head.lora_enabled:
+        rows = int8.product(head, rows, head.embeddings_scale, is_table=True)
     elif head.quantization_mode:
         rows = head(rows, reverse=True) if len(states.shape) == 2 else _quantized_logits(head, rows)
     elif len(states.shape) == 2:

@@ -6,15 +6,14 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core.token_positions import token_positions
 from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel
+from keras_attention.models.stepping import Rows, last_apart
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.tensors import fill
 
 
 @register
@@ -137,8 +136,6 @@ class LanguageModel(NextTokenModel):
         """Cache the prompts in one pass, but for each one's last token, which starts the loop."""
         checks.shape("tokens", tokens, "B, P", (None, None))
         batch, length = ops.shape(tokens)
-        positions = token_positions(length, padding_mask)
-        is_last = padding_mask & ops.equal(positions, positions[:, -1:])
+        start_tokens, before = last_apart(Rows(tokens, padding_mask))
         cache = self.new_cache(batch, length + max_new_tokens - 1)
-        _, cache = self._extend_states(tokens, cache, padding_mask & ~is_last)
-        return ops.sum(fill(is_last, tokens, 0), axis=1), cache
+        return start_tokens, self._extend_states(tokens, cache, before.real)[1]

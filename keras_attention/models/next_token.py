@@ -1,6 +1,6 @@
 """What the models that predict the next token share: logits, the default loss, and their labels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -16,7 +16,6 @@ from keras_attention.models.generation import Generative
 from keras_attention.models.losses import check_takes_logits
 from keras_attention.models.token_metrics import TokenAccuracy, token_accuracy
 from keras_attention.support import checks
-from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both, wide_dtype
 
@@ -97,16 +96,6 @@ class NextTokenModel(TokenModel, Generative):
         checks.shape("tokens", tokens, "B", (None,))
         states, state = self._extend_states(tokens[:, None], state, None)
         return self._logits(states[:, 0]), state
-
-    @property
-    def _step_of_own_loop(self) -> Callable[[Tensor, StackCache], tuple[Tensor, StackCache]]:
-        """`decode_step` for a state from `start_decoding`, whose layers all hold as many tokens."""
-        if not (
-            keeps_our(self, "start_decoding", "new_cache", "decode_step")
-            and keeps_our(self.decoder, "new_cache", "extend")
-        ):
-            return self.decode_step
-        return lambda tokens, state: self.decode_step(tokens, self.decoder._with_one_length(state))
 
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any

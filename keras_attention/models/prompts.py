@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attention.backend import densify, is_concrete
 from keras_attention.backend.types import Tensor
+from keras_attention.models.stepping import Rows
 from keras_attention.support import checks
 
 STRIDE = 256
@@ -23,7 +24,7 @@ class Rule(NamedTuple):
 
 def bucket_length(length: Any, max_length: int | None) -> Any:
     """Round a length, an `int` or a tensor, up to 16, 32, 64, 128 or a multiple of 256."""
-    library = np if isinstance(length, int) else ops
+    library = _library(length)
     bucket = (length + STRIDE - 1) // STRIDE * STRIDE
     for short in SHORT_BUCKETS:
         bucket = library.where(length <= short, short, bucket)
@@ -32,21 +33,23 @@ def bucket_length(length: Any, max_length: int | None) -> Any:
     return library.maximum(length, library.minimum(bucket, max_length))
 
 
-def read_prompts(tokens: Any, padding_mask: Any, pad_token: int | None) -> tuple[Any, Any]:
+def read_prompts(
+    tokens: Any, padding_mask: Any, pad_token: int | None, name: str = "tokens"
+) -> Rows:
     """Return tokens and their mask, both `[B, P]`, as NumPy arrays unless they are symbolic."""
-    checks.known_rank("tokens", tokens)
-    if _is_rows("tokens", tokens):
+    checks.known_rank(name, tokens)
+    if _is_rows(name, tokens):
         tokens, extent = _stack_rows(tokens)
     elif isinstance(tokens, list | tuple | np.ndarray):
         tokens, extent = np.asarray(tokens), None
     elif hasattr(tokens, "shape"):
         tokens, extent = densify(tokens)
     else:
-        raise ValueError(f"tokens must be integers [B, P]. Received a {type(tokens).__name__}.")
+        raise ValueError(f"{name} must be integers [B, P]. Received a {type(tokens).__name__}.")
     tokens = _on_host(tokens)
     if len(tokens.shape) != 2 or "int" not in str(tokens.dtype) or tokens.shape[0] == 0:
         raise ValueError(
-            "tokens must be integers [B, P], with at least one row; give one prompt as [prompt]. "
+            f"{name} must be integers [B, P], with at least one row; give one prompt as [prompt]. "
             f"Received shape {tuple(tokens.shape)} and dtype {tokens.dtype}."
         )
     if padding_mask is not None:
@@ -55,33 +58,57 @@ def read_prompts(tokens: Any, padding_mask: Any, pad_token: int | None) -> tuple
         mask = tokens == tokens if pad_token is None else tokens != pad_token
     if extent is not None:
         mask = mask & _on_host(extent)
-    return tokens, mask
+    return Rows(tokens, mask)
 
 
-def repack(tokens: np.ndarray, mask: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Move each row's real tokens to the start of an int32 row of `width`."""
-    packed_mask = np.arange(width) < mask.sum(axis=1, keepdims=True)
-    packed = np.zeros(packed_mask.shape, "int32")
+def packed(tokens: np.ndarray, mask: np.ndarray) -> Rows:
+    """Each row's real tokens at the start of an int32 row, as wide as the longest."""
+    lengths = mask.sum(axis=1, keepdims=True)
+    real = np.arange(max(1, lengths.max())) < lengths
+    moved = np.zeros(real.shape, "int32")
     # Clipped, or a huge token would wrap around into the vocabulary.
-    packed[packed_mask] = np.clip(tokens[mask].astype("int64"), -(2**31), 2**31 - 1)
-    return packed, packed_mask
+    moved[real] = np.clip(tokens[mask].astype("int64"), -(2**31), 2**31 - 1)
+    return Rows(moved, real)
+
+
+def fitted(rows: Rows, row_count: int, width: int) -> Rows:
+    """NumPy's rows as tensors, filled up with padding."""
+    missing = [(0, row_count - len(rows.tokens)), (0, width - rows.tokens.shape[1])]
+    return Rows(*(ops.convert_to_tensor(np.pad(x, missing)) for x in rows))
+
+
+def after_start_token(prompt: Rows, start_token: int) -> Rows:
+    """A decoder's text. As in transformers, a prompt may begin with the start token itself."""
+    (tokens, real), library = prompt, _library(prompt.tokens)
+    is_first = real & (library.cumsum(library.where(real, 1, 0), axis=1) == 1)
+    real = real & ~(is_first & (tokens == start_token))
+    before = [[0, 0], [1, 0]]
+    tokens = library.pad(tokens, before, constant_values=start_token)
+    return Rows(tokens, library.pad(library.where(real, 1, 0), before, constant_values=1) > 0)
+
+
+def _library(x: Any) -> Any:
+    """NumPy for its own arrays, since JAX would compile each operation for each shape."""
+    return np if isinstance(x, np.ndarray | int) else ops
 
 
 def vocabulary_rule(name: str, tokens: Tensor, mask: Tensor, vocabulary_size: int) -> Rule:
     """Every real token is in the vocabulary."""
-    is_outside = ops.logical_and(mask, ops.logical_or(tokens < 0, tokens >= vocabulary_size))
-    outside = ops.where(is_outside, tokens, 0)
-    lowest, highest = ops.min(outside, initial=0), ops.max(outside, initial=0)
+    library = _library(tokens)
+    is_outside = mask & ((tokens < 0) | (tokens >= vocabulary_size))
+    outside = library.where(is_outside, tokens, 0)
+    lowest, highest = library.min(outside, initial=0), library.max(outside, initial=0)
     return Rule(
-        ops.logical_not(ops.any(is_outside)),
+        ~library.any(is_outside),
         f"{name} must be in the vocabulary, from 0 to {vocabulary_size - 1}.",
-        ops.where(lowest < 0, lowest, highest),
+        library.where(lowest < 0, lowest, highest),
     )
 
 
 def length_rule(name: str, mask: Tensor, max_length: int, reserved: int = 0) -> Rule:
     """Every row fits the model's learned positions, with `reserved` of them left over."""
-    longest = ops.max(ops.sum(ops.cast(mask, "int32"), axis=1), initial=0)
+    library = _library(mask)
+    longest = library.max(library.sum(library.where(mask, 1, 0), axis=1), initial=0)
     room = f" and max_new_tokens={reserved}" if reserved else ""
     return Rule(
         longest <= max_length - reserved,
@@ -91,18 +118,26 @@ def length_rule(name: str, mask: Tensor, max_length: int, reserved: int = 0) -> 
     )
 
 
-def prompt_rules(model: Any, tokens: Tensor, mask: Tensor, max_new_tokens: int) -> list[Rule]:
+def prompt_rules(
+    model: Any, prompts: Rows, decoder_text: Rows | None, max_new_tokens: int
+) -> list[Rule]:
     """What a generative model needs of its prompts."""
-    sizes = model.input_vocabulary_sizes
+    sizes, (tokens, mask) = model.input_vocabulary_sizes, prompts
     size = sizes["tokens" if model.continues_prompt else "encoder_tokens"]
     rules = [vocabulary_rule("tokens", tokens, mask, size)]
     if model.max_length is not None:
         reserved = max_new_tokens if model.continues_prompt else 0
         rules.append(length_rule("tokens", mask, model.max_length, reserved))
     if model.continues_prompt:
-        empty_count = ops.sum(ops.cast(ops.logical_not(ops.any(mask, axis=1)), "int32"))
+        library = _library(mask)
+        empty_count = library.sum(library.where(library.any(mask, axis=1), 0, 1))
         expected = "A prompt needs a real token, so the number of empty rows of tokens must be 0."
         rules.append(Rule(empty_count == 0, expected, empty_count))
+    if decoder_text is not None:
+        rules.append(vocabulary_rule("decoder_prompt", *decoder_text, sizes["decoder_tokens"]))
+        if model.max_length is not None:
+            own = decoder_text.real[:, 1:]
+            rules.append(length_rule("decoder_prompt", own, model.max_length, max_new_tokens))
     return rules
 
 

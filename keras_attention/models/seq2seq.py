@@ -22,7 +22,7 @@ from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import clone, register
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import fill, indices, with_axes
+from keras_attention.support.tensors import fill, indices
 
 
 @register
@@ -159,23 +159,28 @@ class Seq2SeqTransformer(NextTokenModel):
         if prefix == "encoder_" or isinstance(tokens, keras.KerasTensor):
             return real
         length = ops.shape(tokens)[1]
-        if self.start_token == self.pad_token and (paired := self._paired(inputs)) is not None:
-            ids = checked_ids("decoder_document_ids", inputs["decoder_document_ids"])
-            # Padding may have an id of its own, but no real token of the encoder shares that.
-            is_pair = ops.any(paired & with_axes(self._tokens(inputs, "encoder_")[1], 1), axis=2)
+        if self.start_token == self.pad_token and self._is_packed(inputs):
+            encoder_ids, ids = (checked_ids(name, inputs[name]) for name in self.optional_inputs)
+            encoder_real = self._tokens(inputs, "encoder_")[1]
+            encoder_ids = ops.broadcast_to(encoder_ids, ops.shape(encoder_real))
+            # Padding may have an id of its own, but no real token of the encoder shares that. So
+            # count the encoder's real tokens of each id, by putting the decoder's after them.
+            counted = ops.concatenate([encoder_real, ops.zeros_like(real)], axis=1)
+            all_ids = ops.concatenate([encoder_ids, ids], axis=1)
+            start = ops.shape(encoder_real)[1]
+            is_pair = token_positions(start + length, counted, all_ids)[:, start:] >= 0
             real = real | (is_pair & ops.equal(token_positions(length, None, ids), 0))
         return real | (indices(length) < 1)
 
-    def _paired(self, inputs: dict[str, Tensor]) -> Tensor | None:
-        """`[B,L,T]`: whether two tokens belong to one packed pair; None without packing."""
+    def _is_packed(self, inputs: dict[str, Tensor]) -> bool:
         encoder_ids, ids = (inputs.get(name) for name in self.optional_inputs)
         if encoder_ids is None and ids is None:
-            return None
+            return False
         if encoder_ids is None or ids is None:
             raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
         checks.rows("encoder_document_ids", encoder_ids, "B, T", *inputs["encoder_tokens"].shape)
         checks.shape("decoder_document_ids", ids, "B, L", tuple(inputs["decoder_tokens"].shape))
-        return ops.equal(with_axes(on_device(ids), 2), with_axes(on_device(encoder_ids), 1))
+        return True
 
     def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
         slots = cached_length[:, None] + indices(ops.shape(tokens)[1])
@@ -197,7 +202,9 @@ class Seq2SeqTransformer(NextTokenModel):
             self._embed(self.decoder_embedding, "decoder_tokens", tokens, real),
             encoded,
             document_ids=inputs.get("decoder_document_ids"),
-            cross_attention_mask=self._paired(inputs),
+            encoder_document_ids=inputs["encoder_document_ids"]
+            if self._is_packed(inputs)
+            else None,
             mask=real,
             encoder_output_mask=encoder_real,
             training=training,

@@ -18,6 +18,9 @@ STRATEGIES = {  # No model holds one, but a user's own config may.
     "Greedy": {},
     "Beam": {"beam_size": 3, "length_penalty": 0.5},
     "Sample": {"temperature": 0.5, "top_k": 3, "top_p": 0.75, "repetition_penalty": 1.5, "seed": 7},
+    "MinLength": {"count": 3},
+    "NoRepeatNgram": {"size": 2},
+    "Suppress": {"tokens": (1, 4)},
 }
 
 

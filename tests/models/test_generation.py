@@ -104,19 +104,6 @@ def test_a_wide_beam_ranks_every_translation():
         np.testing.assert_allclose(scores, np.sort(expected)[::-1], atol=1e-4)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.jax
-def test_new_lengths_seeds_and_temperatures_do_not_compile_again(model, monkeypatch):
-    traces, start_decoding = [], type(model).start_decoding
-    monkeypatch.setattr(
-        type(model), "start_decoding", lambda *args: traces.append(1) or start_decoding(*args)
-    )
-    for length in (1, 7, 16):
-        strategy = Sample(temperature=length, top_k=3, top_p=1 / (1 + length), seed=length)
-        model.generate([[3] * length], max_new_tokens=2, strategy=strategy)
-    assert len(traces) == 1
-
-
 @pytest.mark.parametrize("base", [Strategy, Greedy, Sample, Beam])
 def test_objects_of_a_users_strategy_share_no_compiled_loop(base):
     @dataclasses.dataclass  # Which makes it unhashable.

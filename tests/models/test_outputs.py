@@ -277,3 +277,20 @@ def encoder(**options):
 def test_mistake_is_named(cause, mistake):
     with pytest.raises(ValueError, match=cause):
         mistake()
+
+
+@pytest.mark.tensorflow
+def test_packed_pairs_make_no_tensor_over_all_pairs():
+    import tensorflow as tf
+
+    model = ka.Seq2SeqTransformer(9, 9, 4, 1, 1, start_token=0)
+    model.build()
+    lengths = {"encoder": 1300, "decoder": 1100}
+    specs = {
+        f"{side}_{name}": tf.TensorSpec((1, length), tf.int32)
+        for side, length in lengths.items()
+        for name in ("tokens", "document_ids")
+    }
+    graph = tf.function(model, autograph=False).get_concrete_function(specs).graph
+    sizes = [x.shape.num_elements() or 0 for op in graph.get_operations() for x in op.outputs]
+    assert 1300 < max(sizes) < 1100 * 1300 / 10

@@ -1,0 +1,67 @@
+"""Beam search in which a finished sequence gives up its place, as in transformers.
+
+Each row has K running beams and, apart from them, its K best finished sequences.
+"""
+
+import math
+
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+from keras_attention.decoding.plan import Plan
+from keras_attention.decoding.progress import append, for_each_beam, of_rows
+from keras_attention.decoding.strategy import Choice, Progress
+from keras_attention.support.tensors import fill, indices
+
+
+def advance(
+    running: Progress, aside: Progress, gains: Tensor, limits: Tensor, penalty: Tensor, plan: Plan
+) -> tuple[Progress, Progress, Choice]:
+    """One step. `gains` `[R,V]` are log-probabilities; `limits` and `penalty` are `[B]`."""
+    beam_size, batch, size = plan.strategy.beam_size, ops.shape(limits)[0], ops.shape(gains)[1]
+    # So many that K are left even if every beam's likeliest tokens all end it.
+    count = beam_size * max(2, 1 + len(plan.stop_tokens) + len(plan.stop_sequences))
+    count = min(count, beam_size * size) if isinstance(size, int) else count
+
+    def best(ranks: Tensor, wanted: int, width: Tensor) -> Tensor:
+        """The indices in the flat `ranks` of the best in each run of `width`, best first."""
+        columns = ops.cast(ops.top_k(ops.reshape(ranks, (batch, width)), wanted)[1], "int32")
+        return ops.reshape(columns + indices(batch)[:, None] * width, (-1,))
+
+    def ranks_of(progress: Progress, scores: Tensor, width: int) -> Tensor:
+        lengths = ops.cast(ops.maximum(progress.lengths, 1), "float32")
+        return ops.reshape(scores, (batch, width)) / ops.power(
+            ops.reshape(lengths, (batch, width)), penalty[:, None]
+        )
+
+    cells = best(running.scores[:, None] + gains, count, beam_size * size)
+    tokens, parents = cells % size, cells // size
+    chosen = ops.take(ops.reshape(gains, (-1,)), cells)
+    grown = append(of_rows(running, parents), tokens, chosen, for_each_beam(limits, count), plan)
+
+    # Only a candidate that would have had a place among the beams is set aside.
+    has_place = indices(batch * count) % count < beam_size
+    ended = grown._replace(scores=fill(grown.finished & has_place, grown.scores, -math.inf))
+    both = _side_by_side(aside, ended, batch)
+    width = beam_size + count
+    aside = of_rows(both, best(ranks_of(both, both.scores, width), beam_size, width))
+
+    going_on = grown._replace(scores=fill(~grown.finished, grown.scores, -math.inf))
+    kept = best(going_on.scores, beam_size, count)
+    running = of_rows(going_on, kept)
+    # A row ends once its best beam, at its present length, ranks no higher than all set aside.
+    hope, bar = (ranks_of(x, x.scores, beam_size) for x in (running, aside))
+    is_open = for_each_beam(hope[:, 0] > bar[:, -1], beam_size) & ~running.finished
+    running = running._replace(scores=fill(is_open, running.scores, -math.inf), finished=~is_open)
+    return running, aside, Choice(ops.take(tokens, kept), ops.take(parents, kept))
+
+
+def _side_by_side(first: Progress, second: Progress, batch: Tensor) -> Progress:
+    """For each row of the batch, its sequences of `first` and then those of `second`."""
+
+    def joined(*fields: Tensor) -> Tensor:
+        rest = tuple(fields[0].shape[1:])
+        by_row = [ops.reshape(x, (batch, -1, *rest)) for x in fields]
+        return ops.reshape(ops.concatenate(by_row, axis=1), (-1, *rest))
+
+    return Progress(second.index, *map(joined, first[1:], second[1:]))
