@@ -6,11 +6,12 @@ from typing import Any
 
 import keras
 
-from keras_attention.decoding.loop import StopTokens
+from keras_attention.decoding.plan import Rules, StopSequences, StopTokens
 from keras_attention.decoding.strategy import Strategy
 from keras_attention.models.generation import Generative, plan_for
 from keras_attention.serving.versions import new_version
 from keras_attention.support import checks
+from keras_attention.support.inference import inferring
 from keras_attention.support.target_device import tuned_for
 from keras_attention.text import Tokenizer
 
@@ -25,6 +26,12 @@ def export_saved_model(
     max_new_tokens: int | None = None,
     strategy: Strategy | None = None,
     stop_tokens: StopTokens = None,
+    stop_sequences: StopSequences = None,
+    rules: Rules = None,
+    decoder_prompt: Any = None,
+    request_settings: Sequence[str] = (),
+    max_rows: int | None = None,
+    max_tokens: int | None = None,
     preprocess: Callable[[Any], Any] | None = None,
     postprocess: Callable[[Any], Any] | None = None,
     warmup_requests: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
@@ -62,9 +69,14 @@ def export_saved_model(
             if there is one, and otherwise of the model. A key or a spec's name names the input.
             For `preprocess` the default is one string for each row, named `text`. Subclassed
             models other than this library's have no default.
-        max_new_tokens: As in `model.generate`.
-        strategy: As in `model.generate`.
-        stop_tokens: As in `model.generate`.
+        max_new_tokens, strategy, stop_tokens, stop_sequences, rules: As in `model.generate`.
+        decoder_prompt: As in `model.generate`, with one row for all requests.
+        request_settings: Names that become inputs `[B]` of `generate` and `sample`, so that each
+            row has its own: `"max_new_tokens"`, up to the export's; `Sample`'s `"seed"`,
+            `"temperature"`, `"top_k"`, `"top_p"` and `"repetition_penalty"`; `Beam`'s
+            `"length_penalty"`; and `"decoder_prompt"`, `[B, P]` with `decoder_prompt_lengths`.
+        max_rows: A request with more rows is refused before any work.
+        max_tokens: So is one whose rows times its width, with the padding, are more.
         preprocess: From the request to the model's input. For this library's models it returns
             tokens as a `tf.RaggedTensor`, or a dict of the inputs named above, in which ragged
             tokens need no lengths.
@@ -106,19 +118,32 @@ def export_saved_model(
             "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
         )
     from keras_attention.serving import resources, saved_model, signatures, texts, warmup
+    from keras_attention.serving.generating import Generating
+    from keras_attention.serving.limits import Limits
+    from keras_attention.serving.widened import Widened
 
     if not isinstance(model, keras.Layer) or not model.built:
         raise ValueError(f"model must be a built Keras model: call or fit it. Received {model!r}.")
     if not isinstance(jit_compile, bool):
         raise ValueError(f"jit_compile must be True or False. Received {jit_compile!r}.")
     version = checks.optional_count("version", version, 0)
+    max_rows = checks.optional_count("max_rows", max_rows)
+    limits = Limits(max_rows, checks.optional_count("max_tokens", max_tokens), postprocess is None)
+    options: dict[str, Any] = {
+        "strategy": strategy,
+        "stop_tokens": stop_tokens,
+        "stop_sequences": stop_sequences,
+        "rules": rules,
+    }
     if max_new_tokens is None:
-        plan = None
-        for name, value in {"strategy": strategy, "stop_tokens": stop_tokens}.items():
+        generates = None
+        options |= {"decoder_prompt": decoder_prompt, "request_settings": request_settings or None}
+        for name, value in options.items():
             if value is not None:
                 raise ValueError(f"{name} needs max_new_tokens. Received max_new_tokens=None.")
     elif isinstance(model, Generative):
-        plan = plan_for(model, max_new_tokens, strategy, stop_tokens)
+        plan = plan_for(model, max_new_tokens, **options)
+        generates = Generating.of(model, plan, request_settings, decoder_prompt)
     else:
         raise ValueError(
             "max_new_tokens needs a model that generates: a LanguageModel or Seq2SeqTransformer. "
@@ -126,17 +151,19 @@ def export_saved_model(
         )
     if tokenizer is not None:
         others = {"preprocess": preprocess, "input_signature": input_signature}
-        texts.check(model, tokenizer, plan is not None, **others)
+        texts.check(model, tokenizer, generates is not None, **others)
     has_types = getattr(model, "_has_token_types", False) and not (preprocess or input_signature)
     if checks.choice("pairs", pairs, False, True) and tokenizer is None and not has_types:
         raise ValueError("pairs needs a tokenizer, or a model with token types and no preprocess.")
 
-    with tuned_for(device), new_version(base_path, version) as draft:
-        functions = signatures.trace(
-            model, plan, input_signature, preprocess, postprocess, jit_compile, tokenizer, pairs
-        )
+    with tuned_for(device), new_version(base_path, version) as draft, Widened() as widened:
+        processing = input_signature, preprocess, postprocess, jit_compile, tokenizer, pairs
+        with inferring(without_xla=not jit_compile, widened=widened):
+            functions = signatures.trace(model, generates, limits, *processing)
         saved_model.check_operations(functions, allow_xla=jit_compile)
         warmup.write(functions, warmup_requests, draft.path)
-        tables = resources.used_by(functions.values(), [tokenizer, preprocess, postprocess, model])
+        tables = resources.used_by(
+            functions.values(), [widened, tokenizer, preprocess, postprocess, model]
+        )
         saved_model.write(functions, tables, draft.path)
     return str(draft.path)

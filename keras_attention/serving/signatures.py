@@ -6,9 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_attention.decoding.loop import Plan
 from keras_attention.decoding.sample import Sample
-from keras_attention.serving import texts, token_models
+from keras_attention.serving import generating, texts, token_models
+from keras_attention.serving.generating import Generating
+from keras_attention.serving.limits import Limits, checked
 from keras_attention.text import Tokenizer
 
 Function = Callable[[Any], Any]
@@ -16,13 +17,14 @@ Function = Callable[[Any], Any]
 
 def trace(
     model: keras.Model,
-    plan: Plan | None,
+    generates: Generating | None,
+    limits: Limits,
     input_signature: Any,
     preprocess: Function | None,
     postprocess: Function | None,
     jit_compile: bool,
-    tokenizer: Tokenizer | None = None,
-    pairs: bool = False,
+    tokenizer: Tokenizer | None,
+    pairs: bool,
 ) -> dict[str, Any]:
     """Return a concrete function, from keyword arguments to a dict, for each signature's name."""
     given = None if input_signature is None else _as_specs(input_signature)
@@ -31,33 +33,39 @@ def trace(
     if preprocess is not None:  # The given specs then describe its input, not the model's.
         text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
 
+    limits = limits._replace(takes_tokens=preprocess is None and tokenizer is None)
+    # Where there is generation, the processing wraps that alone.
+    own_limits = limits._replace(answers_directly=True, takes_tokens=True) if generates else limits
     if given is None and token_models.is_token_model(model):
-        specs, run = token_models.forward(model, jit_compile, pairs and model._has_token_types)
+        has_types = pairs and model._has_token_types
+        specs, run = token_models.forward(model, jit_compile, own_limits, has_types)
     else:
         specs = _model_specs(model) if given is None and preprocess is None else given
-        run = _forward(model, jit_compile)
+        run = _forward(model, jit_compile, own_limits)
 
     def wrapped(specs: Any, run: Function, settings: Mapping[str, Any]) -> Any:
-        specs = specs if preprocess is None else text
+        if preprocess is not None:
+            specs, run = text, texts.taking_a_tokenizers_dict(model, run) if given is None else run
         if tokenizer is not None:
-            specs, run = texts.wrapped(model, tokenizer, pairs, run, plan is not None)
-        return _trace(specs, settings, preprocess, run, postprocess)
+            specs, run = texts.wrapped(model, tokenizer, pairs, run, generates is not None)
+        return _trace(specs, settings, limits, preprocess, run, postprocess)
 
-    if plan is None:
+    if generates is None:
         return {"serving_default": wrapped(specs, run, {})}
-    functions = {
-        "serving_default": _trace(specs, {}, None, run, None),
-        "generate": wrapped(*token_models.generation(model, plan, jit_compile), {}),
-    }
-    if isinstance(plan.strategy, Sample):
-        generation = token_models.generation(model, plan, jit_compile)
-        functions["sample"] = wrapped(*generation, token_models.SAMPLE_SPECS)
+    functions = {"serving_default": _trace(specs, {}, limits, None, run, None)}
+    names = {"generate": generates.request_settings}
+    if isinstance(generates.plan.strategy, Sample):
+        names["sample"] = (*generating.SAMPLE_SETTINGS, *generates.request_settings)
+    for name, settings in names.items():
+        specs, run = generating.generation(model, generates, jit_compile, limits)
+        functions[name] = wrapped(specs, run, generating.specs_for(settings))
     return functions
 
 
 def _trace(
     specs: Any,
     settings: Mapping[str, tf.TensorSpec],
+    limits: Limits,
     preprocess: Function | None,
     run: Callable[..., Any],
     postprocess: Function | None,
@@ -65,8 +73,14 @@ def _trace(
     names = _input_names(specs)
     if len({*names, *settings}) < len(names) + len(settings):
         raise ValueError(f"Inputs need different names. Received {[*names, *settings]}.")
+    if odd := [name for name in names if not (name.isidentifier() and name.isascii())]:
+        raise ValueError(
+            f"An input's name must be made of letters, digits and underscores. Received {odd[0]!r}."
+        )
 
     def serve(**request: tf.Tensor) -> dict[str, tf.Tensor]:
+        rules = [rule for name, x in request.items() for rule in limits.rules(name, x)]
+        request = checked(rules, request)
         inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
         inputs = inputs if preprocess is None else preprocess(inputs)
         outputs = _widen(run(inputs, **{name: request[name] for name in settings}))
@@ -77,12 +91,19 @@ def _trace(
     return tf.function(serve).get_concrete_function(**named)
 
 
-def _forward(model: keras.Model, jit_compile: bool) -> Function:
-    def run(inputs: Any) -> Any:
-        outputs = model(inputs, training=False)
-        return token_models.name_output(model, outputs)
+def _forward(model: keras.Model, jit_compile: bool, limits: Limits) -> Function:
+    def call(inputs: Any) -> Any:
+        return token_models.name_output(model, model(inputs, training=False))
 
-    return tf.function(run, jit_compile=True) if jit_compile else run
+    compiled = tf.function(call, jit_compile=True) if jit_compile else call
+
+    def run(inputs: Any) -> Any:
+        first = tf.nest.flatten(inputs)[0]
+        if isinstance(first, tf.Tensor) and first.shape.rank and getattr(model, "outputs", None):
+            inputs = checked(limits.answer_rules(model.outputs, tf.shape(first)[0], 1), inputs)
+        return compiled(inputs)
+
+    return run
 
 
 def _as_specs(signature: Any) -> Any:

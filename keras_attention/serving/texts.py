@@ -1,5 +1,6 @@
 """Signatures that take text: a tokenizer before one of this library's models, and after it."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -33,24 +34,44 @@ def check(model: Any, tokenizer: Any, generates: bool, **others: Any) -> None:
         )
 
 
+def taking_a_tokenizers_dict(model: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run`, of one of this library's signatures, for a `preprocess` that may call a tokenizer."""
+
+    @backend.untransformed
+    def on_either(inputs: Any, **settings: tf.Tensor) -> Any:
+        is_encoded = is_token_model(model) and isinstance(inputs, dict) and "padding_mask" in inputs
+        return run(_as_rows(model, inputs) if is_encoded else inputs, **settings)
+
+    return on_either
+
+
+def _as_rows(model: Any, encoded: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    real = tf.cast(encoded["padding_mask"], tf.bool)
+    names = (
+        encoded.keys() - {"padding_mask"} - (set() if model._has_token_types else {"token_types"})
+    )
+    rows = {name: tf.ragged.boolean_mask(encoded[name], real).to_tensor() for name in names}
+    return rows | {"lengths": tf.reduce_sum(tf.cast(real, tf.int32), axis=1)}
+
+
 def wrapped(
     model: Any, tokenizer: Tokenizer, pairs: bool, run: Callable[..., Any], generates: bool
 ) -> tuple[dict[str, tf.TensorSpec], Callable[..., Any]]:
     """The inputs and the function of a signature that took `tokens` and `lengths`."""
+    # One long text must not fail its batch, but a prompt needs its end.
+    if model.max_length is not None and not (generates and model.continues_prompt):
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.max_length = min(tokenizer.max_length or model.max_length, model.max_length)
 
     @backend.untransformed
     def on_text(request: dict[str, tf.Tensor], **settings: tf.Tensor) -> Any:
-        encoded = tokenizer(request["text"], request.get("text_pair"))
-        lengths = tf.reduce_sum(tf.cast(encoded["padding_mask"], tf.int32), axis=1)
-        rows = {"tokens": encoded["tokens"], "lengths": lengths}
-        has_types = "token_types" in encoded and model._has_token_types
-        outputs = run(
-            rows | ({"token_types": encoded["token_types"]} if has_types else {}), **settings
-        )
+        rows = _as_rows(model, tokenizer(request["text"], request.get("text_pair")))
+        outputs = run(rows, **settings)
         if generates:
             return outputs | {"text": tokenizer.decode(outputs["tokens"], outputs["lengths"])}
-        # An answer for each token is of no use without the tokens.
-        return outputs | rows if any(x.shape.rank == 3 for x in outputs.values()) else outputs
+        if any(x.shape.rank == 3 for x in outputs.values()):  # They are of no use without these.
+            return outputs | {name: rows[name] for name in ("tokens", "lengths")}
+        return outputs
 
     names = ("text", "text_pair") if pairs else ("text",)
     return {name: tf.TensorSpec([None], tf.string) for name in names}, on_text

@@ -4,9 +4,12 @@ import contextlib
 import dataclasses
 import errno
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+_DRAFT = ".draft-"
 
 
 @dataclasses.dataclass
@@ -30,7 +33,12 @@ def new_version(base_path: str | os.PathLike[str], version: int | None) -> Itera
     base.mkdir(parents=True, exist_ok=True)
     _choose_number(base, version)  # Checked again at the end; this fails before any work.
     # The server passes over a name that is no number. Being inside `base` keeps it on one device.
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=base) as private:
+    with contextlib.ExitStack() as stack:
+        with _locked(base):  # No other export may meet this draft before it is locked.
+            _remove_dead_drafts(base)
+            private = tempfile.mkdtemp(prefix=_DRAFT, dir=base)
+            stack.enter_context(_locked(Path(private)))
+            stack.callback(shutil.rmtree, private)
         draft = Draft(Path(private) / "model")  # Unlike its parent, other users can read this.
         draft.path.mkdir()
         yield draft
@@ -41,6 +49,34 @@ def new_version(base_path: str | os.PathLike[str], version: int | None) -> Itera
             except OSError as error:  # Try again if another export has just taken the number.
                 if error.errno not in (errno.EEXIST, errno.ENOTEMPTY):
                     raise
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Gives whether this process holds the lock, which ends with it however it ends."""
+    if os.name != "posix":
+        yield False
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        is_held = False
+        with contextlib.suppress(OSError):  # Another holds it, or the file system has no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            is_held = True
+        yield is_held
+    finally:
+        os.close(descriptor)
+
+
+def _remove_dead_drafts(base: Path) -> None:
+    """Those of exports that were killed."""
+    for draft in base.glob(f"{_DRAFT}*"):
+        # It may have just been published, or be another user's.
+        with contextlib.suppress(OSError), _locked(draft, wait=False) as is_dead:
+            if is_dead:
+                shutil.rmtree(draft)
 
 
 def _choose_number(base: Path, version: int | None) -> int:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 FILE = "assets.extra/tf_serving_warmup_requests"
 MOST_REQUESTS = 1000  # With more, the server refuses the version.
+MOST_ROWS = 16  # A server that batches refuses a request above its `max_batch_size`, as documented.
 
 
 def write(
@@ -33,9 +34,23 @@ def _records(functions: Mapping[str, Any], requests: Any) -> list[bytes]:
             f"Received {sorted(requests) if isinstance(requests, Mapping) else requests!r}."
         )
     pairs = [(name, request) for name, several in requests.items() for request in several]
+    pairs = [(name, piece) for name, request in pairs for piece in _in_pieces(request)]
     if len(pairs) > MOST_REQUESTS:
-        raise ValueError(f"warmup_requests may hold {MOST_REQUESTS}. Received {len(pairs)}.")
+        raise ValueError(
+            f"warmup_requests may hold {MOST_REQUESTS} of up to {MOST_ROWS} rows. "
+            f"Received {len(pairs)}."
+        )
     return [_record(name, functions[name], request) for name, request in pairs]
+
+
+def _in_pieces(request: Any) -> list[Any]:
+    """A request that is not made of columns of one length stays whole, for its error."""
+    columns: Any = request.values() if isinstance(request, Mapping) else [None]
+    is_column = (isinstance(x, list | tuple) or len(getattr(x, "shape", ())) for x in columns)
+    if not all(is_column) or len(counts := set(map(len, columns))) != 1:
+        return [request]
+    starts = range(0, max(*counts, 1), MOST_ROWS)
+    return [{name: x[i : i + MOST_ROWS] for name, x in request.items()} for i in starts]
 
 
 def _made_up_records(functions: Mapping[str, Any]) -> list[bytes]:

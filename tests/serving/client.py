@@ -15,9 +15,14 @@ def batched(rows, prefix=""):
     return {f"{prefix}tokens": np.int32(tokens), f"{prefix}lengths": np.int32(list(map(len, rows)))}
 
 
-def serve(jobs, folder):
+def serve(jobs, folder, thread_count=8):
     """The answers of one fresh process, as `server.py` describes them."""
     (folder / "jobs").write_bytes(pickle.dumps(jobs))
     server = Path(__file__).with_name("server.py")
-    subprocess.run([sys.executable, server, "jobs", "answers"], cwd=folder, check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, server, "jobs", "answers", str(thread_count)],
+        cwd=folder,
+        check=True,
+        timeout=300,
+    )
     return pickle.loads((folder / "answers").read_bytes())

@@ -1,7 +1,7 @@
 """Runs requests as TF Serving does: from a session, with XLA disabled and none of our Python.
 
-Usage: python server.py JOBS ANSWERS. JOBS is a pickled dict from a key to `(directory, signature,
-inputs)`. ANSWERS maps each key to the answers, or the error messages, of several threads.
+Usage: python server.py JOBS ANSWERS THREAD_COUNT. JOBS is a pickled dict from a key to `(directory,
+signature, inputs)`. ANSWERS maps each key to each thread's answer, or its error message.
 """
 
 import ctypes
@@ -13,8 +13,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorflow as tf
-
-THREAD_COUNT = 8
 
 
 def disable_xla():
@@ -38,13 +36,13 @@ def predict(session, signature, inputs):
         return error.message
 
 
-def main(jobs_path, answers_path):
+def main(jobs_path, answers_path, thread_count):
     disable_xla()
     if importlib.util.find_spec("tensorflow_text"):
         importlib.import_module("tensorflow_text")  # The server is built with its ops.
     jobs = pickle.loads(Path(jobs_path).read_bytes())
     loaded = {directory: load(directory) for directory in {job[0] for job in jobs.values()}}
-    barrier = threading.Barrier(THREAD_COUNT)
+    barrier = threading.Barrier(thread_count)
 
     def client(number):
         keys, answers = list(jobs), {}
@@ -55,12 +53,12 @@ def main(jobs_path, answers_path):
             answers[key] = predict(session, signatures[name], inputs)
         return answers
 
-    with ThreadPoolExecutor(THREAD_COUNT) as pool:
-        clients = list(pool.map(client, range(THREAD_COUNT)))
+    with ThreadPoolExecutor(thread_count) as pool:
+        clients = list(pool.map(client, range(thread_count)))
     assert "keras_attention" not in sys.modules
     answers = {key: [each[key] for each in clients] for key in jobs}
     Path(answers_path).write_bytes(pickle.dumps(answers))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:3], int(sys.argv[3]))

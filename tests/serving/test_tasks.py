@@ -46,13 +46,14 @@ def served(tmp_path_factory):
     words, pieces = (ka.text.Tokenizer.from_huggingface(x, max_length=40) for x in folders)
     size = pieces.vocabulary_size
     classifier = built(ka.Classifier(encoder(), 3, class_names=NAMES))
+    short = encoder(position=ka.positions.Learned(6))  # The export has to cut the texts to it.
     types = {"token_types": np.int32([[0, 0, 1, 1, 1], [0, 1, 7, 7, 7], [1, 0, 0, 9, 9]])}
     exports = {
         "pairs": (classifier, {"tokenizer": words, "pairs": True}),
         "types": (classifier, {"pairs": True}),
-        "tags": (built(ka.TokenClassifier(encoder(), 3, class_names=NAMES)), {"tokenizer": words}),
+        "tags": (built(ka.TokenClassifier(short, 3, class_names=NAMES)), {"tokenizer": words}),
         "span": (built(ka.SpanExtractor(encoder())), {}),
-        "embeddings": (built(ka.SentenceEncoder(encoder())), {"tokenizer": words}),
+        "embeddings": (built(ka.SentenceEncoder(encoder())), {"preprocess": words}),
         "text": (
             built(ka.Seq2SeqTransformer(size, size, 8, 2, 1, start_token=0, end_token=1)),
             {"tokenizer": pieces, "max_new_tokens": 4},
@@ -71,7 +72,7 @@ def served(tmp_path_factory):
     jobs["unpaired"] = paths["pairs"], "serving_default", {"text": TEXTS, "text_pair": PAIRS[:1]}
     found = {
         name: (exports.get(name, [None])[0], answers[0])
-        for name, answers in serve(jobs, base).items()
+        for name, answers in serve(jobs, base, thread_count=1).items()
     }
     return found | {"peers": [*map(transformers.AutoTokenizer.from_pretrained, folders)]}
 
@@ -97,7 +98,9 @@ def test_without_a_tokenizer_it_reads_token_types(served):
 
 def test_an_answer_for_each_token_comes_with_the_tokens(served):
     model, answer = served["tags"]
-    for index, tokens in enumerate(served["peers"][0](TEXTS)["input_ids"]):
+    for index, tokens in enumerate(
+        served["peers"][0](TEXTS, max_length=6, truncation=True)["input_ids"]
+    ):
         length = answer["lengths"][index]
         assert answer["tokens"][index, :length].tolist() == tokens
         row = {name: answer[name][index] for name in ("logits", "scores", "labels")}
@@ -156,7 +159,7 @@ def test_three_lines_serve_the_probabilities_of_transformers(tmp_path):
     )
 
     texts = ["A ﬁne ﬁlm…", "Not\u200b good.\x00 Naïve, even 😀", "", "dull " * 600, "It was OK."]
-    answers = serve({"texts": (path, "serving_default", {"text": texts})}, tmp_path)["texts"]
+    answers = serve({"texts": (path, "serving_default", {"text": texts})}, tmp_path, 1)["texts"]
     peer = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")

@@ -1,4 +1,6 @@
 import os
+import re
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -92,3 +94,15 @@ def test_a_request_that_would_stop_the_server_loading_fails_the_export(tmp_path,
     with pytest.raises(ValueError, match=message):
         ka.export_saved_model(echo(), tmp_path, warmup_requests=requests)
     assert not os.listdir(tmp_path)
+
+
+def test_a_request_is_cut_to_the_rows_that_the_documented_batching_allows(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
+    most = int(re.search(r"max_batch_size { value: (\d+)", manual)[1])
+    x = np.arange(2 * most + 1, dtype="float32")[:, None]
+    directory = ka.export_saved_model(
+        echo(), tmp_path, warmup_requests={"serving_default": [{"x": x}]}
+    )
+    found = [parse(record)[1]["x"] for record in records(directory)]
+    assert [*map(len, found)] == [most, most, 1]
+    np.testing.assert_array_equal(np.concatenate(found), x)

@@ -1,0 +1,62 @@
+"""Working through a request in pieces of rows that are alike in length.
+
+So memory does not grow with the number of rows, and a long row makes no short one pay for padding.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from keras_attention.serving.limits import Limits, checked
+
+
+class PieceSize(NamedTuple):
+    tokens: int  # with the padding; one row may have more
+    rows: int
+    padding: int | None = None  # The most tokens of it. Fewer cost less than another piece does.
+
+
+def in_pieces(
+    function: Callable[[Any], dict[str, tf.Tensor]],
+    inputs: Any,
+    lengths: tf.Tensor,
+    most: PieceSize,
+    limits: Limits,
+    answer_width: tf.Tensor,
+) -> dict[str, tf.Tensor]:
+    """`function(inputs)`, where all tensors have the rows on axis 0, and rows are independent."""
+    specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), inputs)
+    traced = tf.function(function, autograph=False).get_concrete_function(specs)
+    outputs, row_count = traced.structured_outputs, tf.size(lengths)
+    lengths = checked(limits.answer_rules(outputs.values(), row_count, answer_width), lengths)
+    order = tf.argsort(lengths, direction="DESCENDING", stable=True)
+    lengths = tf.pad(tf.maximum(tf.gather(lengths, order), 1), [[0, 1]], constant_values=1)
+
+    def next_piece(start: tf.Tensor, answers: dict[str, tf.TensorArray]) -> tuple[Any, Any]:
+        count = tf.clip_by_value(most.tokens // lengths[start], 1, most.rows)
+        if most.padding is not None:
+            padding = tf.cumsum(lengths[start] - lengths[start : start + count])
+            count = tf.reduce_sum(tf.cast(padding <= most.padding, tf.int32))
+        rows = order[start : start + count]
+        found = traced(tf.nest.map_structure(lambda x: tf.gather(x, rows), inputs))
+        return start + count, {name: x.write(x.size(), found[name]) for name, x in answers.items()}
+
+    answers = {
+        name: tf.TensorArray(
+            x.dtype, 0, dynamic_size=True, infer_shape=False, element_shape=x.shape
+        )
+        for name, x in outputs.items()
+    }
+    # A request without rows is one piece too, from which the answers get their shapes.
+    _, answers = tf.while_loop(
+        lambda start, _: start < tf.maximum(row_count, 1),
+        next_piece,
+        (0, answers),
+        parallel_iterations=1,
+    )
+    places = tf.math.invert_permutation(order)
+    return {
+        name: tf.ensure_shape(tf.gather(x.concat(), places), outputs[name].shape)
+        for name, x in answers.items()
+    }
