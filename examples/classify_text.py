@@ -90,7 +90,8 @@ def main(argv: list[str] | None = None) -> None:
         options.checkpoint, max_length=options.max_length
     )
     model = train(rows, tokenizer, options)
-    path = ka.export_saved_model(model, options.output / "served", tokenizer=tokenizer)
+    limits = {"max_rows": 256, "max_tokens": 256 * options.max_length}
+    path = ka.export_saved_model(model, options.output / "served", tokenizer=tokenizer, **limits)
     model.save(options.output / "model.keras")
     print(f"Saved {options.output / 'model.keras'}, and exported to {path}")
 

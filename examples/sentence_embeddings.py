@@ -28,7 +28,9 @@ def main(argv: list[str] | None = None) -> None:
 
     model = ka.from_huggingface(CHECKPOINT, task="embedding")
     tokenizer = ka.text.Tokenizer.from_huggingface(CHECKPOINT, max_length=LONGEST)
-    path = ka.export_saved_model(model, options.output, tokenizer=tokenizer)
+    path = ka.export_saved_model(
+        model, options.output, tokenizer=tokenizer, max_rows=256, max_tokens=65536
+    )
     print(f"Exported to {path}")
     served, texts = tf.saved_model.load(path), tf.constant([options.query, *DOCUMENTS])
     embeddings = served.signatures["serving_default"](text=texts)["embeddings"].numpy()

@@ -34,7 +34,9 @@ def main(argv: list[str] | None = None) -> None:
         options.output,
         tokenizer=ka.text.Tokenizer.from_huggingface(CHECKPOINT),
         max_new_tokens=options.max_new_tokens,
-        strategy=ka.decoding.Beam(options.beam_size),
+        strategy=ka.decoding.Beam(options.beam_size, finished="set_aside"),
+        max_rows=64,
+        max_tokens=16384,
     )
     print(f"Exported to {path}")
     translations = translate(tf.saved_model.load(path), options.sentences)

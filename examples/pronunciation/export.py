@@ -42,6 +42,8 @@ def export(
         postprocess=write_phonemes,
         max_new_tokens=max_new_tokens,
         strategy=strategy,
+        max_rows=1024,
+        max_tokens=65536,
     )
 
 

@@ -1,6 +1,7 @@
 """The examples that start from a published checkpoint, run as a user would."""
 
 import importlib
+import io
 import re
 import sys
 
@@ -68,3 +69,28 @@ def test_a_classifier_learns_from_a_csv_and_reloads_without_the_hub(tmp_path, ca
     assert model.class_names == ["account", "billing", "delivery"]
     reloaded = keras.ops.max(keras.ops.softmax(model(inputs)), axis=1).numpy()
     assert reloaded == pytest.approx([*map(float, scores)], abs=6e-4)
+
+
+def test_two_turns_of_a_chat_are_those_of_transformers(capsys, monkeypatch):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    questions = ["My cat is called Zoë. Say hello to her.", "What is my cat called?"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(questions)))
+    printed = "\n".join(run("chat", capsys, "--max-new-tokens", 12)[1])
+    turns = re.findall(r"(\d+) tokens, (\d+) of them cached\)\nModel: (.*?)\nYou:", printed, re.S)
+    assert int(turns[1][1]) > int(turns[0][0])
+
+    name, history = "HuggingFaceTB/SmolLM2-135M-Instruct", []
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    peer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for question, (_, _, answer) in zip(questions, turns, strict=True):
+        history.append({"role": "user", "content": question})
+        inputs = tokenizer.apply_chat_template(
+            history, add_generation_prompt=True, return_tensors="pt"
+        )
+        new = peer.generate(**inputs, max_new_tokens=12, do_sample=False)[
+            0, inputs["input_ids"].shape[1] :
+        ]
+        assert answer == tokenizer.decode(new, skip_special_tokens=True)
+        history.append({"role": "assistant", "content": answer})

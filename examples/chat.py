@@ -1,0 +1,60 @@
+"""Chat with SmolLM2 in the terminal. Answers stream, and each turn reads only what is new.
+
+Needs the `huggingface` extra, and `pip install transformers jinja2` for the tokenizer and its chat
+template. An empty line or the end of the input ends the chat.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from transformers import AutoTokenizer
+
+import keras_attention as ka
+
+
+def as_text(steps: Iterable[np.ndarray], tokenizer: Any) -> Iterator[str]:
+    """The text that each token adds. A letter may take several tokens, and waits for its last."""
+    tokens, shown, text = [], 0, ""
+    for step in steps:
+        tokens.append(int(step[0]))
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        if not text.endswith("\ufffd"):
+            yield text[shown:]
+            shown = len(text)
+    yield text[shown:]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 takes the likeliest")
+    options = parser.parse_args(argv)
+
+    model = ka.from_huggingface(options.checkpoint)
+    tokenizer = AutoTokenizer.from_pretrained(options.checkpoint)
+    strategy = ka.decoding.Sample(options.temperature, top_k=50)
+    cache, history = ka.decoding.PrefixCache(), []
+    while True:
+        print("You: ", end="", flush=True)
+        if not (line := sys.stdin.readline().strip()):
+            break
+        history.append({"role": "user", "content": line})
+        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
+        steps = model.stream(
+            [prompt], max_new_tokens=options.max_new_tokens, strategy=strategy, prefix_cache=cache
+        )
+        print(f"({len(prompt)} tokens, {cache.reused_lengths[0]} of them cached)\nModel: ", end="")
+        answer = ""
+        for text in as_text(steps, tokenizer):
+            print(text, end="", flush=True)
+            answer += text
+        print()
+        history.append({"role": "assistant", "content": answer})
+
+
+if __name__ == "__main__":
+    main()
