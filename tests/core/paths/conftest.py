@@ -2,7 +2,17 @@ import pytest
 
 import keras_attention as ka
 from keras_attention import backend
-from keras_attention.core.paths import cudnn, dense, flex, sdpa, sizes, strip_plans, strips, tiled
+from keras_attention.core.paths import (
+    cudnn,
+    dense,
+    filled,
+    flex,
+    sdpa,
+    sizes,
+    strip_plans,
+    strips,
+    tiled,
+)
 
 
 @pytest.fixture
@@ -32,6 +42,6 @@ def paths_run(monkeypatch):
     def watch(path, name, context):
         monkeypatch.setattr(path, "context", lambda call: names.append(name) or context(call))
 
-    for path in (cudnn, dense, flex, sdpa, strips, tiled):
+    for path in (cudnn, dense, filled, flex, sdpa, strips, tiled):
         watch(path, path.__name__.rpartition(".")[2], path.context)
     return names

@@ -179,7 +179,7 @@ def test_generate_does_not_reuse_a_loop_that_was_traced_for_another_device(paths
         with ka.tuned_for(device):
             model.generate(prompt, max_new_tokens=1)
         found.append(paths_run[:1])
-    assert found == [["tiled"], ["dense"]]
+    assert found == [["filled"], ["dense"]]
 
 
 @pytest.mark.jax
