@@ -19,12 +19,13 @@ from benchmarks.attention_steps import (
     step_for,
     take_turns,
 )
-from benchmarks.tables import header, row
+from benchmarks.tables import header, row, two_digits
 
 TIMED = {
     "causal:4096": "`attend`, causal, 4,096 tokens",
     "window:4096": "The same, window of 256",
     "documents:4096": "The same, 16 packed documents",
+    "neighbourhood:64x3": "`attend`, 7×7 neighbourhood on a 64×64 grid",
     "encoder:4x512x512": "Encoder layer, 4×512×512",
     "encoder:16x128x256": "Encoder layer, 16×128×256",
     "encoder:64x32x128": "Encoder layer, 64×32×128",
@@ -46,8 +47,8 @@ Measured = dict[tuple[str, str], dict[str, float]]
 def compared(title: str, figures: dict[str, float], modes: tuple[str, ...], unit: float) -> None:
     """A row of figures, then how many times smaller ours are than Keras's better one."""
     peer = min(figures[mode] for mode in KERAS if mode in figures)
-    ratios = " / ".join(f"{peer / figures[mode]:.2f}×" for mode in OURS if mode in figures)
-    row([title, *(f"{figures[m] / unit:,.0f}" if m in figures else "" for m in modes), ratios])
+    ratios = " / ".join(two_digits(peer / figures[mode]) for mode in OURS if mode in figures)
+    row([title, *(two_digits(figures[m] / unit) if m in figures else "" for m in modes), ratios])
 
 
 def time_table(rounds: int) -> None:
@@ -81,8 +82,8 @@ def length_table(known: Measured) -> None:
         lengths = [length for length in LENGTHS if mode in OURS or length <= KERAS_LIMIT]
         found = {n: x for n in lengths if (x := measure(known, f"layer:{n}", mode))}
         for length, x in found.items():
-            times = (f"{seconds:.1f}" for seconds in (x["seconds"], x["compile"]))
-            row([f"{length:,}", mode, *times, *(f"{x[k] / 1e6:,.0f}" for k in ("added", "peak"))])
+            times = map(two_digits, (x["seconds"], x["compile"]))
+            row([f"{length:,}", mode, *times, *(two_digits(x[k] / 1e6) for k in ("added", "peak"))])
         style = {"marker": "o", "label": mode, "linestyle": "--" if "XLA" in mode else "-"}
         style["color"] = "C0" if mode in OURS else "C3"
         axes[0].loglog(list(found), [x["seconds"] for x in found.values()], **style)
@@ -109,7 +110,7 @@ def crossover_table(rounds: int) -> None:
                     path: step for path, case in cases.items() if (step := step_for(case, mode))
                 }
                 times = take_turns(steps, rounds)
-                ratios.append(f"{times['dense'] / times['tiled']:.2f}" if steps else "")
+                ratios.append(two_digits(times["dense"] / times["tiled"]) if steps else "")
             row([f"{length:,} tokens", "causal" if causal else "none", *ratios])
 
 

@@ -59,23 +59,38 @@ def core(length: int, window: int | None = None, document_count: int = 1) -> Cas
 
     def allowed() -> np.ndarray:
         near = np.tri(length, dtype=bool) & ~np.tri(length, k=-(window or length), dtype=bool)
-        return (near & (ids[:, None] == ids))[None, None]
+        return near & (ids[:, None] == ids)
+
+    mask = ka.masks.Causal() if window is None else ka.masks.Window(window - 1, 0)
+    if document_count > 1:
+        mask = mask & ka.masks.Documents(ids[None])
+    return _masked(length, mask, None if plain else allowed())
+
+
+def neighbourhood(side: int, radius: int) -> Case:
+    """Attention alone, among near cells of a square grid."""
+    rows, columns = np.divmod(np.arange(side * side), side)
+    allowed = np.maximum(abs(rows[:, None] - rows), abs(columns[:, None] - columns)) <= radius
+    return _masked(side * side, ka.masks.Neighbourhood((side, side), radius), allowed)
+
+
+def _masked(length: int, mask: ka.masks.Mask, allowed: np.ndarray | None) -> Case:
+    """The peers get the mask as `allowed`, or if that is None their own causal flag."""
+    plain = allowed is None
+    allowed = None if allowed is None else allowed[None, None]
 
     def ours() -> Contender:
-        mask = ka.masks.Causal() if window is None else ka.masks.Window(window - 1, 0)
-        if document_count > 1:
-            mask = mask & ka.masks.Documents(ids[None])
         return Contender(lambda *inputs, training: ka.attend(*inputs, mask=mask), [])
 
     def peer() -> Contender:
-        options = {"is_causal": True} if plain else {"mask": keras.ops.convert_to_tensor(allowed())}
+        options = {"is_causal": True} if plain else {"mask": keras.ops.convert_to_tensor(allowed)}
         attend = partial(keras.ops.dot_product_attention, **options)
         return Contender(lambda *inputs, training: attend(*inputs), [])
 
     def on_torch() -> Contender:
         import torch
 
-        options = {"is_causal": True} if plain else {"attn_mask": torch.tensor(allowed())}
+        options = {"is_causal": True} if plain else {"attn_mask": torch.tensor(allowed)}
         attend = partial(torch.nn.functional.scaled_dot_product_attention, **options)
         return Contender(
             lambda *inputs, training: attend(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2),
@@ -191,6 +206,7 @@ CASES: dict[str, Callable[..., Case]] = {
     "causal": core,
     "window": lambda length: core(length, window=256),
     "documents": lambda length: core(length, document_count=16),
+    "neighbourhood": neighbourhood,
     "dense": partial(forced, "dense"),
     "tiled": partial(forced, "tiled"),
     "encoder": encoder_layer,

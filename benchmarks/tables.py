@@ -11,3 +11,9 @@ def header(*cells: str) -> None:
     print()
     row(cells)
     row("---" for _ in cells)
+
+
+def two_digits(x: float) -> str:
+    """As many as hold from one run to the next."""
+    rounded = float(f"{x:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:#.2g}"

@@ -19,6 +19,7 @@ from keras_attention.inspection import attention_maps, attention_paths, plot_att
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.lora import enable_lora, merge_lora
 from keras_attention.layers.multi_head import AttentionInput, MultiHeadAttention
+from keras_attention.layers.pooling import AttentionPooling
 from keras_attention.layers.soft.attention import GlobalSoftAttention
 from keras_attention.layers.soft.multi_headed import MultiHeadedAttention
 from keras_attention.layers.soft.recurrent_decoder import AttentionDecoder
@@ -38,9 +39,11 @@ from keras_attention.layers.transformer.blocks import (
 )
 from keras_attention.layers.transformer.stacks import TransformerDecoder, TransformerEncoder
 from keras_attention.layers.weight_decay import unregularized_weights
+from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.sharding import layout_map
+from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
@@ -54,6 +57,7 @@ old_paths.install()
 __all__ = [
     "AttentionDecoder",
     "AttentionInput",
+    "AttentionPooling",
     "Classifier",
     "ConcatSoftAttention",
     "DotProductSoftAttention",
@@ -61,12 +65,14 @@ __all__ = [
     "GeneralizedDotProductSoftAttention",
     "Generation",
     "GlobalSoftAttention",
+    "ImageEncoder",
     "LanguageModel",
     "MultiHeadAttention",
     "MultiHeadedAttention",
     "SentenceEncoder",
     "Seq2SeqTransformer",
     "SpanExtractor",
+    "SpeechToText",
     "TokenClassifier",
     "TokenEncoder",
     "TransformerDecoder",

@@ -107,7 +107,10 @@ def page() -> str:
     topics: dict[str, list[Any]] = {title: [] for title in TOPICS.values()}
     for value in names:
         module = value.__module__.removeprefix("keras_attention.")
-        topics[TOPICS.get(module) or TOPICS[module.split(".")[0]]].append(value)
+        module = "positions" if value is ka.positions.PositionBias else module
+        topics[next(x for name, x in TOPICS.items() if f"{module}.".startswith(f"{name}."))].append(
+            value
+        )
 
     rows = (f"| {t} | {', '.join(link(names[x]) for x in xs)} |" for t, xs in topics.items())
     parts = [INTRODUCTION, "\n".join(["| Topic | Names |", "|---|---|", *rows])]

@@ -3,22 +3,25 @@
 key, value   [B, K, L, H]   each row's real tokens, packed from slot 0; zeros after them
 length       [B]            how many each row holds
 positions    [B, L]         only once a call has passed `positions=`; else a slot is its position
+coordinates  [B, L, A, ·]   only if the calls pass `coordinates=`
 """
 
+import math
 from collections.abc import Hashable
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.masks import Padding
 from keras_attention.core.scope import Scope
 from keras_attention.core.token_positions import restarts, token_positions
 from keras_attention.support import checks
 from keras_attention.support.inference import inference
-from keras_attention.support.tensors import fill, indices, zero_rows
+from keras_attention.support.tensors import fill, for_batch, indices, zero_rows
 
 Cache: TypeAlias = dict[str, Tensor]
 
@@ -56,10 +59,27 @@ class Step:
     """
 
     def __init__(
-        self, cache: Cache, x: Tensor, real: Tensor | None, positions: Tensor | None
+        self,
+        cache: Cache,
+        x: Tensor,
+        real: Tensor | None,
+        positions: Tensor | None,
+        coordinates: Coordinates | None = None,
+        prefix_lengths: Tensor | None = None,
     ) -> None:
         self._cache, self._count = cache, ops.shape(x)[1]
         self.real, self.positions = real, positions
+        self.coordinates, self.prefix_lengths = coordinates, prefix_lengths
+        kept = cache.get("coordinates")
+        if kept is not None and kept.shape[2] != (coordinates and coordinates.axis_count):
+            raise ValueError(
+                f"The cache holds coordinates with {kept.shape[2]} axes, so every extend needs "
+                f"such. Received {coordinates.axis_count if coordinates else 'none'}."
+            )
+
+    @property
+    def extras(self) -> dict[str, Any]:
+        return {"coordinates": self.coordinates, "prefix_lengths": self.prefix_lengths}
 
     @cached_property
     def slots(self) -> Tensor:
@@ -70,7 +90,7 @@ class Step:
     def tokens(self) -> Scope:
         """The scope of the new tokens alone."""
         positions = self.slots if self.positions is None else self.positions
-        return Scope.of_tokens(self._count, self.real, positions)
+        return Scope.of_tokens(self._count, self.real, positions, self.coordinates)
 
     @cached_property
     def scope(self) -> Scope:
@@ -85,6 +105,9 @@ class Step:
             Padding(filled, self.real),
             positions=positions,
             query_positions=self.tokens.query_positions,
+            coordinates=self.coordinates and Coordinates(self._bookkeeping["coordinates"]),
+            query_coordinates=self.coordinates,
+            prefix_lengths=self.prefix_lengths,
             filled_length=ops.max(self._new_length, initial=0),
         )
 
@@ -131,6 +154,20 @@ class Step:
                 "row. Use a row for each, or call the layer with document_ids.",
             )
             valid = valid & is_one_text
+        was_empty = ops.equal(self._cache["length"], 0)
+        if self.coordinates is not None and "coordinates" not in self._cache:
+            backend.check(
+                was_empty, "The cached tokens came without coordinates, but these have them."
+            )
+            valid = valid & was_empty
+        if causal and self.prefix_lengths is not None:
+            held = ops.where(was_empty, self._new_length, self._cache["length"])
+            is_whole = (self.prefix_lengths <= held) | ops.equal(held, 0)
+            backend.check(
+                is_whole,
+                "A prefix sees itself whole, so the first extend must hold all of prefix_lengths.",
+            )
+            valid = valid & is_whole
         return valid[:, None, None, None]
 
     @cached_property
@@ -148,7 +185,7 @@ class Step:
 
     @cached_property
     def _bookkeeping(self) -> Cache:
-        """The cache's length after the step, and its positions if the step changes them."""
+        """The cache's length after the step, and its places if the step changes them."""
         real, batch = self.real, ops.shape(self._cache["key"])[0]
         after = {"length": self._new_length}
         if self.positions is not None:
@@ -157,6 +194,15 @@ class Step:
             rows = indices(batch)[:, None] * self._capacity + slots
             moved = backend.add_rows(old, rows, zero_rows(self.positions - slots, real))
             after["positions"] = ops.reshape(moved, shape)
+        if (new := self.tokens.key_coordinates) is not None:
+            each = tuple(new.parts.shape[2:])
+            old = self._cache.get("coordinates")
+            old = ops.zeros((batch, self._capacity, *each), "float32") if old is None else old
+            rows = indices(batch)[:, None] * self._capacity + self._clipped_slots
+            added = for_batch(new.parts, rows)
+            added = ops.reshape(added, (batch, self._count, math.prod(each)))
+            flat = backend.add_rows(ops.reshape(old, (-1, math.prod(each))), rows, added)
+            after["coordinates"] = ops.reshape(flat, (batch, self._capacity, *each))
         return after
 
 
@@ -165,4 +211,8 @@ def kind_of(cache: Cache) -> Hashable:
     room = cache["key"].shape[2]
     if room is None and "asked" in cache:  # Two windows may differ, though their shapes do not say.
         room = object()
-    return id(cache["length"]), id(cache.get("positions")), room, "asked" in cache
+    return (
+        *(id(cache.get(x)) for x in ("length", "positions", "coordinates")),
+        room,
+        "asked" in cache,
+    )

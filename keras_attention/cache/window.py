@@ -7,6 +7,7 @@ asked        [B, 0, max_length]
 """
 
 from functools import cached_property
+from typing import Any
 
 from keras import ops
 
@@ -23,9 +24,13 @@ def as_ring(cache: Cache, max_length: Tensor) -> Cache:
     return {**cache, "asked": ops.zeros((ops.shape(cache["length"])[0], 0, max_length), "int32")}
 
 
-def ready_for(cache: Cache, positions: Tensor | None) -> Cache:
-    """Given positions may repeat and keep any token in reach, so a ring grows to its full size."""
-    if positions is None or not isinstance(cache, dict) or "asked" not in cache:
+def ready_for(cache: Cache, positions: Tensor | None, coordinates: Any = None) -> Cache:
+    """A ring grows to its full size for given places, of which it would keep no record."""
+    if (
+        (positions is None and coordinates is None)
+        or not isinstance(cache, dict)
+        or "asked" not in cache
+    ):
         return cache
     room, length = ops.shape(cache["key"])[2], cache["length"][:, None, None, None]
     slots = indices(ops.shape(cache["asked"])[2])
@@ -37,9 +42,11 @@ def ready_for(cache: Cache, positions: Tensor | None) -> Cache:
     return {"key": fill(~is_dropped, key, float("nan")), "value": value, "length": cache["length"]}
 
 
-def new_step(cache: Cache, x: Tensor, real: Tensor | None, positions: Tensor | None) -> full.Step:
+def new_step(
+    cache: Cache, x: Tensor, real: Tensor | None, positions: Tensor | None, **extras: Any
+) -> full.Step:
     kind = full.Step if "asked" not in cache else _OneToken if x.shape[1] == 1 else _SeveralTokens
-    return kind(cache, x, real, positions)
+    return kind(cache, x, real, positions, **extras)
 
 
 class _RingStep(full.Step):
@@ -84,6 +91,7 @@ class _SeveralTokens(_RingStep):
             Padding(ops.concatenate([numbers >= 0, new], 1), self.real),
             positions=ops.concatenate([numbers, self.slots], 1),
             query_positions=self.slots,
+            prefix_lengths=self.prefix_lengths,
         )
 
     @cached_property

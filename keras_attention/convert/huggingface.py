@@ -13,7 +13,9 @@ from keras_attention.convert.files import Tensors, weight_files
 from keras_attention.convert.origin import Origin
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
+from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support import checks, sublayers
 from keras_attention.support.hub import Folder, Location, read_json
@@ -41,8 +43,9 @@ def from_huggingface(
     """Load a published checkpoint, with the `huggingface` extra.
 
     The families are BERT, DistilBERT, RoBERTa, XLM-R, MPNet, ModernBERT, T5, BART, GPT-2, Llama,
-    Mistral, Qwen2, Qwen3 and Gemma 3's text models. Only JSON and safetensors files are read, so a
-    checkpoint cannot run code. What is not supported is named in a `ValueError`.
+    Mistral, Qwen2, Qwen3, Gemma 3's text models, ViT, DINOv2 and Whisper. Only JSON and safetensors
+    files are read, so a checkpoint cannot run code. What is not supported is named in a
+    `ValueError`.
 
     Args:
         name_or_directory: a name on the Hugging Face hub, or a directory with `config.json` and
@@ -58,8 +61,9 @@ def from_huggingface(
         class_names, problem, pooling, normalize: as for the task model, if it takes them.
 
     Returns:
-        A built `TokenEncoder`, `LanguageModel` or `Seq2SeqTransformer`; with a task, a
-        `Classifier`, `TokenClassifier`, `SpanExtractor` or `SentenceEncoder`.
+        A built `TokenEncoder`, `LanguageModel`, `Seq2SeqTransformer`, `ImageEncoder` or
+        `SpeechToText`; with a task, a `Classifier`, `TokenClassifier`, `SpanExtractor` or
+        `SentenceEncoder`.
 
     Example:
         >>> name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -84,6 +88,10 @@ def from_huggingface(
         heads |= tensors.discard(r"lm_head\..*")
     if kind is TokenEncoder and "end_token" in options:
         raise ValueError(f"end_token has no effect, since {folder.name} loads as an encoder.")
+    if kind is ImageEncoder and (idle := {"pad_token", "end_token"} & set(options)):
+        raise ValueError(f"{min(idle)} has no effect, since {folder.name} reads images.")
+    if kind is SpeechToText and task is not None:
+        raise ValueError(f"{folder.name} loads as a SpeechToText, which has no {task=}.")
     own = {name: x for name, x in options.items() if name in _OPTIONS}
     model = kind(**arguments | own | ({} if task is None else {"name": "backbone"}))
     if family.overflows_float16 and model.compute_dtype == "float16":

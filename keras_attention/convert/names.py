@@ -10,6 +10,7 @@ from keras_attention.convert.files import Tensors
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import TASKS
 from keras_attention.convert.weights import Table
+from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.token_encoder import TokenEncoder
 
@@ -30,7 +31,11 @@ class Names(NamedTuple):
         elif isinstance(model, LanguageModel):
             suffix = "ForCausalLM"
         else:
-            suffix = "Model" if isinstance(model, TokenEncoder) else "ForConditionalGeneration"
+            suffix = (
+                "Model"
+                if isinstance(model, TokenEncoder | ImageEncoder)
+                else "ForConditionalGeneration"
+            )
         name = family.class_name(suffix)
         config = origin.read_config(task, dropout=0.0).changed(architectures=[name])
         recipe = kind, _, sources = family.recipe(config, Tensors())

@@ -98,7 +98,8 @@ def task_model(
 def _is_for_task(stored: Stored) -> bool:
     """The heads of several tasks have one name, so only the class that wrote them tells."""
     names, suffix = stored.config.get("architectures"), TASKS[str(stored.config.task)].suffix
-    return not names or any(name.endswith(suffix) for name in names)
+    endings = suffix, stored.family.class_name(suffix)
+    return not names or any(name.endswith(endings) for name in names)
 
 
 def _classes(stored: Stored, head: str) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Source:
     offset: float = 0.0  # Ours is `stored * scale + offset`.
     part_count: int = 3
     unused_rows: int = 0  # at the start of a table
+    shape: tuple[int, ...] | None = None  # of the weight, where it is stored with more axes
+    has_bias: bool = True  # False where ours has one that changes no output.
 
     @property
     def module(self) -> str:
@@ -86,6 +88,11 @@ class _Transfer:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        is_reshaped = self.name == self.source.weight and self.source.shape
+        return is_reshaped or self._plain_shape
+
+    @property
+    def _plain_shape(self) -> tuple[int, ...]:
         shape = [*self.variable.shape]
         shape[0] += self.source.unused_rows
         shape[-1] *= self.part_count
@@ -93,6 +100,7 @@ class _Transfer:
 
     def own_part(self, stored: np.ndarray) -> np.ndarray:
         """A view of `stored` in the shape of the variable."""
+        stored = stored.reshape(self._plain_shape)
         value = (stored.T if self.is_transposed else stored)[self.source.unused_rows :]
         return np.split(value, self.part_count, -1)[(self.source.part or 0) % self.part_count]
 
@@ -116,7 +124,9 @@ def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
     for child, source in sublayers_in(layer, sources):
         for variable in child.weights:
             name = source.bias if variable.name in _BIASES else source.weight
-            if not variable.name.startswith("lora_"):
+            if not (
+                variable.name.startswith("lora_") or (name == source.bias and not source.has_bias)
+            ):
                 yield _Transfer(variable, name, source, child)
 
 
@@ -160,7 +170,8 @@ def fill(
     """
     done = set() if layer.built else _build(layer, sources, shapes, read)
     transfers = list(_transfers(layer, sources))
-    assert not whole or len(transfers) == len(layer.weights), (
+    idle_count = sum(not source.has_bias for _, source in sublayers_in(layer, sources))
+    assert not whole or len(transfers) + idle_count == len(layer.weights), (
         "The table of names leaves a weight out."
     )
     needed = {transfer.name: transfer.stored_shape for transfer in transfers}

@@ -17,7 +17,19 @@ def check_padding(name: str, mask: Tensor | None, axes: str, shape: Shape) -> No
             f"attention_mask. Received {name}.shape={tuple(mask.shape)}."
         )
     if mask is not None:
-        checks.shape(name, mask, axes, shape)
+        is_shared = len(shape) > 1 and len(mask.shape) == len(shape) and mask.shape[0] == 1
+        checks.shape(name, mask, axes, (1, *shape[1:]) if is_shared else shape)
+
+
+def checked_prefix_lengths(x: Any, batch: int | None) -> Tensor | None:
+    """`[B]` or `[1]`, as int32."""
+    if x is None:
+        return None
+    x = checks.integers("prefix_lengths", x)
+    checks.shape("prefix_lengths", x, "B", (batch,), broadcast=True)
+    if not isinstance(x, keras.KerasTensor):
+        backend.check(x >= 0, "prefix_lengths must be 0 or more, but some are negative.")
+    return x
 
 
 def checked_positions(x: Any, batch: int | None, length: int | None) -> Tensor | None:

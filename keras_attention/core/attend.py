@@ -17,7 +17,7 @@ from keras_attention.core.recording import note_path
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, Score
 from keras_attention.support import checks
-from keras_attention.support.tensors import zero_rows
+from keras_attention.support.tensors import for_batch, zero_rows
 
 
 @backend.untransformed
@@ -29,6 +29,7 @@ def attend(
     mask: Mask | Tensor | None = None,
     bias: Tensor | None = None,
     score: Score | None = None,
+    sink: Tensor | None = None,
     dropout: float = 0.0,
     seed: Any = None,
     implementation: str = "auto",
@@ -39,13 +40,14 @@ def attend(
     are computed in at least float32.
 
     Args:
-        query: `[B,F,N,H]`.
+        query: `[B,F,N,H]`, or `[1,F,N,H]` for the same queries in every row.
         key: `[B,T,K,H]`. K divides N, and each run of N/K query heads shares one key head.
         value: `[B,T,K,V]`.
         mask: one of `ka.masks`, or a tensor `[B,F,T]` or `[B,N,F,T]` in which any axis may be 1.
             True or 1 means attend.
         bias: added to the scores; shaped like a mask tensor. -inf hides a key as a mask does.
         score: one of `ka.scores`; by default the scaled dot product.
+        sink: `[N]`, a logit for each head that takes weight and gives no value.
         dropout: the share of weights to drop. Pass 0 outside training.
         seed: for dropout: a `keras.random.SeedGenerator`, or an integer for a fixed mask.
         implementation: `"dense"` builds all scores at once, `"tiled"` takes linear memory,
@@ -66,6 +68,9 @@ def attend(
         mask = as_mask(mask)
         mask.check(sizes)
     bias = arguments.checked_bias("bias", bias, sizes)
+    if sink is not None:
+        sink = ops.convert_to_tensor(sink)
+        checks.shape("sink", sink, "N", sizes[1:2])
     scope = Scope(ops.shape(query)[1], ops.shape(key)[1], mask, bias=bias)
     queries, keys = scope.tokens_in_use
     call = AttentionCall(
@@ -76,6 +81,7 @@ def attend(
         score=checked_score(score),
         dropout=checks.probability("dropout", dropout),
         seed=seed,
+        sink=sink,
     )
     return context_of(call, checks.choice("implementation", implementation, *IMPLEMENTATIONS))
 
@@ -94,6 +100,7 @@ def _checked_inputs(*inputs: Tensor) -> list[Tensor]:
         )
     query, key, value = (ops.convert_to_tensor(x) for x in inputs)
     checks.shape("query", query, "B, F, N, H", (None,) * 4)
+    query = for_batch(query, key)
     checks.shape("key", key, "B, T, K, H", (query.shape[0], None, None, query.shape[3]))
     checks.shape("value", value, "B, T, K, V", (*key.shape[:3], None))
     shapes = f"Received query.shape={tuple(query.shape)}, key.shape={tuple(key.shape)}."

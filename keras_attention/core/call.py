@@ -8,13 +8,13 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.masks import along_keys, along_queries
-from keras_attention.core.position_bias import PositionBias
+from keras_attention.core.position_bias import PlacedBias, PositionBias
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, NarrowDot, Score
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import swap_heads, wide_dtype
+from keras_attention.support.tensors import swap_heads, transposed, wide_dtype, with_axes
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class AttentionCall:
     position_bias: PositionBias | None = None
     dropout: float = 0.0
     seed: Any = None
+    sink: Tensor | None = None  # [N]
     heads_first: bool = False  # key and value are [B, K, T, ·], as a cache holds them
     on_accelerator: bool = False  # set by `choose.tuned`
 
@@ -67,15 +68,24 @@ class AttentionCall:
         """A variable or a tensor as a tensor in the dtype of the scores."""
         return ops.cast(ops.convert_to_tensor(weight), self.dtype)
 
+    def sinks(self) -> list[Tensor]:
+        """The sink as `[1,N,1,1]`, if there is one."""
+        return [] if self.sink is None else [with_axes(self.widened(self.sink), 0, 2, 3)]
+
     @property
-    def has_our_bias(self) -> bool:
-        """Whether the position bias takes any integers. A user's own expects int32."""
-        return keeps_our(self.position_bias, "function")
+    def position_kind(self) -> tuple[bool, Any]:
+        """Equal for the calls in one scope that have the same `position_operands`."""
+        bias = self.position_bias
+        return keeps_our(bias, "function"), bias.read if isinstance(bias, PlacedBias) else None
 
     def position_operands(self) -> tuple[Tensor, Tensor]:
-        """The positions that a position bias reads, `[B,1,F,1]` and `[B,1,1,T]`."""
+        """What a position bias reads, `[B,·,F,1]` and `[B,·,1,T]`."""
+        is_ours, read = self.position_kind
+        if read is not None:
+            query, key = (transposed(x, (0, 2, 1)) for x in read(self.scope))
+            return with_axes(query, 3), with_axes(key, 2)
         query, key = self.scope.query_positions, self.scope.key_positions
-        if self.has_our_bias:
+        if is_ours:  # A user's own function expects int32.
             query, key = on_device(query), on_device(key)
         return along_queries(query), along_keys(key)
 

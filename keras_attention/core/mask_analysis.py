@@ -8,9 +8,12 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core.masks import (
     And,
+    Blocks,
     Causal,
     Documents,
+    First,
     Mask,
+    Neighbourhood,
     Or,
     Padding,
     PairedDocuments,
@@ -18,6 +21,8 @@ from keras_attention.core.masks import (
     Window,
 )
 from keras_attention.support.tensors import both, with_axes
+
+PATTERNS = Causal, Window, First, Blocks, Neighbourhood  # Their configs are their whole rules.
 
 
 def conjuncts(mask: Mask | None) -> list[Mask]:
@@ -38,17 +43,18 @@ def rule_of(pattern: Mask) -> Any:
     if type(pattern) in (And, Or):
         parts = rule_of(pattern.first), rule_of(pattern.second)  # type: ignore[attr-defined]
         return None if None in parts else (type(pattern), *parts)
-    if type(pattern) in (Causal, Window):
+    if type(pattern) in PATTERNS:
         return type(pattern), *pattern.get_config().values()
     # A mask's own `operands` may draw random numbers.
     return id(pattern) if type(pattern).operands is Mask.operands else None
 
 
 def window_sides(mask: Mask | None) -> tuple[int | None, int | None]:
-    """The most positions that a query may see behind and ahead; None without a window."""
+    """The most positions that a query may see behind and ahead; None without a limit."""
     windows = [part for part in conjuncts(mask) if type(part) is Window]
     left, right = [window.left for window in windows], [window.right for window in windows]
-    return min(left, default=None), min(right, default=None)
+    reaches = [x._reach for x in conjuncts(mask) if type(x) in (Blocks, Neighbourhood)]  # type: ignore[attr-defined]
+    return min(left + reaches, default=None), min(right + reaches, default=None)
 
 
 def real_tokens(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:

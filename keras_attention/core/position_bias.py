@@ -2,8 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from keras_attention.backend.types import Tensor
+
+if TYPE_CHECKING:
+    from keras_attention.core.scope import Scope
 
 BiasFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 PairFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of two positions and a head
@@ -14,18 +18,57 @@ _PAIR_FORMS: dict[int, PairForm] = {}  # by the id of a function, since a user's
 
 @dataclass(frozen=True, eq=False)
 class PositionBias:
-    """A bias that is worked out from positions, tile by tile.
+    """A term for the scores that is worked out from positions tile by tile, in linear memory.
 
-    `function(query_positions, key_positions, table)` takes `[B,1,F,1]`, `[B,1,1,T]` and the table.
+    A `PositionScheme` returns one from its `bias`.
+
+    Args:
+        function: `function(query, key, table)` takes the positions `[B,1,F,1]` and `[B,1,1,T]` of
+            any part of the tokens, and gives what broadcasts to `[B,N,F,T]`. B may be 1. If the
+            scheme `takes_coordinates` and the call has them, it gets those instead: `[B,A,F,1]`
+            and `[B,A,1,T]` in float32, measured from each row's first real key.
+        table: the one tensor or variable that `function` reads, and that gets a gradient.
+
+    Example:
+        >>> class Fading(ka.positions.PositionScheme):
+        ...     def build_for(self, size, head_count, head_size):
+        ...         if not self.built:
+        ...             self.rates = self.add_weight((1, head_count, 1, 1), "ones")
+        ...             self.built = True
+        ...     def bias(self, head_count, causal):
+        ...         def fade(query, key, rates):
+        ...             distance = keras.ops.cast(keras.ops.abs(key - query), rates.dtype)
+        ...             return -rates * keras.ops.log1p(distance)
+        ...         return ka.positions.PositionBias(fade, self.rates)
+        >>> layer = ka.MultiHeadAttention(2, 4, position=Fading())
+        >>> tuple(layer(np.ones((1, 3, 8), "float32")).shape)
+        (1, 3, 8)
     """
 
     function: BiasFunction
     table: Tensor
 
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ValueError(
+                f"function must be callable, as function(query, key, table). "
+                f"Received {self.function!r}."
+            )
+
     @property
     def for_pairs(self) -> PairForm | None:
-        """The function on scalars and in torch's ops, for FlexAttention; None if it has no such."""
+        # The function on scalars and in torch's ops, for FlexAttention, if it has such a form.
         return _PAIR_FORMS.get(id(self.function))
+
+
+@dataclass(frozen=True, eq=False)
+class PlacedBias(PositionBias):
+    """One whose function takes other numbers than positions."""
+
+    read: "Callable[[Scope], Places]"
+
+
+Places = tuple[Tensor, Tensor]  # of the queries and the keys, each [B, L, ·]
 
 
 def with_pair_form(form: PairForm) -> Callable[[BiasFunction], BiasFunction]:

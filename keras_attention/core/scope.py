@@ -9,9 +9,10 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import mask_analysis
-from keras_attention.core.masks import Documents, Mask, Padding, Pairs
+from keras_attention.core.coordinates import Coordinates
+from keras_attention.core.masks import Documents, Mask, Padding, Pairs, Prefix
 from keras_attention.core.token_positions import restarts, take_columns, token_positions
-from keras_attention.support.tensors import both
+from keras_attention.support.tensors import both, indices, with_axes
 
 Value = TypeVar("Value")
 
@@ -29,6 +30,8 @@ class Scope:
         bias: added to the scores; broadcasts to `[B,N,F,T]`.
         positions: `[B,T]`, to use instead of counting.
         query_positions: `[B,F]`, where they are known already, as they are in a cache.
+        coordinates, query_coordinates: of the keys, and of the queries if they have their own.
+        prefix_lengths: `[B]`; under a causal pattern, the tokens below it see each other.
         same: the queries are the keys, as in self-attention.
         filled_length: for the keys of a cache, a scalar: from this slot on, every key is padding.
         cross: for a block with cross-attention, the scope of that attention.
@@ -43,6 +46,9 @@ class Scope:
         bias: Tensor | None = None,
         positions: Tensor | None = None,
         query_positions: Tensor | None = None,
+        coordinates: Coordinates | None = None,
+        query_coordinates: Coordinates | None = None,
+        prefix_lengths: Tensor | None = None,
         same: bool = False,
         filled_length: Tensor | None = None,
         cross: "Scope | None" = None,
@@ -53,10 +59,13 @@ class Scope:
         self.query_mask, self.key_mask = mask_analysis.real_tokens(mask)
         self.document_ids = mask_analysis.document_ids(mask)
         self._given_query_positions = query_positions
+        self.coordinates, self.given_query_coordinates = coordinates, query_coordinates
+        self.prefix_lengths = prefix_lengths
         self._shared: dict[Hashable, tuple[Any, Any]] = {}
 
         # Whatever compares positions takes the queries to be the last of the real keys.
         compares_positions = positions is not None or mask_analysis.reads_positions(mask)
+        compares_positions |= coordinates is not None and query_coordinates is None
         self._queries_are_last = compares_positions and query_positions is None
         known = isinstance(source_length, int) and isinstance(target_length, int)
         slot_for_slot = known and source_length == target_length and self.query_mask is None
@@ -65,18 +74,22 @@ class Scope:
         if self._queries_are_last and not (self.same or is_symbolic):
             backend.check(
                 source_length <= target_length,
-                "With a pattern, documents or positions, the queries are the last of the keys, so "
-                "there cannot be more queries (F) than keys (T)."
+                "With a pattern, documents, positions or coordinates, the queries are the last of "
+                "the keys, so there cannot be more queries (F) than keys (T)."
                 + (f" Received F={source_length}, T={target_length}." if known else ""),
             )
 
     @classmethod
     def of_tokens(
-        cls, length: Tensor, real: Tensor | None, positions: Tensor | None = None
+        cls,
+        length: Tensor,
+        real: Tensor | None,
+        positions: Tensor | None = None,
+        coordinates: Coordinates | None = None,
     ) -> "Scope":
         """The scope of one sequence on its own, for projecting it."""
         mask = None if real is None else Padding(real, real)
-        return cls(length, length, mask, positions=positions, same=True)
+        return cls(length, length, mask, positions=positions, coordinates=coordinates, same=True)
 
     def replace(self, **changes: Any) -> "Scope":
         """A scope with some arguments changed, which has worked out nothing yet."""
@@ -85,6 +98,9 @@ class Scope:
             "bias": self.bias,
             "positions": self.positions,
             "query_positions": self._given_query_positions,
+            "coordinates": self.coordinates,
+            "query_coordinates": self.given_query_coordinates,
+            "prefix_lengths": self.prefix_lengths,
             "same": self.same,
             "filled_length": self.filled_length,
             "cross": self.cross and self.cross.replace(),
@@ -96,8 +112,10 @@ class Scope:
         assert self.key_mask is not None
         mask: Any = Padding(self.key_mask[:, :count], self.query_mask)
         for part in mask_analysis.conjuncts(self.mask):
-            mask = mask & part if part.is_pattern else mask
-        placed = {
+            mask = mask if isinstance(part, Padding) else mask & part
+        placed: dict[str, Any] = {
+            "coordinates": self.coordinates and Coordinates(self.coordinates.parts[:, :count]),
+            "query_coordinates": self.given_query_coordinates,
             "positions": self.key_positions[:, :count],
             "query_positions": self.query_positions,
         }
@@ -120,7 +138,8 @@ class Scope:
             return self
 
         def add_pattern() -> Scope:
-            mask = both(pattern, self.mask)
+            has_prefix = pattern.is_causal and self.prefix_lengths is not None
+            mask = both(pattern | Prefix(self.prefix_lengths) if has_prefix else pattern, self.mask)
             if pattern.is_causal and self._positions_may_mark_documents:
                 # Else a token would see the lower positions of the documents after its own.
                 starts = restarts(self.positions, self.key_mask)
@@ -196,6 +215,19 @@ class Scope:
             return token_positions(self.source_length, self.query_mask)
         # A query with no key to stand on comes before them all.
         return self.of_queries(self.key_positions) + ops.minimum(self._query_slots, 0)
+
+    @cached_property
+    def key_coordinates(self) -> Coordinates | None:
+        """With zeros at the padding, which may hold NaN."""
+        return self.coordinates and self.coordinates.without_padding(self.key_mask)
+
+    @cached_property
+    def query_coordinates(self) -> Coordinates | None:
+        if self.given_query_coordinates is not None:
+            return self.given_query_coordinates.without_padding(self.query_mask)
+        if self.same or self.key_coordinates is None:
+            return self.key_coordinates
+        return self.key_coordinates.at(self.of_queries(with_axes(indices(self.target_length), 0)))
 
     def of_queries(self, x: Tensor) -> Tensor:
         """Read `x`, which is `[B,T]`, at the keys where the queries stand: `[B,F]`."""

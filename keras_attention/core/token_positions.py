@@ -69,10 +69,10 @@ def take_columns(x: Tensor, columns: Tensor) -> Tensor:
 
 
 def _flat(columns: Tensor, x: Tensor) -> Tensor:
-    """Column numbers in the rows of the matrix `x`, as indices into its flattened form."""
-    rows, width = ops.shape(x)
+    """Column numbers in the rows of `x`, as indices into its first two axes joined."""
+    rows, width = ops.shape(x)[:2]
     return columns + ops.cast(with_axes(indices(rows), 1) * width, columns.dtype)
 
 
 def _take(x: Tensor, flat: Tensor) -> Tensor:
-    return ops.take(ops.reshape(x, (-1,)), flat, axis=0)
+    return ops.take(ops.reshape(x, (-1, *x.shape[2:])), flat, axis=0)

@@ -8,11 +8,12 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.recording import is_recording, recording
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured, register
 from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.tensors import wide_dtype
+from keras_attention.support.tensors import for_batch, wide_dtype
 
 
 class Layer(Configured):
@@ -52,6 +53,10 @@ class Layer(Configured):
         for name, value in kwargs.items():
             if name in ("document_ids", "encoder_document_ids", "positions") and value is not None:
                 kwargs[name] = checks.as_exact_tensor(name, value)  # Keras would cut it to 32 bits.
+            elif name.endswith("coordinates") and not (value is None or checks.is_tensor(value)):
+                kwargs[name] = Coordinates.of(name, value)
+            elif name == "prefix_lengths" and value is not None:
+                kwargs[name] = checks.as_exact_tensor(name, value)
             elif isinstance(value, list) and not _holds_tensor(value):
                 kwargs[name] = ops.convert_to_tensor(value)
         return args, kwargs
@@ -72,7 +77,7 @@ class Layer(Configured):
         """An input and its padding mask, for a method that does not go through `__call__`."""
         x, real = backend.densify(x)
         x = self._as_input(x)
-        return x, padding_of(x, real if mask is None else mask)
+        return x, for_batch(padding_of(x, real if mask is None else mask), x)
 
     def _as_input(self, x: Any) -> Tensor | None:
         """Arrays and lists as tensors. Tensors stay, since a copy would lose the Keras mask."""

@@ -13,7 +13,7 @@ from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, clone, register
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.target_device import is_portable
-from keras_attention.support.tensors import zero_rows
+from keras_attention.support.tensors import for_batch, zero_rows
 
 
 @register
@@ -92,6 +92,7 @@ class FeedForward(Layer):
     def call(self, x: Tensor, mask: Tensor | None = None, training: bool | None = None) -> Tensor:
         self.compute_output_shape(tuple(x.shape))
         if mask is not None:
+            mask = for_batch(mask, x) if len(x.shape) > 2 else mask
             checks.shape("mask", mask, "...", x.shape[:-1])
         x = zero_rows(ops.cast(x, self.compute_dtype), padding_of(x, mask))
         rows = ops.reshape(x, (-1, self.model_size))

@@ -1,11 +1,13 @@
 """Building a `Scope` from a layer's call arguments, and turning it back into them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core import arguments, masks
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.mask_analysis import paired_documents
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
@@ -15,6 +17,11 @@ from keras_attention.support.tensors import both, with_axes
 # What the errors call the keys' padding and the mask tensor.
 NAMES = "target_mask", "attention_mask"
 CROSS_NAMES = "encoder_output_mask", "cross_attention_mask"
+# The call arguments that only some layers have a use for, and what each needs.
+_EXTRAS = {
+    "coordinates": "a position scheme that takes them, such as Rotary, Sinusoidal or Alibi",
+    "prefix_lengths": "a causal pattern",
+}
 
 
 def new_scope(
@@ -28,6 +35,9 @@ def new_scope(
     attention_bias: Any = None,
     document_ids: Any = None,
     positions: Any = None,
+    coordinates: Any = None,
+    source_coordinates: Any = None,
+    prefix_lengths: Any = None,
     names: tuple[str, str] = NAMES,
     same: bool = False,
     cross: Scope | None = None,
@@ -53,7 +63,47 @@ def new_scope(
 
     length = ops.shape(source)[1]
     lengths = length, length if target is source else ops.shape(target)[1]
-    return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross)
+    extras = checked_extras(target, coordinates, prefix_lengths)
+    if source_coordinates is not None:
+        if coordinates is None:
+            raise ValueError("source_coordinates needs coordinates, which are those of target.")
+        own = _coordinates("source_coordinates", source_coordinates, "B, F", source)
+        if own.axis_count != extras["coordinates"].axis_count:
+            raise ValueError(
+                "source_coordinates and coordinates must have the same number of axes. Received "
+                f"{own.axis_count} and {extras['coordinates'].axis_count}."
+            )
+        extras["query_coordinates"] = own
+    return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross, **extras)
+
+
+def _coordinates(name: str, given: Any, axes: str, x: Tensor) -> Coordinates:
+    return Coordinates.of(name, given).checked(name, axes, x.shape[:2])
+
+
+def checked_extras(x: Tensor, coordinates: Any, prefix_lengths: Any) -> dict[str, Any]:
+    """Those of the two that are given, for the tokens of `x`."""
+    found = {}
+    if coordinates is not None:
+        found["coordinates"] = _coordinates("coordinates", coordinates, "B, T", x)
+    if prefix_lengths is not None:
+        found["prefix_lengths"] = arguments.checked_prefix_lengths(prefix_lengths, x.shape[0])
+    return found
+
+
+def refuse_idle_extras(layer: Any, given: Mapping[str, Any]) -> None:
+    for name, needed in _EXTRAS.items():
+        if given.get(name) is not None and name not in layer._extras_in_use:
+            raise ValueError(f"{name} has no effect on a layer without {needed}.")
+
+
+def extras_in_use(layer: Any) -> set[str]:
+    """Which of them `layer` reads. A user's own layer is taken to read both."""
+    return getattr(layer, "_extras_in_use", set(_EXTRAS))
+
+
+def extras_for(layer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in extras_in_use(layer) if given.get(name) is not None}
 
 
 def _pairs(allowed: Any, sizes: Shape, padding_name: str, name: str) -> masks.Pairs:
@@ -79,6 +129,7 @@ def call_with_arguments(layer: Any, scope: Scope, *inputs: Tensor, training: boo
         "attention_bias": scope.bias,
         "document_ids": scope.document_ids,
         "positions": scope.positions,
+        **extras_for(layer, {name: getattr(scope, name) for name in _EXTRAS}),
     }
     if scope.cross is not None and len(inputs) == 2:
         found.update(zip(CROSS_NAMES, (scope.cross.key_mask, _as_tensor(scope.cross)), strict=True))

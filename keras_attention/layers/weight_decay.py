@@ -6,7 +6,7 @@ from keras_attention.support import sublayers
 
 
 def unregularized_weights(model: keras.Layer) -> list[keras.Variable]:
-    """The biases and norm parameters of any built model or layer: those that should not decay.
+    """The biases, sinks and norm parameters of a built model or layer, which should not decay.
 
     Keras does not save an optimizer's exclusions, so repeat the call after loading a model.
 
@@ -29,4 +29,6 @@ def unregularized_weights(model: keras.Layer) -> list[keras.Variable]:
         if next(sublayers.children(layer), None) is None
         for weight in layer.weights
     }
-    return [w for w in model.trainable_weights if id(w) in in_norms or w.name.endswith("bias")]
+    return [
+        w for w in model.trainable_weights if id(w) in in_norms or w.name.endswith(("bias", "sink"))
+    ]

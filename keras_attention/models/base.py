@@ -27,6 +27,7 @@ class TokenModel(TokenObjective):
 
     prefixes: ClassVar[tuple[str, ...]] = ("",)  # Of the token inputs' names, the output's last.
     optional_inputs: ClassVar[tuple[str, ...]] = ("document_ids", "positions")
+    _reads_tokens = True  # False if the first input is images or sound.
     _origin: str | None = None  # JSON from `from_huggingface`, by which the model is written back.
 
     def __init__(
@@ -157,11 +158,15 @@ class TokenModel(TokenObjective):
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         raise NotImplementedError
 
-    def compute_output_shape(self, input_shape: Any) -> Shape:
+    def _token_shape(self, input_shape: Any) -> Shape:
+        """`(B, L)` of the tokens that have outputs."""
         name = f"{self.prefixes[-1]}tokens"
         rows = input_shape[name] if isinstance(input_shape, dict) else input_shape
         checks.shape(name, keras.KerasTensor(rows), "B, L", (None, None))
-        return tuple(self._output_spec(tuple(rows)).shape)
+        return tuple(rows)
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        return tuple(self._output_spec(self._token_shape(input_shape)).shape)
 
     def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         inputs = self._named(inputs)
@@ -171,10 +176,13 @@ class TokenModel(TokenObjective):
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Keras's `export`; by default for int32 tokens of any batch size and length."""
         if len(args) < 3 and kwargs.get("input_signature") is None:
-            names = [f"{prefix}tokens" for prefix in self.prefixes]
-            specs = {n: keras.InputSpec(shape=(None, None), dtype="int32", name=n) for n in names}
-            kwargs["input_signature"] = [specs.get("tokens", specs)]
+            kwargs["input_signature"] = [self._input_specs()]
         return super().export(filepath, *args, **kwargs)
+
+    def _input_specs(self) -> Any:
+        names = [f"{prefix}tokens" for prefix in self.prefixes]
+        specs = {n: keras.InputSpec(shape=(None, None), dtype="int32", name=n) for n in names}
+        return specs.get("tokens", specs)
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         return self.compute_mask(x)

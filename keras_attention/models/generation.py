@@ -12,9 +12,16 @@ from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.progress import map_tensors
 from keras_attention.decoding.search import Generation, best_candidate
 from keras_attention.decoding.strategy import Strategy
-from keras_attention.models.prompts import after_start_token, packed, prompt_rules, read_prompts
+from keras_attention.models.prompts import (
+    after_start_token,
+    hears,
+    packed,
+    prompt_rules,
+    read_features,
+    read_prompts,
+)
 from keras_attention.models.run import Run
-from keras_attention.models.stepping import Inputs, Rows, decode_in_graph, is_plain
+from keras_attention.models.stepping import Inputs, Rows, decode_in_graph, is_plain, text_of
 
 
 class Generative:
@@ -45,7 +52,8 @@ class Generative:
 
         Args:
             tokens: `[B, P]`, padded on either side, or rows of different lengths: the prompts of
-                a language model, or the encoder's input of a sequence-to-sequence one.
+                a language model, or the encoder's input of a sequence-to-sequence one. A
+                `SpeechToText` takes its features here.
             max_new_tokens: The most tokens to produce for a row.
             padding_mask: `[B, P]`, true at real tokens. By default, those other than `pad_token`.
             strategy: `ka.decoding.Greedy()` by default, `Sample(...)` or `Beam(...)`.
@@ -177,20 +185,30 @@ def _checked_rows(
     """The prompts and the decoder's text: packed NumPy arrays, unless any of them is symbolic."""
     if not model.built:
         model.build()
-    given = [read_prompts(tokens, padding_mask, model.pad_token)]
+    given = [
+        read_features(model, tokens, padding_mask)
+        if hears(model)
+        else read_prompts(tokens, padding_mask, model.pad_token)
+    ]
     given += [] if decoder_prompt is None else [read_decoder_prompt(model, decoder_prompt)]
     is_known = all(isinstance(x, np.ndarray) for rows in given for x in rows)
     if is_known:
         prompts, *rest = (packed(*rows) for rows in given)
     else:
-        prompts, *rest = (Rows(ops.cast(x, "int32"), ops.convert_to_tensor(y)) for x, y in given)
+        prompts, *rest = (
+            Rows(ops.cast(x, "int32" if len(x.shape) == 2 else "float32"), ops.convert_to_tensor(y))
+            for x, y in given
+        )
     text = None
     if rest:
         count, wanted = rest[0].tokens.shape[0], prompts.tokens.shape[0]
         if None not in (count, wanted) and count not in (1, wanted):
             raise ValueError(f"decoder_prompt must have 1 or {wanted} rows. Received {count}.")
-        (tokens, real), first = after_start_token(rest[0], model.start_token), prompts.tokens[:, :1]
-        text = Rows(tokens + first * 0, real & (first == first))
+        (tokens, real), start = (
+            after_start_token(rest[0], model.start_token),
+            text_of(model, prompts, None),
+        )
+        text = Rows(tokens + start.tokens * 0, real & start.real)
         text = packed(*text) if is_known else text
     for holds, expected, received in prompt_rules(model, prompts, text, plan.max_new_tokens):
         told = (

@@ -9,6 +9,7 @@ from keras_attention.backend import densify, is_concrete
 from keras_attention.backend.types import Tensor
 from keras_attention.models.stepping import Rows
 from keras_attention.support import checks
+from keras_attention.support.keras_masks import padding_of
 
 STRIDE = 256
 SHORT_BUCKETS = (128, 64, 32, 16)
@@ -61,10 +62,37 @@ def read_prompts(
     return Rows(tokens, mask)
 
 
+def read_features(model: Any, features: Any, padding_mask: Any) -> Rows:
+    """Likewise for features `[B, frames, ·]`."""
+    features, extent = densify(features)
+    extent = padding_of(features) if extent is None and ops.is_tensor(features) else extent
+    features = _on_host(features if checks.is_tensor(features) else np.asarray(features))
+    model._check_features(features)
+    if "float" not in str(features.dtype) or 0 in features.shape[:2]:
+        raise ValueError(
+            "features must be floats, with at least one row and one frame. "
+            f"Received shape {tuple(features.shape)} and dtype {features.dtype}."
+        )
+    features = features.astype("float32") if isinstance(features, np.ndarray) else features
+    mask, first = extent if padding_mask is None else padding_mask, features[:, :, 0]
+    return Rows(
+        features, _library(first).ones_like(first) > 0 if mask is None else _read_mask(mask, first)
+    )
+
+
+def hears(model: Any) -> bool:
+    """Whether its prompts are features, and not tokens."""
+    return not getattr(model, "_reads_tokens", True)
+
+
 def packed(tokens: np.ndarray, mask: np.ndarray) -> Rows:
     """Each row's real tokens at the start of an int32 row, as wide as the longest."""
     lengths = mask.sum(axis=1, keepdims=True)
     real = np.arange(max(1, lengths.max())) < lengths
+    if tokens.ndim == 3:
+        features = np.zeros((*real.shape, tokens.shape[2]), tokens.dtype)
+        features[real] = tokens[mask]
+        return Rows(features, real)
     moved = np.zeros(real.shape, "int32")
     # Clipped, or a huge token would wrap around into the vocabulary.
     moved[real] = np.clip(tokens[mask].astype("int64"), -(2**31), 2**31 - 1)
@@ -74,7 +102,7 @@ def packed(tokens: np.ndarray, mask: np.ndarray) -> Rows:
 def fitted(rows: Rows, row_count: int, width: int) -> Rows:
     """NumPy's rows as tensors, filled up with padding."""
     missing = [(0, row_count - len(rows.tokens)), (0, width - rows.tokens.shape[1])]
-    return Rows(*(ops.convert_to_tensor(np.pad(x, missing)) for x in rows))
+    return Rows(*(ops.convert_to_tensor(np.pad(x, [*missing, (0, 0)][: x.ndim])) for x in rows))
 
 
 def after_start_token(prompt: Rows, start_token: int) -> Rows:
@@ -118,14 +146,22 @@ def length_rule(name: str, mask: Tensor, max_length: int, reserved: int = 0) -> 
     )
 
 
+def _frame_rule(mask: Tensor, most: int) -> Rule:
+    expected = f"A row of features must have at most max_frame_count={most} real frames."
+    return length_rule("features", mask, most)._replace(expected=expected)
+
+
 def prompt_rules(
     model: Any, prompts: Rows, decoder_text: Rows | None, max_new_tokens: int
 ) -> list[Rule]:
     """What a generative model needs of its prompts."""
     sizes, (tokens, mask) = model.input_vocabulary_sizes, prompts
-    size = sizes["tokens" if model.continues_prompt else "encoder_tokens"]
-    rules = [vocabulary_rule("tokens", tokens, mask, size)]
-    if model.max_length is not None:
+    if hears(model):
+        rules = [_frame_rule(mask, model.max_frame_count)] if len(tokens.shape) == 3 else []
+    else:
+        size = sizes["tokens" if model.continues_prompt else "encoder_tokens"]
+        rules = [vocabulary_rule("tokens", tokens, mask, size)]
+    if model.max_length is not None and not hears(model):
         reserved = max_new_tokens if model.continues_prompt else 0
         rules.append(length_rule("tokens", mask, model.max_length, reserved))
     if model.continues_prompt:

@@ -22,7 +22,7 @@ from keras_attention.models.programs import (
     rounded_length,
     rounded_room,
 )
-from keras_attention.models.prompts import bucket_length, fitted
+from keras_attention.models.prompts import bucket_length, fitted, hears
 from keras_attention.models.stepping import Inputs, Rows
 from keras_attention.support.inference import inference
 from keras_attention.support.likeness import first_alike
@@ -62,6 +62,8 @@ class Run:
         width = prompts.tokens.shape[1]
         if rounds and model.continues_prompt:
             width = room
+        elif hears(model):
+            width = min(rounded_length(width), model.max_frame_count) if TRACES else width
         elif TRACES:
             width = rounded_length(width) if rounds else int(bucket_length(width, model.max_length))
         self._inputs = Inputs(

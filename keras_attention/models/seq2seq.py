@@ -192,6 +192,9 @@ class Seq2SeqTransformer(NextTokenModel):
         ids = inputs.get("encoder_document_ids")
         return self.encoder(x, mask=real, document_ids=ids, training=training), real
 
+    def _encode_prompts(self, tokens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
+        return self._encode({"encoder_tokens": tokens, "encoder_padding_mask": real}, False)
+
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         return self._logits(self._states(self._named(inputs), training))
 

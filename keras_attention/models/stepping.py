@@ -26,7 +26,7 @@ from keras_attention.support.tensors import fill
 
 
 class Rows(NamedTuple):
-    tokens: Tensor  # [B, P]
+    tokens: Tensor  # [B, P]; for a model that hears, features [B, P, ·]
     real: Tensor  # [B, P]
 
 
@@ -39,7 +39,10 @@ class Inputs(NamedTuple):
     settings: Settings
 
     def as_request(self, model: Any) -> search.Request:
-        prompt = Prompt(*self.prompts, model.continues_prompt)
+        tokens, real = self.prompts
+        if len(tokens.shape) == 3:  # A strategy tells prompts apart by integers.
+            tokens = ops.cast(ops.round(fill(real, tokens[:, :, 0]) * 1024), "int32")
+        prompt = Prompt(tokens, real, model.continues_prompt)
         is_continued = model.continues_prompt or self.decoder_text is not None
         earlier = Prompt(*text_of(model, self.prompts, self.decoder_text), is_continued)
         return search.Request(prompt, earlier, self.limits, self.settings)
@@ -50,7 +53,7 @@ def text_of(model: Any, prompts: Rows, decoder_text: Rows | None) -> Rows:
     if model.continues_prompt or decoder_text is not None:
         return decoder_text or prompts
     library = np if isinstance(prompts.tokens, np.ndarray) else ops
-    ones = library.ones_like(prompts.tokens[:, :1])
+    ones = library.ones_like(prompts.real[:, :1], "int32")
     return Rows(ones * model.start_token, ones > 0)
 
 
@@ -80,9 +83,7 @@ def empty_caches(model: Any, batch: Tensor, room: Tensor) -> list[Any]:
 
 def encode(model: Any, prompts: Rows) -> list[Any]:
     """Each layer's keys and values of the encoder's output."""
-    encoded = model._encode(
-        {"encoder_tokens": prompts[0], "encoder_padding_mask": prompts[1]}, False
-    )
+    encoded = model._encode_prompts(*prompts)
     return [block.cross_attention.prepare(*encoded) for block in model.decoder.blocks]
 
 

@@ -1,6 +1,8 @@
 """Position schemes: pass one as `position=` to an attention layer, a stack or a model."""
 
+from keras_attention.core.position_bias import PositionBias
 from keras_attention.positions.absolute import Learned, Sinusoidal
+from keras_attention.positions.grid import RelativeGrid
 from keras_attention.positions.relative import Alibi, RelativeBuckets
 from keras_attention.positions.rotary import Rotary
 from keras_attention.positions.rotary_scaling import LinearScaling, Llama3Scaling, YarnScaling
@@ -11,8 +13,10 @@ __all__ = [
     "Learned",
     "LinearScaling",
     "Llama3Scaling",
+    "PositionBias",
     "PositionScheme",
     "RelativeBuckets",
+    "RelativeGrid",
     "Rotary",
     "Sinusoidal",
     "YarnScaling",

@@ -9,13 +9,15 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.arguments import check_padding
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.token_positions import token_positions
-from keras_attention.positions.scheme import PositionScheme
+from keras_attention.positions.scheme import PositionScheme, as_coordinates
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, fresh_initializer, register
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import fill, indices, wide_dtype, zero_rows
+from keras_attention.support.tensors import fill, for_batch, indices, wide_dtype, zero_rows
 
 
 class _Absolute(PositionScheme):
@@ -26,6 +28,8 @@ class _Absolute(PositionScheme):
         x, real = backend.densify(x)
         if real is not None and kwargs.get("mask") is None:
             kwargs["mask"] = real
+        if (given := kwargs.get("coordinates")) is not None and not checks.is_tensor(given):
+            kwargs["coordinates"] = Coordinates.of("coordinates", given)
         return super().__call__(x, *args, **kwargs)
 
     def build_for(self, size: int, head_count: int, head_size: int) -> None:
@@ -42,11 +46,25 @@ class _Absolute(PositionScheme):
         return input_shape
 
     def call(
-        self, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+        self,
+        x: Tensor,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        coordinates: Tensor | None = None,
     ) -> Tensor:
         mask, shape = padding_of(x, mask), ops.shape(x)
-        if mask is not None:
-            checks.shape("mask", mask, "..., L", x.shape[:-1])
+        check_padding("mask", mask, "..., L", x.shape[:-1])
+        mask = for_batch(mask, x) if len(shape) > 2 else mask
+        if coordinates is not None:
+            if not self.takes_coordinates or positions is not None or len(shape) != 3:
+                raise ValueError(
+                    "coordinates need a scheme that takes them, such as Sinusoidal, an input "
+                    f"[B, L, D], and no positions. Received {type(self).__name__} and {x.shape}."
+                )
+            places = Coordinates.of("coordinates", coordinates)
+            places = places.checked("coordinates", "B, L", x.shape[:2]).without_padding(mask)
+            return self._add_in(ops.cast(x, self.compute_dtype), places, mask)
         if positions is not None:
             positions = checks.integers("positions", positions)
             checks.shape("positions", positions, "..., L", x.shape[:-1], broadcast=True)
@@ -66,6 +84,8 @@ class Sinusoidal(_Absolute):
 
     Args:
         base: sets the longest wavelength.
+        axis_count: A, for `coordinates` `[B,T,A]`. Each axis gets an equal run of the features,
+            which it encodes as if they were all.
 
     Example:
         >>> encoded = ka.positions.Sinusoidal()(np.zeros((1, 2, 2), "float32"))
@@ -73,20 +93,33 @@ class Sinusoidal(_Absolute):
         [0.0, 1.0]
     """
 
-    def __init__(self, base: float = 10_000.0, **kwargs: Any) -> None:
+    takes_coordinates = True
+
+    def __init__(self, base: float = 10_000.0, *, axis_count: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.base = checks.positive("base", base)
+        self.axis_count = checks.count("axis_count", axis_count)
 
     def table(self, positions: Tensor, size: int) -> Tensor:
         """The encodings of `positions`, on a new last axis of `size`."""
-        dtype, features = wide_dtype(self.compute_dtype), np.arange(size)
-        frequencies = ops.convert_to_tensor(self.base ** (-(features // 2 * 2) / size), dtype)
-        angles = ops.expand_dims(ops.cast(positions, dtype), -1) * frequencies
+        if size % self.axis_count:
+            raise ValueError(
+                f"axis_count={self.axis_count} must divide the width. Received {size}."
+            )
+        dtype, run = wide_dtype(self.compute_dtype), size // self.axis_count
+        axes, features = np.divmod(np.arange(size), run)
+        frequencies = self.base ** (-(features // 2 * 2) / run)
+        places = positions if isinstance(positions, Coordinates) else checks.as_tensor(positions)
+        if coordinates := as_coordinates(self, places):
+            angles = coordinates.angles(frequencies, axes, dtype)
+        else:
+            frequencies = ops.convert_to_tensor(frequencies, dtype)
+            angles = ops.expand_dims(ops.cast(places, dtype), -1) * frequencies
         is_sine = ops.convert_to_tensor(features % 2 == 0)
         return ops.cast(ops.where(is_sine, ops.sin(angles), ops.cos(angles)), self.compute_dtype)
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x + self.table(positions, x.shape[-1])
+        return x + self.table(self._handed(positions, "table"), x.shape[-1])
 
 
 @register

@@ -7,7 +7,15 @@ import numpy as np
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.position_bias import PairFunction, PositionBias, with_pair_form
+from keras_attention.core.coordinates import PART_COUNT, joined
+from keras_attention.core.position_bias import (
+    PairFunction,
+    PlacedBias,
+    Places,
+    PositionBias,
+    with_pair_form,
+)
+from keras_attention.core.scope import Scope
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, fresh_initializer, register
@@ -24,13 +32,30 @@ def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
     return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
 
 
+def _times_exact_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
+    """From the parts of coordinates, with those of each axis side by side."""
+    gaps = [key[:, n : n + 1] - query[:, n : n + 1] for n in range(query.shape[1])]
+    gaps = [ops.cast(gap, slopes.dtype) for gap in gaps]
+    axes = [joined(gaps[n : n + PART_COUNT]) for n in range(0, len(gaps), PART_COUNT)]
+    distance = ops.abs(axes[0]) if len(axes) == 1 else ops.sqrt(sum(x * x for x in axes))
+    return distance * slopes
+
+
+def _parts(scope: Scope) -> Places:
+    sides: Any = scope.query_coordinates, scope.key_coordinates
+    query, key = (
+        ops.reshape(x.parts, (*ops.shape(x.parts)[:2], x.axis_count * PART_COUNT)) for x in sides
+    )
+    return query, key
+
+
 def _by_distance_for_pairs(table: Tensor) -> PairFunction:
     limit = table.shape[0] // 2
     return lambda query, key, head: table[(key - query).clip(-limit, limit) + limit, head]
 
 
 @with_pair_form(_by_distance_for_pairs)
-def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
+def by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
     """`table` has a row `[N]` for each distance from -limit to limit."""
     limit = table.shape[0] // 2
     ahead = ops.clip(key - query, -limit, limit)[:, 0]  # [B, F, T]
@@ -41,12 +66,14 @@ def _by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
 class Alibi(PositionScheme):
     """Lowers each score by its distance times a slope for the head; has no weights.
 
-    From https://arxiv.org/abs/2108.12409.
+    From https://arxiv.org/abs/2108.12409. Between `coordinates` the distance is Euclidean.
 
     Example:
         >>> ka.positions.Alibi().slopes(4).tolist()
         [0.25, 0.0625, 0.015625, 0.00390625]
     """
+
+    takes_coordinates = True
 
     def slopes(self, head_count: int) -> np.ndarray:
         """Geometric down to 2^-8. Heads past a power of two take the slopes in between."""
@@ -58,6 +85,11 @@ class Alibi(PositionScheme):
         slopes = -self.slopes(head_count).reshape(1, -1, 1, 1)
         table = ops.convert_to_tensor(slopes, wide_dtype(self.compute_dtype))
         return PositionBias(_times_distance, table)
+
+    def _over_coordinates(self, bias: PositionBias) -> PositionBias:
+        if bias.function is not _times_distance:
+            return super()._over_coordinates(bias)
+        return PlacedBias(_times_exact_distance, bias.table, _parts)
 
 
 @register
@@ -131,4 +163,4 @@ class RelativeBuckets(PositionScheme):
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         buckets = self._buckets(not causal if self.bidirectional is None else self.bidirectional)
         table = ops.take(self.embeddings, buckets, axis=0)
-        return PositionBias(_by_distance, table)
+        return PositionBias(by_distance, table)

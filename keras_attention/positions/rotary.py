@@ -8,7 +8,7 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core.scope import Scope
 from keras_attention.positions.rotary_scaling import Scaling
-from keras_attention.positions.scheme import PositionScheme
+from keras_attention.positions.scheme import PositionScheme, as_coordinates
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.subclasses import keeps_our
@@ -28,6 +28,8 @@ class Rotary(PositionScheme):
             with 2i + 1, as the paper does.
         fraction: the share of each head to rotate, from its start.
         scaling: a `LinearScaling`, `Llama3Scaling` or `YarnScaling`, for longer contexts.
+        axis_count: A, for `coordinates` `[B,T,A]`. Each axis gets an equal run of the pairs, which
+            it turns as if they were all.
 
     Example:
         >>> layer = ka.MultiHeadAttention(2, 8, position=ka.positions.Rotary(base=5e5))
@@ -35,15 +37,20 @@ class Rotary(PositionScheme):
         (1, 3, 16)
     """
 
+    takes_coordinates = True
+
     def __init__(
         self,
         base: float = 10_000.0,
         pairing: str = "half",
         fraction: float = 1.0,
         scaling: Scaling | None = None,
+        *,
+        axis_count: int = 1,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.axis_count = checks.count("axis_count", axis_count)
         self.base = checks.positive("base", base)
         self.pairing = checks.choice("pairing", pairing, "half", "interleaved")
         self.fraction = checks.positive("fraction", fraction)
@@ -63,8 +70,15 @@ class Rotary(PositionScheme):
                 "Rotary turns pairs of features, so head_size * fraction must be even and above 0. "
                 f"Received head_size={head_size}, fraction={self.fraction}."
             )
+        if size % (2 * self.axis_count):
+            raise ValueError(
+                f"axis_count={self.axis_count} must divide the {size // 2} pairs to turn. "
+                f"Received head_size={head_size}, fraction={self.fraction}."
+            )
+        size //= self.axis_count
         frequencies = self.base ** (-np.arange(0, size, 2) / size)
-        return self.scaling.scale(frequencies, self.base) if self.scaling else frequencies
+        frequencies = self.scaling.scale(frequencies, self.base) if self.scaling else frequencies
+        return np.tile(frequencies, self.axis_count)
 
     def build_for(self, size: int, head_count: int, head_size: int) -> None:
         self.frequencies(head_size)  # An odd size fails here, not at the first batch.
@@ -73,20 +87,25 @@ class Rotary(PositionScheme):
     def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
         return self._turn(heads, *self._cos_and_sin(heads, positions))
 
-    def _rotate_in(self, scope: Scope, heads: Tensor, positions: Tensor) -> Tensor:
+    def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
         if not keeps_our(self, "rotate", "frequencies", "add"):
-            return self.rotate(heads, positions)
-        name = "rotary", "keys" if positions is scope.key_positions else "queries"
-        given = self.base, self.fraction, self.scaling, heads.shape[-1], checks.dtype_of(heads)
+            return super()._rotate_in(scope, heads, places)
+        name = "rotary", "keys" if places is self._places(scope, "key") else "queries"
+        own = self.base, self.fraction, self.scaling, self.axis_count
+        given = *own, heads.shape[-1], checks.dtype_of(heads)
         return self._turn(
-            heads, *scope.shared(name, lambda: self._cos_and_sin(heads, positions), given)
+            heads, *scope.shared(name, lambda: self._cos_and_sin(heads, places), given)
         )
 
-    def _cos_and_sin(self, heads: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def _cos_and_sin(self, heads: Tensor, places: Any) -> tuple[Tensor, Tensor]:
         """Each `[B,L,1,R/2]`."""
-        dtype = wide_dtype(checks.dtype_of(heads))
-        frequencies = ops.convert_to_tensor(self.frequencies(heads.shape[-1]), dtype)
-        angles = with_axes(ops.cast(positions, dtype), 2, 3) * frequencies
+        dtype, frequencies = wide_dtype(checks.dtype_of(heads)), self.frequencies(heads.shape[-1])
+        if coordinates := as_coordinates(self, places):
+            axes = np.arange(len(frequencies)) * self.axis_count // len(frequencies)
+            angles = with_axes(coordinates.angles(np.asarray(frequencies), axes, dtype), 2)
+        else:
+            frequencies = ops.convert_to_tensor(frequencies, dtype)
+            angles = with_axes(ops.cast(places, dtype), 2, 3) * frequencies
         magnitude = self.scaling.magnitude if self.scaling else 1.0
         return ops.cos(angles) * magnitude, ops.sin(angles) * magnitude
 

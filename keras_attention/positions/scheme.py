@@ -1,16 +1,27 @@
 """The three places at which a position scheme can act."""
 
+from typing import Any
+
+from keras import ops
+
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core.position_bias import PositionBias
+from keras_attention.core.coordinates import Coordinates
+from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
+from keras_attention.support import checks
 from keras_attention.support.configured import Configured
 from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.tensors import with_axes, zero_rows
 
 
 class PositionScheme(Configured):
     """The base of all position schemes. A subclass overrides one of `add`, `rotate` and `bias`.
 
     Positions are `[B,L]` or `[1,L]` integers. Padding's is 0 in `add`, and else any number.
+
+    A subclass that sets `takes_coordinates` gets a call's `coordinates` in their place, as float32
+    `[B,L,A]`; see also `PositionBias`. Any other scheme goes by positions whatever the call has.
 
     Example:
         >>> class Ramp(ka.positions.PositionScheme):
@@ -22,6 +33,7 @@ class PositionScheme(Configured):
     """
 
     max_length: int | None = None
+    takes_coordinates = False
 
     @property
     def is_absolute(self) -> bool:
@@ -44,18 +56,69 @@ class PositionScheme(Configured):
         """A term for the scores."""
         return None
 
-    # Attention asks through these two, so that the layers of a call can share the work.
+    # Attention asks through these, so that the layers of a call can share the work.
 
-    def _rotate_in(self, scope: Scope, heads: Tensor, positions: Tensor) -> Tensor:
-        return self.rotate(heads, positions)
+    def _places(self, scope: Scope, side: str) -> Any:
+        """The `Coordinates` of the "query" or "key" side, if they count; else its positions."""
+        found = getattr(scope, f"{side}_coordinates") if self.takes_coordinates else None
+        return getattr(scope, f"{side}_positions") if found is None else found
+
+    def _handed(self, places: Any, method: str) -> Any:
+        """A user's own method gets a tensor."""
+        is_rounded = isinstance(places, Coordinates) and not keeps_our(self, method)
+        return places.rounded() if is_rounded else places
+
+    def _add_in(self, x: Tensor, places: Any, real: Tensor | None) -> Tensor:
+        places = places if isinstance(places, Coordinates) else zero_rows(places, real)
+        return self.add(x, self._handed(places, "add"))
+
+    def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
+        return self.rotate(heads, self._handed(places, "rotate"))
 
     def _bias_in(self, scope: Scope, head_count: int, causal: bool) -> PositionBias | None:
+        def make() -> PositionBias | None:
+            bias = self.bias(head_count, causal)
+            if bias is None or isinstance(bias, PlacedBias):
+                return bias
+            if not isinstance(bias, PositionBias):
+                raise ValueError(
+                    f"{type(self).__name__}.bias must return a ka.positions.PositionBias or None. "
+                    f"Received a {type(bias).__name__}."
+                )
+            is_placed = self.takes_coordinates and scope.coordinates is not None
+            return self._over_coordinates(bias) if is_placed else bias
+
         if not keeps_our(self, "bias"):  # A user's may differ from layer to layer.
-            return self.bias(head_count, causal)
-        given = id(self), head_count, causal
-        return scope.shared("position scheme", lambda: self.bias(head_count, causal), given)
+            return make()
+        return scope.shared("position scheme", make, (id(self), head_count, causal))
+
+    def _over_coordinates(self, bias: PositionBias) -> PositionBias:
+        return PlacedBias(bias.function, bias.table, _from_first_key)
 
     def call(self, x: Tensor) -> Tensor:
         raise ValueError(
             f"{type(self).__name__} acts inside attention: do not call it, pass it as position=."
         )
+
+
+def _from_first_key(scope: Scope) -> Places:
+    queries, keys, real = scope.query_coordinates, scope.key_coordinates, scope.key_mask
+    assert queries and keys
+    first = ops.zeros((1,), "int32") if real is None else backend.argmax(ops.cast(real, "float32"))
+    origin = keys.at(with_axes(ops.cast(first, "int32"), 1))
+    return queries.rounded(origin), keys.rounded(origin)
+
+
+def as_coordinates(scheme: Any, places: Any) -> Coordinates | None:
+    """The coordinates of a scheme that has an `axis_count`; None if `places` are positions."""
+    name, count = type(scheme).__name__, scheme.axis_count
+    if not isinstance(places, Coordinates):
+        is_float = "float" in checks.dtype_of(places) and len(places.shape) == 3
+        places = Coordinates.of("coordinates", places) if is_float else None  # from a subclass
+    received = 1 if places is None else places.axis_count
+    if received != count:
+        raise ValueError(
+            f"{name} has {count} {'axis' if count == 1 else 'axes'}, so it needs coordinates "
+            f"[B, T, {count}]. Received {'none' if places is None else f'[B, T, {received}]'}."
+        )
+    return places

@@ -52,6 +52,10 @@ def export_saved_model(
     - `sample`, if the strategy is `Sample`: the same, with `temperature`, `top_k` (0 keeps all),
       `top_p` and `seed`, each `[B]`, as further inputs.
 
+    A model over an `ImageEncoder` takes `images` `[B, height, width, C]` in place of `tokens` and
+    `lengths`. A `SpeechToText` takes `samples` `[B, S]` at 16 kHz in place of the first `tokens`,
+    and works out its `log_mel` in the graph.
+
     Any other Keras model gets `serving_default`, from its inputs to its outputs, at any batch size.
 
     `preprocess` and `postprocess` are written in TensorFlow, and run in the server. They wrap
@@ -76,7 +80,8 @@ def export_saved_model(
             `"temperature"`, `"top_k"`, `"top_p"` and `"repetition_penalty"`; `Beam`'s
             `"length_penalty"`; and `"decoder_prompt"`, `[B, P]` with `decoder_prompt_lengths`.
         max_rows: A request with more rows is refused before any work.
-        max_tokens: So is one whose rows times its width, with the padding, are more.
+        max_tokens: So is one whose rows times its width, with the padding, are more. Images and
+            sound count as the encoder's states.
         preprocess: From the request to the model's input. For this library's models it returns
             tokens as a `tf.RaggedTensor`, or a dict of the inputs named above, in which ragged
             tokens need no lengths.
@@ -117,7 +122,7 @@ def export_saved_model(
             f"export_saved_model needs the tensorflow backend, not {keras.backend.backend()}. Save "
             "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
         )
-    from keras_attention.serving import resources, saved_model, signatures, texts, warmup
+    from keras_attention.serving import images, resources, saved_model, signatures, texts, warmup
     from keras_attention.serving.generating import Generating
     from keras_attention.serving.limits import Limits
     from keras_attention.serving.widened import Widened
@@ -146,7 +151,8 @@ def export_saved_model(
         generates = Generating.of(model, plan, request_settings, decoder_prompt)
     else:
         raise ValueError(
-            "max_new_tokens needs a model that generates: a LanguageModel or Seq2SeqTransformer. "
+            "max_new_tokens needs a model that generates: a LanguageModel, Seq2SeqTransformer or "
+            "SpeechToText. "
             f"Received a {type(model).__name__}."
         )
     if tokenizer is not None:
@@ -161,6 +167,9 @@ def export_saved_model(
         with inferring(without_xla=not jit_compile, widened=widened):
             functions = signatures.trace(model, generates, limits, *processing)
         saved_model.check_operations(functions, allow_xla=jit_compile)
+        encoder = None if preprocess or input_signature is not None else images.encoder_of(model)
+        if encoder is not None and warmup_requests is None:
+            warmup_requests = {"serving_default": [images.made_up_request(encoder)]}
         warmup.write(functions, warmup_requests, draft.path)
         tables = resources.used_by(
             functions.values(), [widened, tokenizer, preprocess, postprocess, model]

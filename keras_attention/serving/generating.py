@@ -17,11 +17,12 @@ from keras_attention.models.prompts import (
     Rule,
     after_start_token,
     bucket_length,
+    hears,
     packed,
     prompt_rules,
 )
 from keras_attention.models.stepping import Inputs, Rows, decode_in_graph, may_overwrite
-from keras_attention.serving import requests
+from keras_attention.serving import requests, speech
 from keras_attention.serving.limits import Limits, checked, row_rule
 from keras_attention.serving.pieces import PieceSize, in_pieces
 from keras_attention.serving.requests import Specs
@@ -118,6 +119,8 @@ def generation(
     compiled = tf.function(call, jit_compile=True, autograph=False) if jit_compile else call
 
     def prepared(rows: Rows) -> Rows:
+        if hears(model):
+            return speech.as_features(model, rows)
         rows = requests.narrowed(rows)
         if not jit_compile:
             return rows
@@ -126,7 +129,10 @@ def generation(
 
     @backend.untransformed
     def run(request: Any, **asked: tf.Tensor) -> Any:
-        prompts = requests.read(requests.as_request(request, [""], limits), "tokens", "lengths")
+        if hears(model):
+            prompts = speech.read(model, request, limits)
+        else:
+            prompts = requests.read(requests.as_request(request, [""], limits), "tokens", "lengths")
         batch_size, most = tf.shape(prompts.tokens)[0], plan.max_new_tokens
         asked = checked([row_rule(name, x, batch_size) for name, x in asked.items()], asked)
         text = _decoder_text(model, options.decoder_text, asked, batch_size)
@@ -147,10 +153,15 @@ def generation(
             )
 
         size = PIECE._replace(rows=max(PIECE.rows // beam_size, 1))
-        lengths = (requests.lengths_of(rows[0]) + min(most, size.tokens)) * beam_size
+        lengths = (
+            tf.fill([batch_size], speech.state_count(model))
+            if hears(model)
+            else requests.lengths_of(rows[0])
+        )
+        lengths = (lengths + min(most, size.tokens)) * beam_size
         return in_pieces(on_piece, rows, lengths, size, limits, most)
 
-    return requests.specs_for([""]), run
+    return speech.SPECS if hears(model) else requests.specs_for([""]), run
 
 
 def _is_strategys(name: str) -> bool:

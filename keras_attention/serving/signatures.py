@@ -7,7 +7,8 @@ import keras
 import tensorflow as tf
 
 from keras_attention.decoding.sample import Sample
-from keras_attention.serving import generating, texts, token_models
+from keras_attention.models.speech_to_text import SpeechToText
+from keras_attention.serving import generating, images, speech, texts, token_models
 from keras_attention.serving.generating import Generating
 from keras_attention.serving.limits import Limits, checked
 from keras_attention.text import Tokenizer
@@ -36,23 +37,32 @@ def trace(
     limits = limits._replace(takes_tokens=preprocess is None and tokenizer is None)
     # Where there is generation, the processing wraps that alone.
     own_limits = limits._replace(answers_directly=True, takes_tokens=True) if generates else limits
-    if given is None and token_models.is_token_model(model):
+    if given is None and images.encoder_of(model):
+        specs, run = images.forward(model, jit_compile, own_limits)
+    elif given is None and isinstance(model, SpeechToText):
+        specs, run = speech.forward(model, jit_compile, own_limits)
+    elif given is None and token_models.is_token_model(model):
         has_types = pairs and model._has_token_types
         specs, run = token_models.forward(model, jit_compile, own_limits, has_types)
     else:
         specs = _model_specs(model) if given is None and preprocess is None else given
         run = _forward(model, jit_compile, own_limits)
 
+    if token_models.is_token_model(model) and not model._reads_tokens and given is None:
+        request_limits = limits._replace(max_tokens=None)  # Pixels and samples are no tokens.
+    else:
+        request_limits = limits
+
     def wrapped(specs: Any, run: Function, settings: Mapping[str, Any]) -> Any:
         if preprocess is not None:
             specs, run = text, texts.taking_a_tokenizers_dict(model, run) if given is None else run
         if tokenizer is not None:
             specs, run = texts.wrapped(model, tokenizer, pairs, run, generates is not None)
-        return _trace(specs, settings, limits, preprocess, run, postprocess)
+        return _trace(specs, settings, request_limits, preprocess, run, postprocess)
 
     if generates is None:
         return {"serving_default": wrapped(specs, run, {})}
-    functions = {"serving_default": _trace(specs, {}, limits, None, run, None)}
+    functions = {"serving_default": _trace(specs, {}, request_limits, None, run, None)}
     names = {"generate": generates.request_settings}
     if isinstance(generates.plan.strategy, Sample):
         names["sample"] = (*generating.SAMPLE_SETTINGS, *generates.request_settings)

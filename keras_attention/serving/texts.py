@@ -24,6 +24,10 @@ def check(model: Any, tokenizer: Any, generates: bool, **others: Any) -> None:
             f"tokenizer needs one of this library's models. For a {type(model).__name__}, call the "
             "tokenizer in preprocess."
         )
+    if not model._reads_tokens:
+        raise ValueError(
+            "tokenizer needs a model that reads text, but this one reads images or sound."
+        )
     name, size = next(iter(model.input_vocabulary_sizes.items()))
     if name != "tokens" and not generates:
         raise ValueError("With a tokenizer, a Seq2SeqTransformer needs max_new_tokens.")

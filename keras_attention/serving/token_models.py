@@ -27,6 +27,11 @@ CPU_PIECE = PieceSize(tokens=1024, rows=1024, padding=64)
 LARGE_PIECE = PieceSize(tokens=32768, rows=32768)
 
 
+def piece_size(jit_compile: bool) -> PieceSize:
+    """XLA compiles for each shape, and an accelerator needs much work at once."""
+    return LARGE_PIECE if target_device() != "cpu" or jit_compile else CPU_PIECE
+
+
 def is_token_model(model: Any) -> bool:
     return isinstance(model, TokenModel)
 
@@ -107,12 +112,11 @@ def forward(
 
         rows = checked(rules, (texts, extras))
         lengths = tf.add_n([*map(requests.lengths_of, rows[0])])
-        # XLA compiles for each shape, and an accelerator needs much work at once.
-        if target_device() != "cpu" or jit_compile:
-            return in_pieces(on_piece, rows, lengths, LARGE_PIECE, limits, width)
+        most = piece_size(jit_compile)
         # A subclass may make its sequences longer than its tokens.
-        with inferring(longest=model.max_length if keeps_our(model, "call") else None):
-            return in_pieces(on_piece, rows, lengths, CPU_PIECE, limits, width)
+        is_bounded = most is CPU_PIECE and keeps_our(model, "call")
+        with inferring(longest=model.max_length if is_bounded else None):
+            return in_pieces(on_piece, rows, lengths, most, limits, width)
 
     types = {"token_types": tf.TensorSpec([None, None], tf.int32)} if with_types else {}
     return requests.specs_for(prefixes) | types, run

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import keras
 from keras import ops
 
 from keras_attention import backend
@@ -32,6 +33,19 @@ def zero_rows(x: Tensor, real: Tensor | None) -> Tensor:
     for _ in range(len(x.shape) - len(real.shape)):
         real = ops.expand_dims(real, -1)
     return fill(real, x)
+
+
+def for_batch(x: Tensor | None, like: Tensor | None) -> Tensor | None:
+    """`x`, whose one row serves the whole batch of `like`, with a copy for each; else `x`."""
+    if x is None or like is None or not (len(x.shape) and len(like.shape)):
+        return x
+    if x.shape[0] != 1 or like.shape[0] == 1:
+        return x
+    if isinstance(x, keras.KerasTensor) or isinstance(like, keras.KerasTensor):
+        return keras.KerasTensor((like.shape[0], *x.shape[1:]), dtype_of(x))
+    rows = ops.shape(like)[0], *[1] * (len(x.shape) - 1)
+    # In a loop under TensorFlow's XLA a sum has a gradient, and `broadcast_to` has none.
+    return x | ops.zeros(rows, "bool") if dtype_of(x) == "bool" else x + ops.zeros(rows, x.dtype)
 
 
 def both(a: Tensor | None, b: Tensor | None) -> Tensor | None:

@@ -13,6 +13,7 @@ INTERNAL = {
     "causal",
     "check_conditions",
     "context_size",
+    "for_pairs",
     "head_axes",
     "optional_inputs",
     "prefixes",

@@ -3,6 +3,7 @@
 from keras_attention.convert.families import (
     bart,
     bert,
+    dinov2,
     distilbert,
     gemma3,
     gpt2,
@@ -14,6 +15,8 @@ from keras_attention.convert.families import (
     qwen3,
     roberta,
     t5,
+    vit,
+    whisper,
     xlm_roberta,
 )
 
@@ -21,6 +24,7 @@ from keras_attention.convert.families import (
 FAMILIES = {
     "bart": bart.FAMILY,
     "bert": bert.FAMILY,
+    "dinov2": dinov2.FAMILY,
     "distilbert": distilbert.FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "gpt2": gpt2.FAMILY,
@@ -32,5 +36,7 @@ FAMILIES = {
     "qwen3": qwen3.FAMILY,
     "roberta": roberta.FAMILY,
     "t5": t5.FAMILY,
+    "vit": vit.FAMILY,
+    "whisper": whisper.FAMILY,
     "xlm-roberta": xlm_roberta.FAMILY,
 }

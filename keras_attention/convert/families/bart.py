@@ -13,7 +13,7 @@ from keras_attention.positions import Learned
 
 _PARTS = {"query": "q", "key": "k", "value": "v", "output": "out"}
 _ATTENTIONS = {"attention": "self_attn", "cross_attention": "encoder_attn"}
-_BLOCK = {
+BLOCK = {
     **{
         f"{ours}.{part}_projection": f"{theirs}.{short}_proj"
         for ours, theirs in _ATTENTIONS.items()
@@ -28,7 +28,7 @@ _OUTSIDE_BLOCKS: dict[str, Source | str] = {
     "position": module("embed_positions", unused_rows=2),
     "input_norm": "layernorm_embedding",
 }
-_ALIASES = {
+ALIASES = {
     "hidden_size": "d_model",
     "num_attention_heads": "encoder_attention_heads",
     "num_hidden_layers": "encoder_layers",
@@ -36,7 +36,7 @@ _ALIASES = {
 
 
 def _stack(stack: str, depth: int) -> Table:
-    own = table(_OUTSIDE_BLOCKS) | blocks(_BLOCK, depth, "blocks", "layers")
+    own = table(_OUTSIDE_BLOCKS) | blocks(BLOCK, depth, "blocks", "layers")
     return table(own, f"{stack}.", f"{stack}.")
 
 
@@ -100,4 +100,4 @@ def heads(config: Config, default_size: int = 1024) -> dict[str, Head]:
     return {"classification": Head(modules, arguments), "span": Head({"head": "qa_outputs"})}
 
 
-FAMILY = Family(_recipe, "model.", r"(en|de)coder\.version", "Bart", heads, aliases=_ALIASES)
+FAMILY = Family(_recipe, "model.", r"(en|de)coder\.version", "Bart", heads, aliases=ALIASES)

@@ -1,5 +1,6 @@
 """The dense path: all scores at once. It is the fastest for short inputs, and gives weights."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras import ops
@@ -75,21 +76,32 @@ class PairMask(NamedTuple):
 
     def softmax(self, scores: Tensor) -> Tensor:
         """Rows without keys are left to the caller, for whom a row of the context is cheaper."""
-        return backend.softmax(ops.where(self.allowed, scores, self.hidden_score))
+        return backend.softmax(self.applied(scores))
+
+    def applied(self, scores: Tensor) -> Tensor:
+        return ops.where(self.allowed, scores, self.hidden_score)
+
+
+def softmax_beside(scores: Tensor, sinks: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The keys' weights, and for the sink, if there is one, its own `[B,N,F,1]`."""
+    if not sinks:
+        return backend.softmax(scores), []
+    column = ops.zeros((*ops.shape(scores)[:-1], 1), dtype_of(scores)) + sinks[0]
+    weights = backend.softmax(ops.concatenate([scores, column], axis=-1))
+    return weights[:, :, :, :-1], [weights[:, :, :, -1:]]
 
 
 def _raw_weights(call: AttentionCall) -> tuple[Tensor, PairMask | None]:
     """The weights before `_finish`."""
     scope, rule = call.scope, call.scope.mask
-    if rule is None:
-        weights, mask = backend.softmax(scores(call)), None
-    else:
+    mask = None
+    if rule is not None:
         mask = scope.shared(
             "pair mask",
             lambda: PairMask.of(rule.allows(*scope.mask_operands), call.dtype).for_any_run_time(),
             given=call.dtype,
         )
-        weights = mask.softmax(scores(call))
+    weights, _ = softmax_beside(mask.applied(scores(call)) if mask else scores(call), call.sinks())
     if call.dropout:
         weights = fill(dropout.kept(*call.draw_hashes(), call.dropout), weights)
     return weights, mask

@@ -7,7 +7,6 @@ import dataclasses
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_attention import backend
@@ -15,6 +14,7 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.grouped_heads import grouped
 from keras_attention.core.paths.rules import Rules
+from keras_attention.core.paths.tile_passes import running_start
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.inference import inference
 from keras_attention.support.tensors import fill, indices, swap_heads, widen
@@ -57,6 +57,7 @@ def context(call: AttentionCall) -> Tensor:
     rules, tables = Rules.of(call, call.scope.mask), call.score_weights()
     if call.position_bias:
         tables.append(call.widened(call.position_bias.table))
+    tables += call.sinks()
     positions = call.position_operands() if call.position_bias else ()
     constants = call.scope.mask_operands, positions, call.scope.filled_length
     size = STEP_TILE if call.query.shape[1] < STEP_TILE else SMALL_CACHE
@@ -79,11 +80,11 @@ def context(call: AttentionCall) -> Tensor:
             return _add_keys(rules, own, operands, start + indices(width) >= tile * width, state)
 
         count = (ops.minimum(constants[2], room) + width - 1) // width
-        return _finish(backend.loop(0, count, visit, _start(inputs))), ()
+        return _finish(backend.loop(0, count, visit, _start(rules, inputs))), ()
 
     def backward(inputs: list[Tensor], constants: Any, saved: Any, upstream: Tensor) -> Any:
         def at_once(*inputs: Tensor) -> Tensor:
-            return _finish(_add_keys(rules, inputs, constants[:2], True, _start(inputs)))
+            return _finish(_add_keys(rules, inputs, constants[:2], True, _start(rules, inputs)))
 
         return list(backend.vjp(at_once, inputs)[1](upstream))
 
@@ -92,12 +93,8 @@ def context(call: AttentionCall) -> Tensor:
     return ops.cast(swap_heads(found), dtype_of(call.value))
 
 
-def _start(inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted values, the weights' total and the highest score, before any key."""
-    zeros = ops.zeros_like(inputs[0][..., :1])
-    dtype = dtype_of(zeros)
-    # A finite peak keeps -inf - -inf, which is NaN, out of rows without keys.
-    return zeros + ops.zeros(inputs[2].shape[-1:], dtype), zeros, zeros + float(np.finfo(dtype).min)
+def _start(rules: Rules, inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return running_start(inputs[0], inputs[2].shape[-1], inputs[-1:] if rules.has_sink else [])
 
 
 def _add_keys(
@@ -106,7 +103,7 @@ def _add_keys(
     """`operands` are those of the mask and of the position bias."""
     (query, key, value, *tables), (context, total, old_peak) = inputs, state
     assert rules.mask is not None  # A cache hides its free slots.
-    scores = rules.scores(query, widen(key), tables, operands[1])
+    scores = rules.scores(query, widen(key), tables[: len(tables) - rules.has_sink], operands[1])
     scores = fill(ops.logical_and(rules.mask.allows(*operands[0]), is_new), scores, float("-inf"))
     peak = ops.maximum(old_peak, ops.amax(scores, axis=-1, keepdims=True))
     weights, decay = ops.exp(scores - peak), ops.exp(old_peak - peak)

@@ -26,6 +26,8 @@ def objection(call: AttentionCall) -> str | None:
     bias = call.position_bias
     if bias and bias.for_pairs is None:
         return "a position bias of your own"
+    if bias and call.scope.coordinates is not None:
+        return "a position bias from coordinates"
     tables = [x for x in (call.scope.bias, bias and call.widened(bias.table)) if x is not None]
     if reason := backend.kernels.flex_objection(call.query, call.key, call.value, *tables):
         return reason

@@ -13,6 +13,8 @@ def product_objection(call: AttentionCall) -> str | None:
         return "a score other than the dot product"
     if scale(call) <= 0:
         return "a scale that is not positive"  # A kernel may scale the -inf of its mask.
+    if call.sink is not None:
+        return "a sink"
     if call.heads_first:
         return "a cache"
     if call.value.shape[-1] != call.query.shape[-1]:

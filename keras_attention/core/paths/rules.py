@@ -9,16 +9,16 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.grouped_heads import grouped_scores
+from keras_attention.core.mask_analysis import PATTERNS
 from keras_attention.core.masks import (
     And,
-    Causal,
     Documents,
     Mask,
     Or,
     Padding,
     PairedDocuments,
     Pairs,
-    Window,
+    Prefix,
 )
 from keras_attention.core.scores import Additive, Dot, NarrowDot, Score
 from keras_attention.support.subclasses import keeps_our
@@ -32,6 +32,7 @@ class Rules:
     score: Score
     position_function: Callable[[Tensor, Tensor, Tensor], Tensor] | None
     has_bias: bool
+    has_sink: bool
     dropout: float
     product_dtype: str | None  # of the products' factors, if the score is a `NarrowDot`
 
@@ -45,9 +46,9 @@ class Rules:
         elif type(score) is Additive:  # Its weights are among the passes' inputs.
             score = _bare(Additive)
         function = call.position_bias.function if call.position_bias else None
-        has_bias = call.scope.bias is not None
+        has = call.scope.bias is not None, call.sink is not None
         mask = _rule_alone(mask) or mask
-        return cls(mask, score, function, has_bias, call.dropout, narrow.dtype if narrow else None)
+        return cls(mask, score, function, *has, call.dropout, narrow.dtype if narrow else None)
 
     def scores(
         self, query: Tensor, key: Tensor, tables: Sequence[Tensor], positions: Sequence[Tensor]
@@ -98,9 +99,9 @@ def _rule_alone(mask: Any) -> Mask | None:
     if kind in (And, Or):
         first, second = _rule_alone(mask.first), _rule_alone(mask.second)
         return first and second and _bare(kind, first=first, second=second)
-    if kind is Window:
-        return _bare(kind, left=mask.left, right=mask.right)
-    return _bare(kind) if kind in (Causal, Padding, Pairs, Documents, PairedDocuments) else None
+    if kind in PATTERNS:
+        return _bare(kind, **mask.get_config())
+    return _bare(kind) if kind in (Padding, Pairs, Prefix, Documents, PairedDocuments) else None
 
 
 @functools.lru_cache(maxsize=256)

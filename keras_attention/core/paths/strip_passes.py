@@ -16,7 +16,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.grouped_heads import grouped, stack_groups
-from keras_attention.core.paths.dense import PairMask
+from keras_attention.core.paths.dense import PairMask, softmax_beside
 from keras_attention.core.paths.rules import Rules
 from keras_attention.core.paths.strip_plans import Plan, Strip
 from keras_attention.support.checks import dtype_of
@@ -28,7 +28,7 @@ class Passes:
 
     Args:
         inputs: those with gradients. The query `[B,N,F,H]`, the key `[B,K,T,H]`, the value
-            `[B,K,T,V]`, the score's weights, the position bias's table, and the bias.
+            `[B,K,T,V]`, the score's weights, the position bias's table, the bias, and the sink.
         constants: the operands of the "mask", the "positions" and dropout's "hashes", and the index
             of the "plan" if there are several.
     """
@@ -39,6 +39,7 @@ class Passes:
         self.rules, self.plans, self.operands = rules, plans, dict(constants)
         self.plan_index = self.operands.pop("plan", None)
         self.query, self.key, self.value, *self.tables = inputs
+        self.sinks = [self.tables.pop()] if rules.has_sink else []
         self.biases = [self.tables.pop()] if rules.has_bias else []
         self.group_count, self.dtype = self.key.shape[1], dtype_of(self.value)
 
@@ -63,7 +64,7 @@ class Passes:
             key, value = (_tokens(x, strip.keys) for x in (self.key, self.value))
             biases = map(strip.of, self.biases)
             scores = self._scores(operands, query, key, *self.tables, *biases)
-            weights, has_keys = self._weights(operands, scores)
+            weights, has_keys, _ = self._weights(operands, scores)
             context = self._times(self._dropped(operands, weights), value)
             contexts.append(self._finished(context, has_keys))
         return ops.concatenate(contexts, axis=2)
@@ -75,10 +76,11 @@ class Passes:
             found.append(self._gradients(strip, previous, upstream, row_mean))
 
         d_query, d_key, d_value, *d_others = zip(*found, strict=True)
+        d_sinks = [sum(parts[1:], parts[0]) for parts in (d_others.pop() for _ in self.sinks)]
         d_tables = [sum(parts[1:], parts[0]) for parts in d_others[: len(self.tables)]]
         d_biases = [_onto_bias(x, plan, d_others[-1]) for x in self.biases]
         d_key, d_value = (_onto_keys(x, plan, self.key.shape[2]) for x in (d_key, d_value))
-        return [ops.concatenate(d_query, axis=2), d_key, d_value, *d_tables, *d_biases]
+        return [ops.concatenate(d_query, axis=2), d_key, d_value, *d_tables, *d_biases, *d_sinks]
 
     def _gradients(
         self, strip: Strip, previous: Sequence[Tensor], upstream: Tensor, row_mean: Tensor
@@ -90,14 +92,16 @@ class Passes:
             lambda *inputs: self._scores(operands, *inputs),
             [query, key, *self.tables, *map(strip.of, self.biases)],
         )
-        weights, has_keys = self._weights(operands, scores)
+        weights, has_keys, sunk = self._weights(operands, scores)
         upstream = self._finished(upstream, has_keys)
         d_weights = self._dropped(operands, self._times(upstream, value, transpose_b=True))
-        d_scores = widen(weights) * (widen(d_weights) - _tokens(row_mean, strip.queries))
+        row_mean = _tokens(row_mean, strip.queries)
+        d_scores = widen(weights) * (widen(d_weights) - row_mean)
+        d_sinks = [-ops.sum(x * row_mean, (0, 2), keepdims=True) for x in sunk]
         d_query, d_key, *d_others = pull_back(d_scores)
         factors = (self._dropped(operands, weights), upstream)
         d_value = backend.matmul(*(stack_groups(x, self.group_count) for x in factors), True)
-        return d_query, d_key, d_value, *d_others
+        return d_query, d_key, d_value, *d_others, *d_sinks
 
     def _rows(
         self, strip: Strip, previous: Sequence[Tensor], *tensors: Tensor
@@ -119,12 +123,17 @@ class Passes:
         tables, biases = others[: len(self.tables)], others[len(self.tables) :]
         return sum(biases, self.rules.scores(query, key, tables, operands.get("positions")))
 
-    def _weights(self, operands: Any, scores: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weights in the compute dtype, and which rows have a key. The others are not zero."""
-        if self.rules.mask is None:
-            return ops.cast(backend.softmax(scores), self.dtype), None
-        mask = PairMask.of(self.rules.mask.allows(*operands["mask"]), dtype_of(scores))
-        return ops.cast(mask.softmax(scores), self.dtype), mask.has_keys
+    def _weights(self, operands: Any, scores: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """The weights in the compute dtype, which rows have a key, and the sink's weights.
+
+        Rows without a key are not zero.
+        """
+        has_keys = None
+        if self.rules.mask is not None:
+            mask = PairMask.of(self.rules.mask.allows(*operands["mask"]), dtype_of(scores))
+            scores, has_keys = mask.applied(scores), mask.has_keys
+        weights, sunk = softmax_beside(scores, self.sinks)
+        return ops.cast(weights, self.dtype), has_keys, sunk
 
     def _dropped(self, operands: Any, x: Tensor) -> Tensor:
         if not self.rules.dropout:

@@ -38,10 +38,11 @@ def context(call: AttentionCall) -> Tensor:
         constants["positions"] = scope.shared(
             "positions in blocks",
             lambda: blocks.spread(call.position_operands()),
-            call.has_our_bias,
+            call.position_kind,
         )
     if scope.bias is not None:
         inputs.append(scope.shared("bias in blocks", lambda: blocks.spread(scope.bias)))
+    inputs += call.sinks()
     if call.dropout:
         constants["hashes"] = blocks.spread(call.draw_hashes())
     passes = rules.passes_for(call, blocks.mask, Passes, plans)

@@ -31,7 +31,7 @@ class Passes:
 
     Args:
         inputs: those with gradients. The query `[I,B,N,f,H]`, the key `[J,B,K,t,H]`, the value
-            `[J,B,K,t,V]`, the score's weights, the position bias's table, and the bias.
+            `[J,B,K,t,V]`, the score's weights, the position bias's table, the bias, and the sink.
         constants: the operands of the "mask", the "positions" and dropout's "hashes", and under a
             mask the `tile_grid.Schedule` "by_queries" and "by_keys".
     """
@@ -41,6 +41,7 @@ class Passes:
     def __init__(self, rules: Rules, inputs: list[Tensor], constants: dict[str, Any]) -> None:
         self.rules, self.constants = rules, constants
         self.query, self.key, self.value, *self.tables = inputs
+        self.sinks = [self.tables.pop()] if rules.has_sink else []
         self.bias = self.tables.pop() if rules.has_bias else None
         self.group_count, self.dtype = self.key.shape[2], dtype_of(self.query)
 
@@ -63,11 +64,7 @@ class Passes:
                 (weights,) = self._drop(row, column, weights)
                 return context * decay + self._times(weights, self.value[column]), total, peak
 
-            # Shaped after the tile: XLA may not see that sizes from outside the loop are constant.
-            zeros = ops.zeros_like(query[..., :1])
-            context = zeros + ops.zeros(self.value.shape[-1:], dtype)
-            # A finite start keeps -inf - -inf, which is NaN, out of rows without keys.
-            start = context, zeros, zeros + float(np.finfo(dtype).min)
+            start = running_start(query, self.value.shape[-1], self.sinks)
             context, total, peak = visit_strip(row, visit, start)
             scale = 1 / fill(ops.not_equal(total, 0), total, float("inf"))
             done = context * (scale / (1 - self.rules.dropout)), scale, peak
@@ -84,6 +81,9 @@ class Passes:
         context, scale, peak = saved
         # The softmax's gradient subtracts each row's weighted mean of the weights' gradients.
         row_mean = ops.sum(upstream * context, axis=-1, keepdims=True) * scale
+        # A sink is a key whose value is zero.
+        d_sinks = [-ops.sum(ops.exp(x - peak) * row_mean, (0, 1, 3)) for x in self.sinks]
+        d_sinks = [ops.reshape(x, (1, -1, 1, 1)) for x in d_sinks]
         upstream = upstream * (scale / (1 - self.rules.dropout))
 
         def strip(column: Tensor, results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -121,7 +121,7 @@ class Passes:
         d_key, d_value, (d_query, d_tables, d_bias) = self.loops.loop(0, shapes[1][0], strip, start)
         gradients = self._read([d_query, d_key, d_value, *d_bias], shapes)
         d_bias = [ops.reshape(x, ops.shape(self.bias)) for x in gradients[3:]]
-        return [*gradients[:3], *d_tables, *d_bias]
+        return [*gradients[:3], *d_tables, *d_bias, *d_sinks]
 
     def _read(self, buffers: Sequence[Tensor], shapes: Sequence[Any]) -> tuple[Tensor, ...]:
         pairs = zip(buffers, shapes, strict=True)
@@ -209,6 +209,21 @@ class Passes:
         """
         pairs, x = (stack_groups(y, self.group_count) for y in (pairs, x))
         return self._matmul(_flip(x), pairs)
+
+
+def running_start(
+    query: Tensor, value_size: int, sinks: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted values, the weights' total and the highest score, before any key."""
+    # Shaped after the query: XLA may not see that sizes from outside a loop are constant.
+    zeros = ops.zeros_like(query[..., :1])
+    dtype = dtype_of(zeros)
+    # A finite peak keeps -inf - -inf, which is NaN, out of rows without keys.
+    total, peak = zeros, zeros + float(np.finfo(dtype).min)
+    for sink in sinks:
+        peak = ops.maximum(peak, sink)
+        total = ops.exp(sink - peak)
+    return zeros + ops.zeros((value_size,), dtype), total, peak
 
 
 def _flip(x: Tensor) -> Tensor:

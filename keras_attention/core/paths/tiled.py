@@ -41,10 +41,11 @@ def context(call: AttentionCall) -> Tensor:
         constants["positions"] = scope.shared(
             "tiled positions",
             lambda: grid.split(call.position_operands()),
-            given=(limits, call.has_our_bias),
+            given=(limits, call.position_kind),
         )
     if scope.bias is not None:
         inputs.append(scope.shared("tiled bias", lambda: grid.split(scope.bias), given=limits))
+    inputs += call.sinks()
     if call.dropout:
         constants["hashes"] = grid.split(call.draw_hashes())
     kind = LoopingIfNeeded if call.on_accelerator and None in call.static_lengths else Passes

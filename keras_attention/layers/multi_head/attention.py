@@ -14,11 +14,11 @@ from keras_attention.core.paths.choose import IMPLEMENTATIONS
 from keras_attention.core.recording import attending, record
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Score
+from keras_attention.layers.multi_head.arguments import CheckedAttention
 from keras_attention.layers.multi_head.attention_input import unbundled
 from keras_attention.layers.multi_head.caching import CachingAttention
 from keras_attention.layers.multi_head.matrix_forms import InputForm
 from keras_attention.layers.projection import NamedProjections, new_projection, project
-from keras_attention.layers.scopes import new_scope
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import (
@@ -35,7 +35,7 @@ _PARTS = ("query", "key", "value", "output")
 
 
 @register
-class MultiHeadAttention(NamedProjections, CachingAttention):
+class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
     """Each token of `source` attends to `target` with N heads (https://arxiv.org/abs/1706.03762).
 
     A head computes `softmax(query · key / √H) @ value` from projections of the inputs. The heads'
@@ -61,11 +61,13 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         position: one of `ka.positions`.
         pattern: a mask without tensors, such as `ka.masks.Causal()`.
         query_key_norm: a norm layer, cloned for the query heads and for the key heads.
+        sink: adds the variable `sink`, `[N]`: a logit for each head that takes weight and gives
+            no value, so that a head may attend to nothing. It starts at 0.
         implementation: as in `ka.attend`.
         seed: for the initial weights and for dropout.
 
     Call arguments:
-        source: `[B,F,D]`, or an `AttentionInput`.
+        source: `[B,F,D]`, or an `AttentionInput`. `[1,F,D]` serves every row of `target`.
         target: `[B,T,D]`; by default `source`.
         value: `[B,T,D]`, to project the values from; by default `target`.
         attention_mask: `[B,F,T]` or `[B,N,F,T]`, where any axis may be 1. True means attend.
@@ -74,6 +76,11 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         positions: `[B,T]`, instead of counting the real tokens of each document. Under a causal
             pattern, positions that start again (0,1,2,0,1) mark packed documents, unless
             `document_ids`, `attention_mask` or `attention_bias` is given.
+        coordinates: `[B,T]` or `[B,T,A]`: times or places, which the position scheme reads instead
+            of positions. They get no gradient.
+        source_coordinates: those of `source`, if its tokens are not the last of `target`.
+        prefix_lengths: `[B]`. Under a causal pattern, the tokens at positions below it all see
+            each other.
         source_mask (or mask), target_mask: `[B,F]` and `[B,T]`, True at real tokens; by default
             the inputs' Keras masks.
         batch_size: B, when the inputs are matrices `[B*F,D]` and `[B*T,D]`.
@@ -121,6 +128,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         position: PositionScheme | None = None,
         pattern: Mask | None = None,
         query_key_norm: keras.Layer | None = None,
+        sink: bool = False,
         implementation: str = "auto",
         seed: int | None = None,
         **kwargs: Any,
@@ -145,6 +153,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         checks.choice("use_output_bias", use_output_bias, None, True, False)
         self.use_output_bias = self.use_bias if use_output_bias is None else use_output_bias
         self.implementation = checks.choice("implementation", implementation, *IMPLEMENTATIONS)
+        self.has_sink = checks.choice("sink", sink, False, True)
+        self.sink: Any = None
         self.seed = checked_seed(seed)
         if self.attention_dropout_probability:
             self.seed_generator = keras.random.SeedGenerator(self.seed)
@@ -234,6 +244,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
                 norm.build((None, None, heads, self.head_size))
         if isinstance(self.score, keras.Layer):
             self.score.build((self.head_size,))
+        if self.has_sink and self.sink is None:
+            self.sink = self.add_weight((self.head_count,), "zeros", name="sink", autocast=False)
         if self.position is not None:
             self.position.build_for(self.source_size, self.head_count, self.head_size)
 
@@ -247,6 +259,9 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         attention_bias: Tensor | None = None,
         document_ids: Tensor | None = None,
         positions: Tensor | None = None,
+        coordinates: Tensor | None = None,
+        source_coordinates: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
         mask: Tensor | None = None,
         target_mask: Tensor | None = None,
         value_mask: Tensor | None = None,
@@ -260,7 +275,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         if scope is None:
             paddings = mask, target_mask, value_mask
             masks = form.masks(source, target, *paddings, attention_mask, flat_mask)
-            scope = self._new_scope(source, target, masks, attention_bias, document_ids, positions)
+            places = positions, coordinates, source_coordinates, prefix_lengths
+            scope = self._new_scope(source, target, masks, (attention_bias, document_ids, *places))
         scope = scope.under(self.pattern)
 
         query = self._project_source(source, scope)  # [B, F, N, H]
@@ -269,8 +285,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         return form.with_padding(self._merge_heads(context), scope.query_mask)  # [B, F, N * H]
 
     def _project_source(self, source: Tensor, scope: Scope) -> Tensor:
-        positions = None if self.position is None else scope.query_positions
-        if self.position is not None and self.position.is_absolute and not scope.same:
+        positions = self.position and self.position._places(scope, "query")
+        if ops.is_tensor(positions) and self.position.is_absolute and not scope.same:
             positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
         source = self._prepare_input(source, scope.tokens_in_use[0], positions)
         query = project(self.query_projection, source, self.head_count, self.head_size)
@@ -279,7 +295,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
     def _project_target(
         self, target: Tensor, value: Tensor | None, scope: Scope
     ) -> tuple[Tensor, Tensor]:
-        positions = None if self.position is None else scope.key_positions
+        positions = self.position and self.position._places(scope, "key")
         in_use, heads = scope.tokens_in_use[1], self.key_value_head_count
         target = self._prepare_input(target, in_use, positions)
         value = target if value is None else self._prepare_input(value, in_use, positions)
@@ -291,7 +307,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         x = zero_rows(ops.cast(x, self.compute_dtype), in_use)  # Padding may hold NaN.
         if self.position is None or not self.position.is_absolute:
             return x
-        return self.position.add(x, zero_rows(positions, in_use))
+        return self.position._add_in(x, positions, in_use)
 
     def _prepare_heads(
         self, heads: Tensor, norm: keras.Layer | None, positions: Tensor | None, scope: Scope
@@ -319,6 +335,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
             position_bias=self.position and self.position._bias_in(scope, self.head_count, causal),
             dropout=dropout,
             seed=self.seed_generator if dropout else None,
+            sink=self.sink,
             heads_first=heads_first,
         )
         record(self, lambda: weights_of(call))
@@ -330,8 +347,6 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
         output = ops.reshape(context, (*leading, self.context_size))
         return output if self.output_projection is None else project(self.output_projection, output)
 
-    # Arguments and static shapes.
-
     def _normalize(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict]:
         args, kwargs = unbundled(args, kwargs)
         has_target = len(args) > 1 or kwargs.get("target") is not None
@@ -342,62 +357,6 @@ class MultiHeadAttention(NamedProjections, CachingAttention):
                 stacklevel=3,
             )
         return super()._normalize(args, kwargs)
-
-    def _new_scope(
-        self,
-        source: Tensor,
-        target: Tensor,
-        masks: dict[str, Any],
-        attention_bias: Tensor | None = None,
-        document_ids: Tensor | None = None,
-        positions: Tensor | None = None,
-    ) -> Scope:
-        self._check_positions(positions)
-        others: dict[str, Any] = {"attention_bias": attention_bias, "document_ids": document_ids}
-        return new_scope(source, target, self.head_count, positions=positions, **masks, **others)
-
-    @property
-    def uses_positions(self) -> bool:
-        return self.position is not None or self.pattern is not None
-
-    def _check_positions(self, positions: Tensor | None) -> None:
-        if positions is not None and not self.uses_positions:
-            raise ValueError("positions has no effect on a layer with no position and no pattern.")
-
-    def _checked_form(
-        self, source: Tensor, target: Tensor | None = None, **given: Any
-    ) -> InputForm:
-        """The form of a symbolic call, whose arguments get the checks of a real one."""
-        form = InputForm(self, source, target, given.get("value"), given.get("batch_size"))
-        source, target, _ = form.sequences()
-        names = "mask", "target_mask", "value_mask", "attention_mask", "flat_mask"
-        masks = form.masks(source, target, *map(given.get, names))
-        others = map(given.get, ("attention_bias", "document_ids", "positions"))
-        self._new_scope(source, target, masks, *others)
-        return form
-
-    def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:
-        form = self._checked_form(*args, **kwargs)
-        return form.source_rows[0], self.head_count, form.source_rows[1], form.target_rows[1]
-
-    def _output_shape(self, rows: Shape, token_count: int | None) -> Shape:
-        width = self.output_size or self.context_size
-        return (token_count, width) if self.matrix_result else (*rows, width)
-
-    def compute_output_shape(self, source_shape: Shape) -> Shape:
-        batch, length = source_shape[:2] if len(source_shape) == 3 else (None, None)
-        token_count = None if batch is None or length is None else batch * length
-        return self._output_shape((batch, length), token_count)
-
-    def compute_output_spec(self, source: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
-        form = self._checked_form(source, *args, **kwargs)
-        shape = self._output_shape(form.source_rows, form.token_count)
-        return keras.KerasTensor(shape, self.compute_dtype)
-
-    def compute_mask(self, source: Tensor, previous_mask: Tensor | None) -> Tensor | None:
-        if previous_mask is None or self.matrix_result:
-            return None if previous_mask is None else ops.reshape(previous_mask, (-1,))
-        return previous_mask if len(previous_mask.shape) == 2 else None
 
     @property
     def context_size(self) -> int:

@@ -1,5 +1,7 @@
 """Decoding with `MultiHeadAttention`, a few tokens at a time."""
 
+from typing import Any
+
 from keras import ops
 
 from keras_attention import backend
@@ -10,6 +12,7 @@ from keras_attention.core.arguments import check_padding, checked_positions
 from keras_attention.core.mask_analysis import window_sides
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention
+from keras_attention.layers.scopes import checked_extras, extras_for, refuse_idle_extras
 from keras_attention.support import checks
 from keras_attention.support.subclasses import keeps_our
 
@@ -21,7 +24,7 @@ class CachingAttention(Attention):
         """An empty cache with room for `max_length` real tokens in each row.
 
         Under a `Window`, it keeps no more tokens than a query can see, until `extend` is given
-        `positions`.
+        `positions` or `coordinates`.
         """
         sizes = self.key_value_head_count, self.head_size, self.value_head_size, self.compute_dtype
         reach, is_known = self._reach, not ops.is_tensor(max_length)
@@ -39,19 +42,27 @@ class CachingAttention(Attention):
         return reach if is_ours and reach is not None and reach < 2**30 else None
 
     def _new_step(
-        self, cache: Cache, x: Tensor, mask: Tensor | None, positions: Tensor | None
+        self, cache: Cache, x: Tensor, mask: Tensor | None, positions: Tensor | None, **extras: Any
     ) -> full.Step:
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
-        return window.new_step(cache, x, mask, positions)
+        return window.new_step(cache, x, mask, positions, **extras)
 
     @backend.untransformed
     def extend(
-        self, x: Tensor, cache: Cache, mask: Tensor | None = None, positions: Tensor | None = None
+        self,
+        x: Tensor,
+        cache: Cache,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        *,
+        coordinates: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
     ) -> tuple[Tensor, Cache]:
         """Self-attention of the new tokens `x`, `[B,F,D]`, over the cached ones and themselves.
 
         `mask` `[B,F]` marks the real tokens; the others take no room. Returns the output and a new
-        cache, and leaves `cache` as it was.
+        cache, and leaves `cache` as it was. `coordinates` are the new tokens', and come with
+        every call or with none. A prefix of `prefix_lengths` comes whole in the first call.
         """
         x, mask = self.sequence(x, mask)
         checks.shape("x", x, "B, F, D", (None, None, self.source_size))
@@ -59,8 +70,10 @@ class CachingAttention(Attention):
         if not self.built:
             self.build(tuple(x.shape))
         positions = checked_positions(positions, *x.shape[:2])
-        cache = window.ready_for(cache, positions)
-        return self._extend(x, cache, self._new_step(cache, x, mask, positions))
+        extras = checked_extras(x, coordinates, prefix_lengths)
+        refuse_idle_extras(self, extras)
+        cache = window.ready_for(cache, positions, coordinates)
+        return self._extend(x, cache, self._new_step(cache, x, mask, positions, **extras))
 
     def _extend(self, x: Tensor, cache: Cache, step: full.Step) -> tuple[Tensor, Cache]:
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
@@ -70,6 +83,10 @@ class CachingAttention(Attention):
         cache, keys = step.append(cache, key, value, is_causal)
         if keeps_our(self, "read"):
             return self._read(x, keys, step.tokens, step.scope), cache
+        if extras := extras_for(self, step.extras):
+            raise ValueError(
+                f"{type(self).__name__} has its own read, which cannot be given {min(extras)}."
+            )
         prepared = {**cache, "mask": step.scope.key_mask}
         return self.read(x, prepared, step.real, step.tokens.query_positions), cache
 

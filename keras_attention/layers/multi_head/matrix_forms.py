@@ -11,7 +11,7 @@ from keras_attention.layers.multi_head.attention_input import check_ranks
 from keras_attention.support import checks
 from keras_attention.support.configured import stated
 from keras_attention.support.keras_masks import padding_of, with_mask
-from keras_attention.support.tensors import both
+from keras_attention.support.tensors import both, for_batch
 
 
 class InputForm:
@@ -42,6 +42,8 @@ class InputForm:
             )
         self.source_rows = self._rows("source", source)
         self.target_rows = self._rows("target", target)
+        if self.source_rows[0] == 1:  # One row of queries serves the whole batch.
+            self.source_rows = self.target_rows[0], self.source_rows[1]
         value_rows = self._rows("value", target if value is None else value)
         pairs = (
             (self.source_rows[0], self.target_rows[0]),
@@ -83,7 +85,7 @@ class InputForm:
     def sequences(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The source, the target, and the value if there is one, each as `[B,L,D]`."""
         source, target, value = (self._sequence(*item) for item in self._inputs.items())
-        return source, source if target is None else target, value
+        return for_batch(source, target), source if target is None else target, value
 
     def _sequence(self, name: str, x: Tensor | None) -> Tensor | None:
         if x is None or self._rank == 3:
@@ -125,9 +127,12 @@ class InputForm:
         return {**found, "same": same}
 
     def with_padding(self, output: Tensor, mask: Tensor | None) -> Tensor:
-        """Give sequences made from a matrix their Keras mask, which `compute_mask` cannot fold."""
-        is_folded = self._rank == 2 and len(output.shape) == 3
-        return with_mask(output, mask) if is_folded else output
+        """Give the output its Keras mask, where `compute_mask` cannot tell its shape."""
+        is_reshaped = self._rank == 2 or (
+            mask is not None and mask.shape[0] == 1 != output.shape[0]
+        )
+        is_due = is_reshaped and len(output.shape) == 3
+        return with_mask(output, for_batch(mask, output)) if is_due else output
 
     @property
     def token_count(self) -> int | None:

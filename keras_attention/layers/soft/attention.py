@@ -14,7 +14,7 @@ from keras_attention.layers.base import Attention
 from keras_attention.layers.soft.broadcasting import Folding, any_along, broadcast_shape
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.tensors import both, zero_rows
+from keras_attention.support.tensors import both, for_batch, zero_rows
 
 Prepared: TypeAlias = dict[str, Tensor]
 
@@ -200,6 +200,7 @@ class GlobalSoftAttention(Attention):
         paddings = ("query", query, mask), ("key", key, key_mask), ("value", value, value_mask)
         for name, x, padding in paddings:
             if padding is not None:
+                padding = for_batch(keras.KerasTensor(padding.shape), keras.KerasTensor(x.shape))
                 checks.shape(f"{name}_mask", padding, f"{name}.shape[:-1]", x.shape[:-1])
         return self._broadcast(query, key, value, attention_mask)
 

@@ -17,8 +17,8 @@ from keras_attention.layers.base import Attention
 from keras_attention.layers.soft.attention import GlobalSoftAttention
 from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import register
-from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.tensors import wide_dtype, zero_rows
+from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.tensors import for_batch, wide_dtype, zero_rows
 
 Cache: TypeAlias = dict[str, Any]
 
@@ -111,14 +111,15 @@ class AttentionDecoder(Attention):
         memory_mask: Tensor | None = None,
         training: bool | None = None,
     ) -> Tensor:
-        mask = padding_of(x, mask)
+        given_mask = padding_of(x, mask)
+        x, mask = for_batch(x, memory), for_batch(given_mask, memory)
         self._check_steps(x, mask, memory.shape[0])
         cache = self.new_cache(memory, memory_mask, initial_state=initial_state)
         weights_shape = (*ops.shape(memory)[:2], self._head_count) if is_recording() else None
         with attending(self):
             outputs, _ = self._run(x, cache, mask, training, weights_shape)
         record(self, lambda: ops.transpose(outputs[1], (0, 3, 1, 2)))
-        return outputs[0]
+        return outputs[0] if mask is given_mask else with_mask(outputs[0], mask)
 
     @backend.untransformed
     def new_cache(
@@ -279,9 +280,10 @@ class AttentionDecoder(Attention):
             checks.shape("initial_state", part, "B, state_size", (memory.shape[0], size))
 
     def _weights_shape(self, x: Tensor, memory: Tensor, **_: Any) -> Shape:
-        return x.shape[0], self._head_count, x.shape[1], memory.shape[1]
+        return memory.shape[0], self._head_count, x.shape[1], memory.shape[1]
 
     def compute_output_spec(self, x: Tensor, memory: Tensor, **given: Any) -> keras.KerasTensor:
+        x = for_batch(x, memory)
         self._check_steps(x, given.get("mask"), memory.shape[0])
         self._check_memory(memory, given.get("memory_mask"), given.get("initial_state"))
         return keras.KerasTensor((*x.shape[:2], self.output_size), self.compute_dtype)

@@ -14,12 +14,12 @@ from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import new_scope, takes_scope
-from keras_attention.layers.transformer.leading_axes import LeadingAxes
+from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.layers.transformer.templates import default_head_size
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed, register
-from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.keras_masks import padding_of, with_mask
 from keras_attention.support.tensors import both, with_axes, zero_rows
 
 
@@ -89,7 +89,9 @@ class _QueryKeyValue(Attention):
     ) -> Tensor:
         masks = padding_of(query, mask), key_mask, value_mask
         inputs, scope, leading = self._fold(query, key, value, attention_mask, blocked, *masks)
-        return leading.unfold(self._attend(inputs, scope, leading))
+        output = leading.unfold(self._attend(inputs, scope, leading))
+        whole = for_each_row(masks[0], output)
+        return output if whole is masks[0] else with_mask(output, whole)
 
     def _fold(
         self,
@@ -104,6 +106,7 @@ class _QueryKeyValue(Attention):
     ) -> tuple[list[Tensor], Scope, LeadingAxes]:
         size = getattr(self, self.size_name)
         checks.width("query", query.shape, self.size_name, size)
+        query = for_each_row(query, key)
         checks.shape("key", key, f"..., T, {self.size_name}", (*query.shape[:-2], None, size))
         checks.shape("value", value, f"..., T, {self.size_name}", tuple(key.shape))
         head_count = self.head_axes[0] if self.head_axes else 1
@@ -129,10 +132,11 @@ class _QueryKeyValue(Attention):
 
     def compute_output_spec(self, query: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
         self._fold(query, *args, **kwargs)
-        return keras.KerasTensor(query.shape, self.compute_dtype)
+        key = args[0] if args else kwargs["key"]
+        return keras.KerasTensor(for_each_row(query, key).shape, self.compute_dtype)
 
     def _weights_shape(self, query: Tensor, key: Tensor, **_: Any) -> Shape:
-        return *query.shape[:-2], *self.head_axes, query.shape[-2], key.shape[-2]
+        return *key.shape[:-2], *self.head_axes, query.shape[-2], key.shape[-2]
 
 
 @register
@@ -143,7 +147,7 @@ class TransformerDotProductAttention(_QueryKeyValue):
         size: the width of all three inputs.
 
     Call arguments:
-        query: `[..., F, size]`.
+        query: `[..., F, size]`. A first axis of 1 serves every row of `key`.
         key, value: `[..., T, size]`.
         attention_mask: `[..., F, T]`; True means attend.
         blocked: `[F,T]`, with Shumai's polarity: 1 means do not attend.

@@ -7,15 +7,16 @@ from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.arguments import check_padding, checked_ids, checked_positions
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.dropout import dropout as drop
 from keras_attention.core.masks import PairedDocuments
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Layer
-from keras_attention.layers.scopes import CROSS_NAMES, new_scope
-from keras_attention.layers.transformer.leading_axes import LeadingAxes
+from keras_attention.layers.scopes import CROSS_NAMES, checked_extras, new_scope, refuse_idle_extras
+from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.support import checks
 from keras_attention.support.configured import checked_seed
-from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.keras_masks import padding_of, with_mask
 from keras_attention.support.tensors import both, zero_rows
 
 _CROSS = ("encoder_output", "encoder_output_mask", "cross_attention_mask", "encoder_document_ids")
@@ -73,6 +74,8 @@ class TransformerBase(Layer):
         attention_bias: Tensor | None = None,
         document_ids: Tensor | None = None,
         positions: Tensor | None = None,
+        coordinates: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
         cross_attention_mask: Tensor | None = None,
         encoder_document_ids: Tensor | None = None,
         mask: Tensor | None = None,
@@ -80,7 +83,9 @@ class TransformerBase(Layer):
         training: bool | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
-        leading = LeadingAxes(x, self.head_count)
+        if scope is None:
+            mask, x = padding_of(x, mask), for_each_row(x, encoder_output)
+        leading, given_mask, mask = LeadingAxes(x, self.head_count), mask, for_each_row(mask, x)
         if scope is None:
             x, encoder_output, scope = self._checked(
                 x,
@@ -89,13 +94,16 @@ class TransformerBase(Layer):
                 attention_bias=attention_bias,
                 document_ids=document_ids,
                 positions=positions,
+                coordinates=coordinates,
+                prefix_lengths=prefix_lengths,
                 cross_attention_mask=cross_attention_mask,
                 encoder_document_ids=encoder_document_ids,
-                mask=padding_of(x, mask),
+                mask=mask,
                 encoder_output_mask=encoder_output_mask,
             )
         x = self._enter(x, scope.query_mask)
-        return leading.unfold(self._transform(x, encoder_output, scope, training))
+        output = leading.unfold(self._transform(x, encoder_output, scope, training))
+        return output if mask is given_mask else with_mask(output, mask)
 
     def _enter(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return zero_rows(ops.cast(x, self.compute_dtype), mask)  # Padding may hold NaN.
@@ -117,6 +125,10 @@ class TransformerBase(Layer):
             wanted = *x.shape[:-2], None, None
             checks.shape("encoder_output", encoder_output, "..., T, D", wanted)
         self._check_positions(given.get("positions"))
+        refuse_idle_extras(self, given)
+        if "coordinates" in given:
+            places = Coordinates.of("coordinates", given["coordinates"])
+            given["coordinates"] = places.checked("coordinates", "..., L", x.shape[:-1])
         given = LeadingAxes(x, self.head_count).fold_arguments(given)
         x, encoder_output, mask = (
             given.pop("x"),
@@ -152,13 +164,15 @@ class TransformerBase(Layer):
             raise ValueError(f"This {kind} has no cross-attention, but received {unused[0]}.")
 
     def _new_tokens(
-        self, x: Tensor, mask: Tensor | None, positions: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        self, x: Tensor, mask: Tensor | None, positions: Tensor | None, *extras: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, Any]]:
         """The checked arguments of `extend`."""
         x, mask = self.sequence(x, mask)
         checks.shape("x", x, "B, F, model_size", (None, None, self.model_size))
         check_padding("mask", mask, "B, F", x.shape[:2])
-        return x, mask, checked_positions(positions, *x.shape[:2])
+        given = checked_extras(x, *extras)
+        refuse_idle_extras(self, given)
+        return x, mask, checked_positions(positions, *x.shape[:2]), given
 
     def _build_for_cache(self, encoder_output: Tensor | None, mask: Tensor | None) -> None:
         self._check_cross({"encoder_output": encoder_output, "encoder_output_mask": mask})
@@ -170,5 +184,6 @@ class TransformerBase(Layer):
         return x_shape
 
     def compute_output_spec(self, x: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:
+        x = for_each_row(x, args[0] if args else kwargs.get("encoder_output"))
         self._checked(x, *args, **kwargs)
         return keras.KerasTensor(x.shape, self.compute_dtype)

@@ -11,7 +11,7 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.scopes import call_in, takes_scope
+from keras_attention.layers.scopes import call_in, extras_for, extras_in_use, takes_scope
 from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.support import checks
@@ -40,7 +40,7 @@ class Block(TransformerBase):
         cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
-        norm_outputs: bool = False,
+        norm_outputs: bool | keras.Layer = False,
         attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
@@ -50,14 +50,16 @@ class Block(TransformerBase):
         template = templates.attention_template(attention, self.dropout)
         own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
         self.attention = templates.new_attention(self, "attention", template, head_size, **own)
-        self.norm_outputs = checks.choice("norm_outputs", norm_outputs, False, True)
+        is_own = isinstance(norm_outputs, keras.Layer)
+        self.norm_outputs = is_own or checks.choice("norm_outputs", norm_outputs, False, True)
+        output_template = norm_outputs if is_own else norm
         self.attention_norm = self.cross_attention_norm = self.cross_attention_output_norm = None
         if checks.choice("attention_norm", attention_norm, True, False):
             self.attention_norm = templates.new_norm(self, "attention_norm", norm)
 
         def output_norm(sublayer: str) -> keras.Layer | None:
             name = f"{sublayer}_output_norm"
-            return templates.new_norm(self, name, norm) if norm_outputs else None
+            return templates.new_norm(self, name, output_template) if self.norm_outputs else None
 
         self.attention_output_norm = output_norm("attention")
 
@@ -142,6 +144,10 @@ class Block(TransformerBase):
 
         return self._run(x, attend, cross_attend, training)
 
+    @property
+    def _extras_in_use(self) -> set[str]:
+        return extras_in_use(self.attention)
+
     def _check_positions(self, positions: Tensor | None) -> None:
         if takes_scope(self.attention):  # A user's subclass checks them when it is called.
             self.attention._check_positions(positions)
@@ -171,20 +177,30 @@ class Block(TransformerBase):
         cache: dict[str, full.Cache],
         mask: Tensor | None = None,
         positions: Tensor | None = None,
+        *,
+        coordinates: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, full.Cache]]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
-        x, mask, positions = self._new_tokens(x, mask, positions)
+        x, mask, positions, extras = self._new_tokens(
+            x, mask, positions, coordinates, prefix_lengths
+        )
         if not (isinstance(cache, dict) and "attention" in cache):
             raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
-        cache = {**cache, "attention": window.ready_for(cache["attention"], positions)}
-        return self._extend(x, cache, self._new_step(cache, x, mask, positions))
+        cache = {**cache, "attention": window.ready_for(cache["attention"], positions, coordinates)}
+        return self._extend(x, cache, self._new_step(cache, x, mask, positions, **extras))
 
     def _new_step(
-        self, cache: dict[str, full.Cache], x: Tensor, mask: Tensor | None, positions: Tensor | None
+        self,
+        cache: dict[str, full.Cache],
+        x: Tensor,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        **extras: Any,
     ) -> full.Step:
         if keeps_our(self.attention, "extend"):
-            return self.attention._new_step(cache["attention"], x, mask, positions)
-        return full.Step(cache["attention"], x, mask, positions)
+            return self.attention._new_step(cache["attention"], x, mask, positions, **extras)
+        return full.Step(cache["attention"], x, mask, positions, **extras)
 
     def _extend(
         self, x: Tensor, cache: dict[str, full.Cache], step: full.Step
@@ -196,7 +212,10 @@ class Block(TransformerBase):
             if keeps_our(attention, "extend"):
                 output, extended["attention"] = attention._extend(x, own, step)
             else:
-                output, extended["attention"] = attention.extend(x, own, step.real, step.positions)
+                extras = extras_for(attention, step.extras)
+                output, extended["attention"] = attention.extend(
+                    x, own, step.real, step.positions, **extras
+                )
             return output
 
         def cross_attend(x: Tensor) -> Tensor:
@@ -227,7 +246,8 @@ class TransformerEncoderLayer(Block):
             masks, so it must treat each token alone, as must `norm`.
         norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
         norm_outputs: also normalize each sublayer's output before it is added, as Gemma does.
-            These norms are `attention_output_norm` and `feed_forward_output_norm`.
+            These norms are `attention_output_norm` and `feed_forward_output_norm`. It may be a
+            template of its own, in place of `norm`.
         attention_norm: False leaves out that sublayer.
         recompute: keep only the layer's input for the gradient, and compute the rest again then,
             with the same dropout masks. It trades a second forward pass for memory.
@@ -235,7 +255,8 @@ class TransformerEncoderLayer(Block):
 
     Call arguments:
         x: `[..., L, model_size]`.
-        attention_mask, attention_bias, document_ids, positions: as for `MultiHeadAttention`.
+        attention_mask, attention_bias, document_ids, positions, coordinates, prefix_lengths: as for
+            `MultiHeadAttention`.
         mask: `[..., L]`, True at real tokens; by default the Keras mask of `x`.
         training: whether dropout acts.
         scope: how a stack hands down all the masks and positions, checked already. Leave it out.
@@ -260,7 +281,7 @@ class TransformerDecoderLayer(Block):
         The others: as for `TransformerEncoderLayer`. A template's pattern is made causal.
 
     Call arguments:
-        x: `[..., L, model_size]`.
+        x: `[..., L, model_size]`. One row serves every row of `encoder_output`.
         encoder_output: `[..., T, D]`, if the layer has cross-attention.
         encoder_output_mask: `[..., T]`; by default the Keras mask of `encoder_output`.
         cross_attention_mask: `[..., L, T]`; True means attend.

@@ -8,8 +8,15 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.masks import Mask
 from keras_attention.support import checks
+from keras_attention.support.tensors import for_batch
+
+
+def for_each_row(x: Tensor | None, sequences: Tensor | None) -> Tensor | None:
+    """`for_batch`, unless `sequences` is one bare sequence, whose first axis is no batch."""
+    return for_batch(x, sequences) if sequences is not None and len(sequences.shape) > 2 else x
 
 
 class LeadingAxes:
@@ -29,8 +36,8 @@ class LeadingAxes:
         checks.shape(name, x, "leading axes" + ", ·" * trailing, wanted, broadcast=True)
         if isinstance(x, keras.KerasTensor):
             batch = None if None in self.static else math.prod(self.static)
-            return keras.KerasTensor((batch, *x.shape[-trailing:]), x.dtype)
-        rest = ops.shape(x)[-trailing:]
+            return keras.KerasTensor((batch, *x.shape[len(self.static) :]), x.dtype)
+        rest = ops.shape(x)[len(self.static) :]
         x = ops.broadcast_to(x, (*self.sizes, *rest))
         return ops.reshape(x, (math.prod(self.sizes), *rest))
 
@@ -58,6 +65,10 @@ class LeadingAxes:
         def folded(name: str, x: Any) -> Tensor | None:
             if "attention_" in name:
                 return self.fold_pairs(name, x)
+            if name == "coordinates":
+                return Coordinates(self.fold(name, x.parts, 3))
+            if name == "prefix_lengths":
+                return self.fold(name, x, 0)
             return self.fold(name, x, 2 if name in ("x", "encoder_output") else 1)
 
         return {name: folded(name, x) for name, x in arguments.items()}

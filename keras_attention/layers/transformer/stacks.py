@@ -10,7 +10,12 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.scopes import call_with_arguments, takes_scope
+from keras_attention.layers.scopes import (
+    call_with_arguments,
+    extras_for,
+    extras_in_use,
+    takes_scope,
+)
 from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.layers.transformer.blocks import (
@@ -81,7 +86,7 @@ class Stack(TransformerBase):
         cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
-        norm_outputs: bool = False,
+        norm_outputs: bool | keras.Layer = False,
         first_attention_norm: bool = True,
         recompute: bool = False,
         seed: int | None = None,
@@ -172,6 +177,11 @@ class Stack(TransformerBase):
     def _adds_positions(self) -> bool:
         return self.position is not None and self.position.is_absolute
 
+    @property
+    def _extras_in_use(self) -> set[str]:
+        own = {"coordinates"} if self._adds_positions and self.position.takes_coordinates else set()
+        return own.union(*map(extras_in_use, self.blocks))
+
     def _check_positions(self, positions: Tensor | None) -> None:
         first = self.blocks[0]
         if takes_scope(first) and not self._withholds_positions(first):
@@ -188,7 +198,7 @@ class Stack(TransformerBase):
 
     def _add_positions(self, x: Tensor, scope: Scope) -> Tensor:
         if self._adds_positions:
-            x = self.position.add(x, zero_rows(scope.key_positions, scope.key_mask))
+            x = self.position._add_in(x, self.position._places(scope, "key"), scope.key_mask)
         return self._normalized(self.input_norm, x, scope.key_mask)
 
     def _transform(
@@ -239,29 +249,48 @@ class Stack(TransformerBase):
         cache: StackCache,
         mask: Tensor | None = None,
         positions: Tensor | None = None,
+        *,
+        coordinates: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
     ) -> tuple[Tensor, StackCache]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
-        x, mask, positions = self._new_tokens(x, mask, positions)
+        x, mask, positions, extras = self._new_tokens(
+            x, mask, positions, coordinates, prefix_lengths
+        )
         self._cached_lengths(cache, x.shape[0])
-        x, extended = self._before_blocks(x, cache[0]["attention"], mask, positions), []
+        x = self._before_blocks(
+            x, cache[0]["attention"], mask, positions, extras.get("coordinates")
+        )
+        extended = []
         is_plain, steps = self._has_plain_caches, {}
         for block, own in zip(self.blocks, cache, strict=True):
             placed = None if self._withholds_positions(block) else positions
+            used = extras_for(block, extras)
             if is_plain and isinstance(own, dict) and isinstance(own.get("attention"), dict):
-                own = {**own, "attention": window.ready_for(own["attention"], placed)}
-                kind = full.kind_of(own["attention"]), placed is None
+                own = {
+                    **own,
+                    "attention": window.ready_for(
+                        own["attention"], placed, used.get("coordinates")
+                    ),
+                }
+                kind = full.kind_of(own["attention"]), placed is None, *sorted(used)
                 if kind not in steps:
-                    steps[kind] = block._new_step(own, x, mask, placed)
+                    steps[kind] = block._new_step(own, x, mask, placed, **used)
                 x, own = block._extend(x, own, steps[kind])
             else:
-                x, own = block.extend(x, own, mask, placed)
+                x, own = block.extend(x, own, mask, placed, **used)
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
 
     def _before_blocks(
-        self, x: Tensor, cache: full.Cache, mask: Tensor | None, positions: Tensor | None
+        self,
+        x: Tensor,
+        cache: full.Cache,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        coordinates: Any = None,
     ) -> Tensor:
-        tokens = full.Step(cache, x, mask, positions).tokens
+        tokens = full.Step(cache, x, mask, positions, coordinates).tokens
         return self._add_positions(self._enter(x, mask), tokens)
 
     @property

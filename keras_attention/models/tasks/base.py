@@ -14,6 +14,7 @@ from keras_attention.layers.transformer.templates import new_norm
 from keras_attention.models.base import TokenModel
 from keras_attention.models.losses import check_takes_logits
 from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks.pooling import POOLINGS
 from keras_attention.support import checks
 from keras_attention.support.configured import clone
@@ -28,16 +29,18 @@ class TaskModel(TokenModel):
     _compile_takes_keras_arguments = True
 
     def __init__(self, backbone: TokenModel, seed: int | None, kwargs: dict[str, Any]) -> None:
-        if not isinstance(backbone, TokenModel) or isinstance(backbone, TaskModel):
+        if not isinstance(backbone, TokenModel) or isinstance(backbone, TaskModel | SpeechToText):
             raise ValueError(
-                "backbone must be a TokenEncoder, LanguageModel or Seq2SeqTransformer. "
+                "backbone must be a TokenEncoder, LanguageModel, Seq2SeqTransformer or "
+                "ImageEncoder. "
                 f"Received {type(backbone).__name__}."
             )
         policy = backbone.dtype_policy
         kwargs = {"dtype": policy.name.rpartition("_from_")[2], **kwargs}  # Never a quantized one.
         super().__init__(backbone.model_size, backbone.pad_token, seed, kwargs)
         self.backbone, self.max_length = backbone, backbone.max_length
-        self.input_vocabulary_sizes = {"tokens": min(backbone.input_vocabulary_sizes.values())}
+        sizes, self._reads_tokens = backbone.input_vocabulary_sizes.values(), backbone._reads_tokens
+        self.input_vocabulary_sizes = {"tokens": min(sizes)} if sizes else {}
         if not self.trainable:
             backbone.trainable = False
 
@@ -55,7 +58,7 @@ class TaskModel(TokenModel):
         if not self.backbone.built:
             self.backbone.build()
 
-    def _checked_pooling(self, pooling: str) -> str:
+    def _checked_pooling(self, pooling: str, *others: str) -> str:
         stack = getattr(self.backbone, "decoder", None) or self.backbone.encoder
         patterns = [block.attention.pattern for block in stack.blocks]
         is_causal = all(x is not None and x.is_causal for x in patterns)
@@ -65,11 +68,12 @@ class TaskModel(TokenModel):
                 'Pass pooling="last" or "mean".',
                 stacklevel=3,
             )
-        return checks.choice("pooling", pooling, *POOLINGS)
+        return checks.choice("pooling", pooling, *POOLINGS, *others)
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
         is_pair = isinstance(inputs, Mapping) and not _DECODER_INPUTS.isdisjoint(inputs)
-        return self.backbone._named(inputs) if is_pair else super()._named(inputs)
+        is_its_own = is_pair or not self._reads_tokens
+        return self.backbone._named(inputs) if is_its_own else super()._named(inputs)
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """Those whose states the head reads."""
@@ -89,11 +93,16 @@ class TaskModel(TokenModel):
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
         return None
 
-    def compute_output_shape(self, input_shape: Any) -> Shape:
+    def _input_specs(self) -> Any:
+        return super()._input_specs() if self._reads_tokens else self.backbone._input_specs()
+
+    def _token_shape(self, input_shape: Any) -> Shape:
+        if not self._reads_tokens:
+            return self.backbone._token_shape(input_shape)
         if isinstance(input_shape, dict):
             names = "decoder_tokens", "decoder_input_ids", "tokens", "input_ids"
             input_shape = next(input_shape[name] for name in names if name in input_shape)
-        return super().compute_output_shape(input_shape)
+        return super()._token_shape(input_shape)
 
     def _default_objective(self) -> tuple[Any, Any]:
         """The loss and the metric."""
@@ -134,19 +143,23 @@ class HeadedTask(TaskModel):
         self.head = new_projection(self, "head", size, use_bias=bool(use_bias))
 
     @property
+    def _state_size(self) -> int:
+        return self.model_size
+
+    @property
     def _head_layers(self) -> Iterator[keras.Layer]:
         """Not a list, under whose name Keras would save these layers."""
         return filter(None, (self.hidden, self.norm, self.head))
 
     def build(self, input_shape: Any = None) -> None:
         super().build()
-        x = keras.KerasTensor((None, self.model_size), self.compute_dtype)
+        x = keras.KerasTensor((None, self._state_size), self.compute_dtype)
         for layer in self._head_layers:
             x = layer(x)
 
     def _logits(self, x: Tensor, training: bool | None) -> Tensor:
         """In at least float32, from `[B,D]` or `[B,L,D]`."""
-        rows = ops.cast(ops.reshape(x, (-1, self.model_size)), self.compute_dtype)
+        rows = ops.cast(ops.reshape(x, (-1, self._state_size)), self.compute_dtype)
         for layer in filter(None, (self.hidden, self.norm)):
             rows = layer(rows)
         if training and self.dropout:

@@ -60,11 +60,12 @@ class Classifier(Classifying):
     """A `backbone`, pooling and a `head`: tokens `[B,L]` to logits `[B,C]`.
 
     Args:
-        backbone: a `TokenEncoder`, `LanguageModel` or `Seq2SeqTransformer`. It is held as it is,
-            built or not, and its dtype policy is the default one.
+        backbone: a `TokenEncoder`, `LanguageModel`, `Seq2SeqTransformer` or `ImageEncoder`. It is
+            held as it is, built or not, and its dtype policy is the default one.
         class_count: C.
         pooling: the `"first"` or `"last"` real token's state, or the `"mean"` or `"max"` of all.
             The first token of a causal backbone sees no other, so use `"last"` there.
+            `"first_and_mean"` puts the first state beside the mean of the others, as DINOv2 does.
         class_names: C strings, by which an export names its answer.
         problem: `"single_label"`, for labels `[B]` and a softmax; `"multi_label"`, for labels
             `[B,C]` of 0 and 1 and a sigmoid; or `"regression"`. By default the first, or with one
@@ -105,9 +106,13 @@ class Classifier(Classifying):
         **kwargs: Any,
     ) -> None:
         super().__init__(backbone, seed, kwargs)
-        self.pooling = self._checked_pooling(pooling)
+        self.pooling = self._checked_pooling(pooling, "first_and_mean")
         self._set_classes(class_count, class_names, problem)
         self._add_head(class_count, hidden, norm, dropout, use_bias)
+
+    @property
+    def _state_size(self) -> int:
+        return self.model_size * (2 if self.pooling == "first_and_mean" else 1)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         return self._logits(pool(*self._read(inputs, training), self.pooling), training)

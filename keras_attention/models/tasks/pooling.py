@@ -14,6 +14,9 @@ def pool(states: Tensor, real: Tensor | None, pooling: str) -> Tensor:
     """`[B,L,D]` to `[B,D]` in at least float32, wherever the padding is. An empty row gives 0."""
     states = widen(states)
     real = ops.ones(ops.shape(states)[:2], "bool") if real is None else real
+    if pooling == "first_and_mean":
+        others = real & (token_positions(ops.shape(states)[1], real) > 0)
+        return ops.concatenate([pool(states, real, "first"), pool(states, others, "mean")], axis=1)
     if pooling == "max":
         highest = ops.max(fill(with_axes(real, 2), states, float("-inf")), axis=1)
         return zero_rows(highest, ops.any(real, axis=1))

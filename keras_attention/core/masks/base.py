@@ -1,9 +1,4 @@
-"""Masks as objects: rules for which query may attend to which key, with no F×T tensor.
-
-True means attend. Combine masks, and mask tensors, with `&` and `|`. A token's position is its
-index among the real tokens of its document, so `Causal() & Padding(mask)` treats padding on either
-side alike.
-"""
+"""The base of all masks, those that hold tensors, and their combinations."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -21,8 +16,6 @@ from keras_attention.support.tensors import with_axes
 
 if TYPE_CHECKING:
     from keras_attention.core.scope import Scope
-
-__all__ = ["Causal", "Documents", "Mask", "Padding", "Range", "Window"]
 
 
 @dataclass(frozen=True)
@@ -115,70 +108,6 @@ def along_queries(x: Tensor) -> Tensor:
 def along_keys(x: Tensor) -> Tensor:
     """`[B,T]` as `[B,1,1,T]`."""
     return with_axes(x, 1, 2)
-
-
-@register
-class Causal(Mask):
-    """A position sees itself and those before it.
-
-    Example:
-        >>> value = np.arange(3, dtype="float32").reshape(1, 3, 1, 1)
-        >>> context = ka.attend(0 * value, value, value, mask=ka.masks.Causal())
-        >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
-        [0.0, 0.5, 1.0]
-    """
-
-    @property
-    def is_causal(self) -> bool:
-        return True
-
-    def allows(self, *operands: Tensor) -> Tensor:
-        query, key = operands
-        return key <= query
-
-    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
-        query, key = ranges
-        return key.low <= query.high, key.high <= query.low
-
-
-@register
-class Window(Mask):
-    """Position i sees `i - left … i + right` (https://arxiv.org/abs/2004.05150).
-
-    Args:
-        left, right: how far back and ahead. `Window(255, 0)` is a causal window of 256.
-
-    Example:
-        >>> value = np.arange(3, dtype="float32").reshape(1, 3, 1, 1)
-        >>> context = ka.attend(0 * value, value, value, mask=ka.masks.Window(1, 0))
-        >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
-        [0.0, 0.5, 1.5]
-    """
-
-    def __init__(self, left: int, right: int) -> None:
-        self.left = checks.count("left", left, minimum=0)
-        self.right = checks.count("right", right, minimum=0)
-
-    @property
-    def is_causal(self) -> bool:
-        return self.right == 0
-
-    def _within(self, least: Tensor, most: Tensor) -> Tensor:
-        limit = 2**31 - 1  # Positions are int32, and a window may be given as sys.maxsize.
-        return (least >= -min(self.left, limit)) & (most <= min(self.right, limit))
-
-    def allows(self, *operands: Tensor) -> Tensor:
-        query, key = operands
-        ahead = key - query
-        return self._within(ahead, ahead)
-
-    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
-        query, key = ranges
-        least, most = key.low - query.high, key.high - query.low
-        return self._within(most, least), self._within(least, most)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"left": self.left, "right": self.right}
 
 
 class _Data(Mask):

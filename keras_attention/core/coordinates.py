@@ -1,0 +1,132 @@
+"""Times and places, held exactly in float32.
+
+A Unix time has more digits than float32, and JAX and TPUs have no wider number. So a coordinate is
+kept as a few parts of 24 bits, from which differences and angles are worked out without loss.
+"""
+
+from fractions import Fraction
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core.token_positions import take_columns
+from keras_attention.support import checks
+from keras_attention.support.tensors import with_axes, zero_rows
+
+PART_COUNT = 4  # The fraction, then the whole number's digits, lowest first.
+_BASE, _HALF = 2**24, 2**12  # A product of two numbers below `_HALF` is exact.
+
+
+class Coordinates:
+    """`parts` is `[..., L, A, PART_COUNT]`; until it is `checked`, the axis A may be missing.
+
+    They have no gradient.
+    """
+
+    def __init__(self, parts: Tensor) -> None:
+        self.parts = parts
+
+    @classmethod
+    def of(cls, name: str, x: Any) -> "Coordinates":
+        """From numbers of any real dtype, which are split before Keras can round them."""
+        if isinstance(x, Coordinates):
+            return x
+        if isinstance(x, keras.KerasTensor):
+            return cls(keras.KerasTensor((*x.shape, PART_COUNT), "float32"))
+        if ops.is_tensor(x):
+            checks.known_rank(name, x)
+            dtype, library = checks.dtype_of(x), ops
+            x = ops.stop_gradient(x)
+        else:
+            x, library = np.asarray(x), np
+            dtype = x.dtype.name
+        if "int" not in dtype and "float" not in dtype:
+            raise ValueError(
+                f"{name} must be real numbers; give dates as seconds or days. Received {dtype}."
+            )
+        if library is np:
+            x = x.astype("int64" if "int" in dtype else "float64")
+            with np.errstate(invalid="ignore"):  # Padding may hold anything.
+                return cls(ops.convert_to_tensor(np.stack(_split(x, np), -1), "float32"))
+        if not dtype.endswith("64"):
+            x = ops.cast(x, "int32" if "int" in dtype else "float32")
+        return cls(ops.stack([ops.cast(part, "float32") for part in _split(x, ops)], -1))
+
+    def checked(self, name: str, axes: str, tokens: Shape) -> "Coordinates":
+        """With the axis A, for inputs whose shape without the features is `tokens`."""
+        given = tuple(self.parts.shape[:-1])
+        parts = with_axes(self.parts, -2) if len(given) == len(tokens) else self.parts
+        shape = tuple(parts.shape[:-1])
+        fits = len(shape) == len(tokens) + 1 and all(
+            None in (got, wanted) or got == wanted or (got == 1 and axis < len(tokens) - 1)
+            for axis, (got, wanted) in enumerate(zip(shape, tokens, strict=False))
+        )
+        if not (fits and shape[-1]):
+            raise ValueError(
+                f"{name} must have shape [{axes}] = {tuple(tokens)}, or that and a known number of "
+                f"axes A. Received {name}.shape={given}."
+            )
+        return Coordinates(parts)
+
+    @property
+    def axis_count(self) -> int:
+        return self.parts.shape[-2]
+
+    def without_padding(self, real: Tensor | None) -> "Coordinates":
+        return Coordinates(zero_rows(self.parts, real))
+
+    def at(self, columns: Tensor) -> "Coordinates":
+        """Those of the tokens `columns`, `[B,F]`."""
+        return Coordinates(take_columns(self.parts, columns))
+
+    def rounded(self, origin: "Coordinates | None" = None) -> Tensor:
+        """`[B,L,A]` in float32, measured from `origin` if one is given."""
+        parts = self.parts if origin is None else self.parts - origin.parts
+        return joined(ops.unstack(parts, axis=-1))
+
+    def angles(self, frequencies: np.ndarray, axes: np.ndarray, dtype: str) -> Tensor:
+        """`[B,L,R]`: `frequencies[r]` times the coordinate on `axes[r]`, less its whole turns."""
+        fraction, whole = self.parts[..., 0], self.parts[..., 1:]
+        high = ops.floor(whole / _HALF)
+        digits = ops.concatenate([whole - high * _HALF, high], axis=-1)
+        worth = [_BASE**k * half for half in (1, _HALF) for k in range(PART_COUNT - 1)]
+        turns = frequencies / (2 * np.pi)
+        # What one unit of each digit turns, as 12 bits and the rest.
+        steps = np.array([[float(Fraction(x) * unit % 1) for unit in worth] for x in turns])
+        coarse = np.floor(steps * _HALF) / _HALF
+
+        def constant(x: np.ndarray) -> Tensor:
+            return ops.convert_to_tensor(x, dtype)
+
+        def within_a_turn(x: Tensor) -> Tensor:
+            return x - ops.round(x)
+
+        fraction, digits = (ops.cast(ops.take(x, axes, axis=2), dtype) for x in (fraction, digits))
+        exact = within_a_turn(ops.sum(within_a_turn(digits * constant(coarse)), axis=-1))
+        rest = ops.sum(within_a_turn(digits * constant(steps - coarse)), axis=-1)
+        return within_a_turn(exact + rest + fraction * constant(turns)) * (2 * np.pi)
+
+
+def _split(x: Tensor, library: Any) -> list[Tensor]:
+    """With operators, since `keras.ops` would round to 32 bits first."""
+    size = abs(x)
+    whole = size // 1
+    parts = [size - whole]
+    for _ in range(PART_COUNT - 2):
+        above = whole // _BASE
+        parts.append(whole - above * _BASE)
+        whole = above
+    if library is ops:
+        return [ops.cast(y, "float32") * ops.where(x < 0, -1.0, 1.0) for y in (*parts, whole)]
+    return [y * np.sign(x) for y in (*parts, whole)]
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """Parts as one number. The highest go first, so that in a difference they cancel exactly."""
+    whole = parts[-1]
+    for part in parts[-2:0:-1]:
+        whole = whole * float(_BASE) + part
+    return whole + parts[0]

@@ -1,0 +1,229 @@
+"""A Transformer encoder from images to states."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core import grids
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.layer_scale import LayerScale
+from keras_attention.layers.projection import new_projection, project
+from keras_attention.layers.transformer.stacks import TransformerEncoder
+from keras_attention.layers.transformer.templates import Attentions
+from keras_attention.models import patches
+from keras_attention.models.base import TokenModel
+from keras_attention.models.embedding import new_embedding
+from keras_attention.positions import PositionScheme, RelativeGrid
+from keras_attention.support import checks
+from keras_attention.support.configured import register
+from keras_attention.support.tensors import for_batch, with_axes
+
+_AXES = "B, height, width, channel_count"
+
+
+@register
+class ImageEncoder(TokenModel):
+    """Images `[B,height,width,C]` to states `[B,L,model_size]` (https://arxiv.org/abs/2010.11929).
+
+    The states are the class token's, then each patch's in row-major order. It is a backbone for
+    `Classifier`, `TokenClassifier` and `SentenceEncoder`. Its parts are `patch_projection`,
+    `class_embedding`, `position_embedding` and `encoder`.
+
+    Args:
+        image_size: one side, or `(height, width)`, for which the learned positions are held. An
+            image of another size gets them interpolated.
+        patch_size: the side of a patch. It must divide an image's sides.
+        model_size, head_count, layer_count, head_size: as for `TransformerEncoder`.
+        feed_forward_size: by default, with the default `feed_forward`, 4 times `model_size`.
+        channel_count: C.
+        class_token: whether a learned token comes before the patches.
+        position: `"learned"`; None; or a scheme that takes two coordinates, such as
+            `Rotary(axis_count=2)`. It gets each patch's row and column, and the class token stands
+            on the first patch.
+        layer_scale: adds a trained factor to each sublayer's output, which starts at this.
+        feed_forward: a template; by default one with GELU.
+        seed: for the initial weights and for dropout.
+        final_norm, dropout, input_dropout, norm_first, attention, norm, recompute: as for
+            `TransformerEncoder`.
+
+    Call arguments:
+        inputs: the images as floats, or a dict of `images`. The dict of a Hugging Face image
+            processor, with `pixel_values` `[B,C,height,width]`, is read too.
+        training: whether dropout acts.
+
+    Example:
+        >>> model = ka.ImageEncoder(8, patch_size=4, model_size=16, head_count=2, layer_count=1)
+        >>> tuple(model(np.ones((2, 8, 12, 3), "float32")).shape)
+        (2, 7, 16)
+    """
+
+    optional_inputs = ()
+    _reads_tokens = False
+
+    def __init__(
+        self,
+        image_size: int | Sequence[int],
+        patch_size: int,
+        model_size: int,
+        head_count: int,
+        layer_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        channel_count: int = 3,
+        class_token: bool = True,
+        position: PositionScheme | str | None = "learned",
+        layer_scale: float | None = None,
+        final_norm: bool | keras.Layer | None = None,
+        dropout: float = 0.0,
+        input_dropout: float | None = None,
+        norm_first: bool = True,
+        attention: Attentions = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_size, None, seed, kwargs)
+        sides = image_size if isinstance(image_size, list | tuple) else [image_size] * 2
+        self.image_size = grids.checked_shape("image_size", sides)
+        self.patch_size = checks.count("patch_size", patch_size)
+        if len(self.image_size) != 2 or any(side % patch_size for side in self.image_size):
+            raise ValueError(
+                f"image_size must be one or two multiples of patch_size={patch_size}. "
+                f"Received {image_size!r}."
+            )
+        self.channel_count = checks.count("channel_count", channel_count)
+        self.class_token = checks.choice("class_token", class_token, True, False)
+        self.max_length, self.input_vocabulary_sizes = None, {}
+        is_learned = isinstance(position, str) and position == "learned"
+        if not (is_learned or position is None or getattr(position, "takes_coordinates", False)):
+            raise ValueError(
+                'position must be "learned", None, or a scheme that takes coordinates, such as '
+                f"Rotary(axis_count=2). Received {position!r}."
+            )
+        if class_token and isinstance(position, RelativeGrid):
+            raise ValueError("RelativeGrid has no cell for a class token: pass class_token=False.")
+        if feed_forward is None:
+            feed_forward = FeedForward(
+                model_size, feed_forward_size or 4 * model_size, activation="gelu"
+            )
+        size, count = self.model_size, self._grid[0] * self._grid[1] + class_token
+        self.patch_projection = new_projection(self, "patch_projection", size)
+        self.class_embedding = (
+            new_embedding(self, "class_embedding", 1, False) if class_token else None
+        )
+        self.position_embedding = (
+            new_embedding(self, "position_embedding", count, False) if is_learned else None
+        )
+        self.encoder = self._new_stack(
+            TransformerEncoder,
+            "encoder",
+            *(head_count, layer_count, head_size, feed_forward_size),
+            position=None if is_learned else position,
+            final_norm=final_norm,
+            dropout=dropout,
+            input_dropout=input_dropout,
+            norm_first=norm_first,
+            attention=attention,
+            feed_forward=feed_forward,
+            norm=norm,
+            norm_outputs=layer_scale is not None and LayerScale(layer_scale),
+            recompute=recompute,
+        )
+
+    @property
+    def _grid(self) -> tuple[int, int]:
+        return self.image_size[0] // self.patch_size, self.image_size[1] // self.patch_size
+
+    def build(self, input_shape: Any = None) -> None:
+        """Make all weights. The constructor's sizes are enough, so no shape is needed."""
+        if not self.patch_projection.built:
+            self.patch_projection.build((None, self.channel_count * self.patch_size**2))
+        super().build()
+
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+        images = ops.cast(self._named(inputs)["images"], self.compute_dtype)
+        (_, height, width, _), size, first = (
+            ops.shape(images),
+            self.patch_size,
+            int(self.class_token),
+        )
+        for side in (height, width):
+            backend.check(side % size == 0, f"patch_size={size} must divide the images' sides.")
+        grid = height // size, width // size
+        x = project(self.patch_projection, patches.cut(images, size))
+        if self.class_embedding is not None:
+            token = self.class_embedding(ops.zeros((1, 1), "int32"))
+            x = ops.concatenate([for_batch(token, x), x], axis=1)
+        if self.position_embedding is not None:
+            table = ops.convert_to_tensor(self.position_embedding.embeddings)
+            if self.position_embedding.quantization_mode:
+                table = self.position_embedding(ops.arange(table.shape[0]))
+            table = [table[:first], patches.resized(table[first:], self._grid, *grid)]
+            x = x + ops.cast(ops.concatenate(table), x.dtype)
+        placing = {}
+        if "coordinates" in self.encoder._extras_in_use:
+            placing["coordinates"] = with_axes(
+                ops.pad(patches.places(*grid), [[first, 0], [0, 0]]), 0
+            )
+        return self.encoder(x, training=training, **placing)
+
+    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
+        return self(inputs, training=training)
+
+    def _named(self, inputs: Any) -> dict[str, Tensor]:
+        inputs = inputs if isinstance(inputs, Mapping) else {"images": inputs}
+        if list(inputs) not in (["images"], ["pixel_values"]):
+            raise ValueError(
+                "ImageEncoder takes images, or a dict of either images or pixel_values. "
+                f"Received {list(inputs)}."
+            )
+        ((name, images),) = inputs.items()
+        images = checks.as_exact_tensor(name, images)
+        if name == "pixel_values":
+            checks.shape(
+                name, images, "B, C, height, width", (None, self.channel_count, None, None)
+            )
+            images = ops.transpose(images, (0, 2, 3, 1))
+        if "float" not in (dtype := checks.dtype_of(images)):
+            raise ValueError(f"images must be floats, scaled as in training. Received {dtype}.")
+        self._rows(tuple(images.shape))
+        return {"images": images}
+
+    def _rows(self, shape: Shape) -> Shape:
+        """The static `(B, L)` for images of this shape."""
+        checks.shape("images", keras.KerasTensor(shape), _AXES, (*[None] * 3, self.channel_count))
+        height, width, size = shape[1], shape[2], self.patch_size
+        if any(side is not None and (side % size or not side) for side in (height, width)):
+            raise ValueError(
+                f"The images' sides must be multiples of patch_size={size}. "
+                f"Received images.shape={shape}."
+            )
+        if height is None or width is None:
+            return shape[0], None
+        return shape[0], height * width // size**2 + self.class_token
+
+    def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, None]:
+        """A stand-in of the shape `[B,L]`. No patch is padding."""
+        return keras.KerasTensor(self._rows(tuple(inputs["images"].shape)), "int32"), None
+
+    def _token_shape(self, input_shape: Any) -> Shape:
+        if isinstance(input_shape, dict) and "pixel_values" in input_shape:
+            batch, channels, *sides = input_shape["pixel_values"]
+            return self._rows((batch, *sides, channels))
+        return self._rows(
+            tuple(input_shape["images"] if isinstance(input_shape, dict) else input_shape)
+        )
+
+    def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
+        return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)
+
+    def _input_specs(self) -> Any:
+        shape = None, *self.image_size, self.channel_count
+        return keras.InputSpec(shape=shape, dtype="float32", name="images")

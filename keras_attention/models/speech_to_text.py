@@ -1,0 +1,264 @@
+"""An encoder-decoder Transformer from sound to tokens."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.core.token_positions import take_columns
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.transformer.stacks import (
+    StackCache,
+    TransformerDecoder,
+    TransformerEncoder,
+)
+from keras_attention.layers.transformer.templates import Attentions
+from keras_attention.models import log_mel
+from keras_attention.models.embedding import new_embedding
+from keras_attention.models.next_token import EndToken, NextTokenModel, checked_token
+from keras_attention.positions import Learned, PositionScheme
+from keras_attention.support import checks
+from keras_attention.support.configured import clone, fresh_initializer, register
+from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.tensors import indices, with_axes, zero_rows
+
+_THEIR_NAMES = {
+    "decoder_input_ids": "decoder_tokens",
+    "decoder_attention_mask": "decoder_padding_mask",
+}
+
+
+@register
+class SpeechToText(NextTokenModel):
+    """Frames of features and a decoder's tokens to next-token logits, as in Whisper.
+
+    From https://arxiv.org/abs/2212.04356. `first_convolution` and `second_convolution` halve the
+    number of frames for the `encoder`. The `decoder` reads `decoder_embedding`, which also gives
+    the logits. The caller shifts the labels, as for `Seq2SeqTransformer`. `generate` and `stream`
+    take the features in place of tokens, and their `padding_mask` marks the real frames.
+
+    Args:
+        feature_size: the numbers in a frame, such as 80 mels.
+        vocabulary_size: the number of tokens.
+        model_size, head_count, layer_count, head_size: for both stacks.
+        feed_forward_size: by default, with the default `feed_forward`, 4 times `model_size`.
+        decoder_layer_count: by default `layer_count`.
+        max_frame_count: the most real frames in a row. `log_mel` gives just as many.
+        max_length: the most tokens that the decoder reads.
+        pad_token, start_token, end_token: as for `Seq2SeqTransformer`; the first two must differ.
+        encoder_position: the encoder's scheme, as for `TransformerEncoder`. The decoder's is
+            `Learned(max_length)`.
+        feed_forward: a template; by default one with GELU.
+        seed: for the initial weights and for dropout.
+        dropout, attention, norm, recompute: as for `TransformerEncoder`, for both stacks.
+
+    Call arguments:
+        inputs: a dict of `features` `[B,frames,feature_size]` and `decoder_tokens` `[B,L]`. It may
+            also hold `feature_mask` `[B,frames]` and `decoder_padding_mask`. Hugging Face's
+            `input_features` `[B,feature_size,frames]` and `decoder_input_ids` are read too.
+        training: whether dropout acts.
+
+    Example:
+        >>> model = ka.SpeechToText(6, 20, 8, head_count=2, layer_count=1, max_frame_count=10)
+        >>> features = model.log_mel(np.zeros((1, 1200), "float32"))
+        >>> tuple(model({"features": features, "decoder_tokens": np.array([[1, 7]])}).shape)
+        (1, 2, 20)
+        >>> tuple(model.generate(features, max_new_tokens=3).tokens.shape)
+        (1, 3)
+    """
+
+    prefixes = ("decoder_",)
+    optional_inputs = ("features", "feature_mask")
+    continues_prompt = False
+    _reads_tokens = False
+
+    def __init__(
+        self,
+        feature_size: int,
+        vocabulary_size: int,
+        model_size: int,
+        head_count: int,
+        layer_count: int,
+        head_size: int | None = None,
+        feed_forward_size: int | None = None,
+        *,
+        decoder_layer_count: int | None = None,
+        max_frame_count: int = 3000,
+        max_length: int = 448,
+        pad_token: int | None = 0,
+        start_token: int = 1,
+        end_token: EndToken = 2,
+        encoder_position: PositionScheme | str | None = "auto",
+        dropout: float = 0.0,
+        attention: Attentions = None,
+        feed_forward: keras.Layer | None = None,
+        norm: keras.Layer | None = None,
+        recompute: bool = False,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_size, pad_token, seed, kwargs)
+        self.feature_size = checks.count("feature_size", feature_size)
+        self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
+        self.input_vocabulary_sizes = {"decoder_tokens": self.vocabulary_size}
+        self.max_frame_count = checks.count("max_frame_count", max_frame_count, minimum=2)
+        self.start_token = checked_token("start_token", start_token, vocabulary_size)
+        if start_token == pad_token:
+            raise ValueError(f"start_token must differ from pad_token. Received {pad_token} twice.")
+        if feed_forward is None:
+            feed_forward = FeedForward(
+                model_size, feed_forward_size or 4 * model_size, activation="gelu"
+            )
+        self.first_convolution = self._new_convolution("first_convolution", stride=1)
+        self.second_convolution = self._new_convolution("second_convolution", stride=2)
+
+        def new_stack(kind: Any, name: str, depth: int, position: Any) -> Any:
+            # Clone, or a seeded template would seed both stacks alike.
+            templates = keras.tree.map_structure(
+                lambda x: clone(x, self, f"{name}_part") if isinstance(x, keras.Layer) else x,
+                {"attention": attention, "feed_forward": feed_forward, "norm": norm},
+            )
+            options = {"dropout": dropout, "norm_first": True, "recompute": recompute}
+            sizes = head_count, depth, head_size, feed_forward_size
+            return self._new_stack(kind, name, *sizes, position=position, **options, **templates)
+
+        depth = checks.optional_count("decoder_layer_count", decoder_layer_count) or layer_count
+        self.encoder = new_stack(TransformerEncoder, "encoder", layer_count, encoder_position)
+        self.decoder = new_stack(TransformerDecoder, "decoder", depth, Learned(max_length))
+        self._choose_scale(False, self.decoder)
+        self.decoder_embedding = new_embedding(
+            self, "decoder_embedding", vocabulary_size, scaled=False, tied=True
+        )
+        self._add_head(True, 1.0, end_token)
+
+    def _new_convolution(self, name: str, stride: int) -> keras.layers.Conv1D:
+        return keras.layers.Conv1D(
+            self.model_size,
+            3,
+            stride,
+            data_format="channels_last",
+            activation="gelu",
+            kernel_initializer=fresh_initializer("glorot_uniform", name, self.seed),
+            name=name,
+            dtype=self.dtype_policy,
+            trainable=self.trainable,
+        )
+
+    def build(self, input_shape: Any = None) -> None:
+        """Make all weights. The constructor's sizes are enough, so no shape is needed."""
+        if not self.first_convolution.built:
+            self.first_convolution.build((None, None, self.feature_size))
+        super().build()
+
+    @property
+    def _output_embedding(self) -> keras.layers.Embedding:
+        return self.decoder_embedding
+
+    @property
+    def _sample_count(self) -> int:
+        return self.max_frame_count * log_mel.HOP
+
+    @backend.untransformed
+    def log_mel(self, samples: Tensor) -> Tensor:
+        """Whisper's features `[B,max_frame_count,feature_size]` of sound at 16 kHz.
+
+        `samples` is `[B,S]`, floats from -1 to 1, padded on the right with zeros. Each frame is 160
+        samples; the rest of the frames are silence, which a published Whisper expects to hear.
+        Longer sound is refused: cut it into pieces.
+        """
+        samples = checks.as_exact_tensor("samples", samples)
+        checks.shape("samples", samples, "B, S", (None, None))
+        if "float" not in (dtype := checks.dtype_of(samples)):
+            raise ValueError(f"samples must be floats from -1 to 1. Received {dtype}.")
+        missing = self._sample_count - ops.shape(samples)[1]
+        backend.check(missing >= 0, f"A row may have {self._sample_count} samples, but has more.")
+        samples = ops.pad(ops.cast(samples, "float32"), [[0, 0], [0, missing]])
+        return log_mel.log_mel(ops.reshape(samples, (-1, self._sample_count)), self.feature_size)
+
+    def _named(self, inputs: Any) -> dict[str, Tensor]:
+        is_theirs = isinstance(inputs, Mapping) and "input_features" in inputs
+        if not (isinstance(inputs, Mapping) and is_theirs != ("features" in inputs)):
+            raise ValueError(
+                "SpeechToText takes a dict with features and decoder_tokens. Received "
+                f"{list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__}."
+            )
+        inputs = {_THEIR_NAMES.get(name, name): x for name, x in inputs.items()}
+        if is_theirs:
+            features = checks.as_exact_tensor("input_features", inputs.pop("input_features"))
+            checks.shape("input_features", features, "B, feature_size, frames", (None,) * 3)
+            inputs["features"] = ops.swapaxes(features, 1, 2)
+            inputs.pop("attention_mask", None)  # Whisper hears the silence that it marks.
+        features, real = backend.densify(inputs["features"])
+        given = (
+            {"feature_mask": padding_of(features) if real is None else real}
+            if checks.is_tensor(features)
+            else {}
+        )
+        named = super()._named(given | inputs)
+        self._check_features(named["features"], named["decoder_tokens"].shape[0])
+        return named
+
+    def _check_features(self, features: Tensor, batch: int | None = None) -> None:
+        checks.shape(
+            "features", features, "B, frames, feature_size", (batch, None, self.feature_size)
+        )
+
+    def _encode_prompts(
+        self, features: Tensor, real: Tensor | None, training: bool | None = False
+    ) -> tuple[Tensor, Tensor | None]:
+        x, count = ops.cast(features, self.compute_dtype), ops.shape(features)[1]
+        if real is not None:  # A convolution must meet the real frames side by side.
+            real = checks.boolean("feature_mask", real)
+            checks.shape("feature_mask", real, "B, frames", features.shape[:2])
+            x = take_columns(x, ops.cast(ops.argsort(ops.cast(~real, "int32"), axis=1), "int32"))
+            count = ops.sum(ops.cast(real, "int32"), axis=1, keepdims=True)
+            real = with_axes(indices(ops.shape(x)[1]), 0) < count
+        most = self.max_frame_count
+        backend.check(count <= most, f"A row may have max_frame_count={most} frames, but has more.")
+        for convolution in (self.first_convolution, self.second_convolution):
+            x = convolution(ops.pad(zero_rows(x, real), [[0, 0], [1, 1], [0, 0]]))
+        real = None if real is None else real[:, ::2]
+        return self.encoder(x, mask=real, training=training), real
+
+    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
+        inputs = self._named(inputs)
+        encoded, heard = self._encode_prompts(
+            inputs["features"], inputs.get("feature_mask"), training
+        )
+        tokens, real = self._tokens(inputs, "decoder_")
+        x = self._embed(self.decoder_embedding, "decoder_tokens", tokens, real)
+        states = self.decoder(x, encoded, mask=real, encoder_output_mask=heard, training=training)
+        return self._logits(states)
+
+    @backend.untransformed
+    def new_cache(
+        self,
+        batch_size: int | Tensor,
+        max_length: int | Tensor,
+        features: Tensor,
+        feature_mask: Tensor | None = None,
+    ) -> StackCache:
+        """Run the encoder, and give a cache for `extend` for `max_length` tokens a row."""
+        if not self.built:
+            self.build()
+        features = checks.as_exact_tensor("features", features)
+        self._check_features(features)
+        encoded = self._encode_prompts(features, padding_of(features, feature_mask, "feature_mask"))
+        return self.decoder.new_cache(batch_size, max_length, *encoded)
+
+    def start_decoding(
+        self, features: Tensor, padding_mask: Tensor, max_new_tokens: int
+    ) -> tuple[Tensor, StackCache]:
+        """Encode the features. Every row's loop starts from `start_token`."""
+        batch = ops.shape(features)[0]
+        cache = self.new_cache(batch, max_new_tokens, features, padding_mask)
+        return ops.full((batch,), self.start_token, "int32"), cache
+
+    def _input_specs(self) -> Any:
+        features = keras.InputSpec(
+            shape=(None, None, self.feature_size), dtype="float32", name="features"
+        )
+        return super()._input_specs() | {"features": features}

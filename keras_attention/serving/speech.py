@@ -1,0 +1,88 @@
+"""Reading sound from a request, and what `serving_default` computes for a `SpeechToText`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from keras_attention import backend
+from keras_attention.models.prompts import Rule, length_rule, vocabulary_rule
+from keras_attention.models.stepping import Rows
+from keras_attention.serving import requests
+from keras_attention.serving.limits import Limits, checked, row_rule
+from keras_attention.serving.pieces import in_pieces
+from keras_attention.serving.requests import Specs, fit
+from keras_attention.serving.token_models import piece_size
+from keras_attention.support.tensors import zero_rows
+
+SPECS = {
+    "samples": tf.TensorSpec([None, None], tf.float32),
+    "lengths": tf.TensorSpec([None], tf.int32),
+}
+
+
+def read(model: Any, request: Any, limits: Limits) -> Rows:
+    """Return the samples and their mask, from a signature's inputs or what `preprocess` gave."""
+    given = dict(request) if isinstance(request, Mapping) else {"samples": request}
+    if isinstance(samples := given.get("samples"), tf.RaggedTensor):
+        given = {"lengths": samples.row_lengths()} | given | {"samples": samples.to_tensor()}
+    samples = given.get("samples")
+    is_sound = tf.is_tensor(samples) and samples.dtype.is_floating and samples.shape.rank == 2
+    if not (is_sound and "lengths" in given):
+        raise ValueError(
+            "preprocess must return float samples [B, S] and lengths [B] by name, or ragged "
+            f"samples. Received {request!r}."
+        )
+    given = {"samples": samples, "lengths": tf.saturate_cast(given["lengths"], tf.int32)}
+    most, lengths = model._sample_count, given["lengths"]
+    rules = [Rule(tf.reduce_all(lengths <= most), f"lengths must be at most {most}.", lengths)]
+    if limits.max_tokens is not None:
+        count = tf.size(lengths, tf.int64) * state_count(model)
+        expected = f"The encoder's states, {state_count(model)} a row, must be at most "
+        rules.append(
+            Rule(count <= limits.max_tokens, f"{expected}max_tokens={limits.max_tokens}.", count)
+        )
+    return requests.read(checked(rules, given), "samples", "lengths")
+
+
+def state_count(model: Any) -> int:
+    """The encoder's length, which is the same however short the sound is."""
+    return (model.max_frame_count + 1) // 2
+
+
+def as_features(model: Any, sound: Rows) -> Rows:
+    features = model.log_mel(sound.tokens)
+    return Rows(features, tf.ones(tf.shape(features)[:2], tf.bool))
+
+
+def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Callable[..., Any]]:
+    """Return the inputs and the function of `serving_default`."""
+    specs = requests.specs_for(["decoder_"])
+
+    @tf.function(jit_compile=jit_compile, autograph=False)
+    def call(features: tf.Tensor, tokens: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        inputs = {"features": features, "decoder_tokens": tokens, "decoder_padding_mask": real}
+        return model(inputs, training=False)
+
+    @backend.untransformed
+    def run(request: Any) -> Any:
+        sound = read(model, request, limits)
+        given = {name: x for name, x in dict(request).items() if name not in SPECS}
+        given = requests.as_request(given, ["decoder_"], limits)
+        text = requests.read(given, "decoder_tokens", "decoder_lengths")
+        rules = [
+            row_rule("decoder_lengths", text.real, tf.shape(sound.real)[0]),
+            vocabulary_rule("decoder_tokens", *text, model.vocabulary_size),
+            length_rule("decoder_tokens", text.real, model.max_length),
+        ]
+        rows, width = checked(rules, (sound, text)), tf.shape(given["decoder_tokens"])[1]
+
+        def on_piece(piece: Any) -> dict[str, tf.Tensor]:
+            tokens, real = requests.narrowed(piece[1])
+            logits = call(as_features(model, piece[0]).tokens, tokens, real)
+            return {"logits": fit(zero_rows(logits, real), width)}
+
+        lengths = requests.lengths_of(rows[1]) + state_count(model)
+        return in_pieces(on_piece, rows, lengths, piece_size(jit_compile), limits, width)
+
+    return SPECS | specs, run
