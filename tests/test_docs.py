@@ -35,7 +35,12 @@ def anchors(page):
 @pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in read(page)], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.download] * (page.stem == "recipes"))
+        for page in PAGES
+        if "```python" in read(page)
+    ],
 )
 def test_code_blocks_run(page, tmp_path):
     # In a process of its own, since a page may set up devices or a global dtype policy.

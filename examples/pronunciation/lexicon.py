@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from .layouts import check_layout
+
 Pronunciation: TypeAlias = tuple[str, ...]
 Lexicon: TypeAlias = dict[str, list[Pronunciation]]
 """Each word, in lower case, with its distinct pronunciations."""
@@ -17,6 +19,7 @@ ARPABET = re.compile(
     re.IGNORECASE,
 )
 COMMENT = re.compile(r"(^|\s)(#|;;).*")
+ENCLOSED = re.compile(r"^/(.*)/$|^\[(.*)\]$")  # as dictionaries print IPA
 VARIANT_NUMBER = re.compile(r"(?<=\S) ?\(\d+\)$")
 
 
@@ -36,11 +39,12 @@ def parse_lexicon(text: str, name: str) -> Lexicon:
     ARPAbet, the CMU dictionary's alphabet, is put in upper case and loses its stress marks. In
     other alphabets case and digits tell phonemes apart, so those are kept as they are written.
     """
-    entries = {}
+    entries, tabbed = {}, set()
     for number, line in enumerate(unicodedata.normalize("NFC", text).split("\n"), start=1):
         if entry := COMMENT.sub("", line).strip():
             place = f"{name}:{number}"
             entries[place] = _split_entry(entry, place)
+            tabbed |= {place} if "\t" in entry else set()
     if not entries:
         raise ValueError(f"{name}: expected lines of a word and its phonemes, but found none.")
 
@@ -48,6 +52,8 @@ def parse_lexicon(text: str, name: str) -> Lexicon:
     if not is_arpabet and _mostly_arpabet([word.split() for word, _ in entries.values()]):
         place = next(iter(entries))
         raise ValueError(f"{place}: expected the word first, but the first column holds phonemes.")
+    if not is_arpabet:
+        check_layout(entries, tabbed)
     lexicon: Lexicon = {}
     for place, (word, phonemes) in entries.items():
         if is_arpabet:
@@ -62,7 +68,7 @@ def _split_entry(entry: str, place: str) -> tuple[str, Pronunciation]:
         word, *columns = (re.sub(r'^"(.*)"$', r"\1", cell) for cell in re.split(r"\s*\t\s*", entry))
     else:
         word, *columns = entry.split(maxsplit=1)
-    phonemes = tuple(" ".join(columns).split())
+    phonemes = tuple(ENCLOSED.sub(r"\1\2", " ".join(columns)).split())
     has_more_columns = 1 < len(columns) < len(phonemes) or re.search(r"\s\d*\.\d", entry)
     if not word or not phonemes or has_more_columns or re.search(r'.[,;|"]', word) or "\0" in entry:
         raise ValueError(

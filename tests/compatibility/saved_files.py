@@ -180,6 +180,28 @@ CASES = {
     "span_extractor": lambda: task(ka.SpanExtractor),
     "sentence_encoder": lambda: task(ka.SentenceEncoder, pooling="max"),
     "lora_feed_forward": lambda: built(ka.Classifier(modern(), 3, pooling="last")),
+    "attention_pooling": lambda: wired(
+        lambda x: ka.AttentionPooling(2, 3, 2, output_size=5)(x)[:, 1], 0
+    ),
+    "grid": lambda: wired(
+        ka.MultiHeadAttention(
+            2,
+            4,
+            sink=True,
+            position=positions.RelativeGrid((2, 3)),
+            pattern=ka.masks.Neighbourhood((2, 3), (0, 1)) | ka.masks.Blocks(2) | ka.masks.First(1),
+        ),
+        0,
+    ),
+    "image_encoder": lambda: built(ka.ImageEncoder((2, 4), 2, D, 2, 1, layer_scale=0.5)),
+    "image_classifier": lambda: built(
+        ka.Classifier(
+            ka.ImageEncoder(2, 2, D, 2, 1, position=positions.Rotary(axis_count=2)),
+            3,
+            pooling="first_and_mean",
+        )
+    ),
+    "speech_to_text": lambda: built(ka.SpeechToText(3, V, D, 2, 1, max_length=6)),
 }
 # What is done to a model once it has its weights.
 CHANGES = {
@@ -201,7 +223,12 @@ def make(name):
 
 def run(model, first, second):
     """The output, but for padding, whose values are not promised."""
-    if isinstance(model, ka.Seq2SeqTransformer):
+    waves = np.sin(second[..., None] * np.arange(1, 4)).astype("float32")
+    if isinstance(getattr(model, "backbone", model), ka.ImageEncoder):
+        return to_numpy(model(np.stack([waves, -waves], axis=1)))
+    if isinstance(model, ka.SpeechToText):
+        inputs = {"decoder_tokens": first, "features": waves}
+    elif isinstance(model, ka.Seq2SeqTransformer):
         inputs = {"decoder_tokens": first, "encoder_tokens": second}
     else:
         inputs = [first, second] if len(getattr(model, "inputs", ())) == 2 else first

@@ -75,10 +75,14 @@ def load(peer, folder, **options):
     return ka.from_huggingface(folder, **options)
 
 
-def reloaded(peer, folder):
+def reloaded(peer, folder, unused=()):
     """The checkpoint in `folder` as `peer`'s class, for which it must have just the right names."""
     model, report = type(peer).from_pretrained(folder, output_loading_info=True)
-    missing = [name for name in report["missing_keys"] if not name.startswith("pooler.")]
+    missing = [
+        name
+        for name in report["missing_keys"]
+        if not name.startswith("pooler.") and not name.endswith(unused)
+    ]
     assert not (missing or report["unexpected_keys"] or report["mismatched_keys"])
     assert json.loads((folder / "config.json").read_text())["architectures"] == [
         type(peer).__name__

@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from keras_attention.convert.families import FAMILIES
+from keras_attention.convert import families
 from tests.convert import peers
 from tests.convert.peers import CLASSES, REAL, TOKENS, load, random_peer, relative_error, task_error
 from tests.helpers import to_numpy
+
+# `test_images_and_speech.py` has the others.
+FAMILIES = {k: x for k, x in families.FAMILIES.items() if k not in ("dinov2", "vit", "whisper")}
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*pooler")]
 

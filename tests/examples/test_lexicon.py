@@ -56,6 +56,37 @@ def test_other_alphabets_keep_their_case_and_digits():
     }
 
 
+IPA = "chat\tʃ a\ntache\tt a ʃ\nchoux\tʃ u\ntout\tt u\n"
+SWAPPED = re.sub(r"(.*)\t(.*)", r"\2\t\1", IPA)
+
+
+@pytest.mark.parametrize("marks", ["//", "[]"])
+def test_marks_around_a_pronunciation_are_no_phonemes(marks):
+    enclosed = re.sub(r"\t(.*)", rf"\t{marks[0]}\1{marks[1]}", IPA)
+    assert parse_lexicon(enclosed, "file") == parse_lexicon(IPA, "file")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("word\tipa\n" + IPA, "header row"),
+        ("mot\tprononciation\n" + IPA, "header row"),
+        ("Lexique du français\n" + IPA.replace("\t", " "), "title"),
+        ("Lexicon v2\n" + IPA, "title"),
+        (SWAPPED, "first column holds phonemes"),
+        (SWAPPED.replace("\t", " "), "first column holds phonemes"),
+        (re.sub(r"\t(.*)", r"\t/\1/", IPA.replace(" ", "")), "spaces between them"),
+    ],
+)
+def test_an_ipa_file_in_another_layout_is_refused(text, cause):
+    with pytest.raises(ValueError, match=f"file:1: .*{cause}"):
+        parse_lexicon(text, "file")
+
+
+def test_long_symbols_throughout_are_no_header():
+    assert len(parse_lexicon("中国\tzhong1 guo2\n中\tzhong1\n国王\tguo2 wang2", "file")) == 3
+
+
 @pytest.mark.parametrize(
     "line",
     [

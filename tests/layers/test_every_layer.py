@@ -46,6 +46,10 @@ def pooling(layer, first, second):
     return layer(keras.layers.GlobalAveragePooling1D()(embed(first)), embed(second), embed(second))
 
 
+def gathered(layer, first, second):
+    return layer(embed(first))[:, 0]
+
+
 def from_tokens(model, first, second):
     return model(first)
 
@@ -146,6 +150,7 @@ CASES = {
         lambda: ka.Seq2SeqTransformer(VOCABULARY_SIZE, 23, D, N, 1, head_size=H),
         translating,
     ),
+    "AttentionPooling": (lambda: ka.AttentionPooling(N, H, output_size=17), gathered),
     "Additive": (lambda: attention(score=ka.scores.Additive()), across),
     "PositionScheme": (lambda: attention(position=Ramp()), alone),
     "Sinusoidal": (hosting(lambda: ka.positions.Sinusoidal()), alone),
@@ -159,6 +164,7 @@ CASES = {
     ),
     "Alibi": (lambda: attention(position=ka.positions.Alibi(), implementation="tiled"), alone),
     "RelativeBuckets": (lambda: attention(position=ka.positions.RelativeBuckets(8, 7)), alone),
+    "RelativeGrid": (lambda: attention(position=ka.positions.RelativeGrid((2, 4))), alone),
 }
 
 # Compiling is the cost. These contain most of the others, so JAX and `make test` compile only them.
@@ -195,7 +201,9 @@ def wired(layer, wire):
     output = ops.cast(wire(layer, first, second), "float32")
     if len(output.shape) == 3:
         output = ops.where(ops.expand_dims(ops.not_equal(first, 0), -1), output, 0.0)
-    inputs = [first] if wire in (alone, from_tokens, pooled, spanning) else [first, second]
+    inputs = (
+        [first] if wire in (alone, gathered, from_tokens, pooled, spanning) else [first, second]
+    )
     return keras.Model({x.name: x for x in inputs}, output)
 
 
@@ -240,7 +248,7 @@ def test_every_public_layer_has_a_case():
         for name, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, keras.Layer) and name[0] != "_"
     }
-    assert public == set(CASES)
+    assert public == {*CASES, "ImageEncoder", "SpeechToText"}  # `tests/models` has those two.
 
 
 @every_layer
@@ -294,7 +302,11 @@ class MaskReader(keras.Layer):
         return ops.zeros_like(x[..., 0], "bool") if mask is None else ops.logical_and(mask, True)
 
 
-@sweep("name", [x for x in CASES if CASES[x][1] not in (pooling, pooled, spanning)], on_jax=ON_JAX)
+@sweep(
+    "name",
+    [x for x in CASES if CASES[x][1] not in (pooling, gathered, pooled, spanning)],
+    on_jax=ON_JAX,
+)
 def test_the_keras_mask_flows_through(name):
     make, wire = CASES[name]
     output = wire(make(), *map(ops.convert_to_tensor, TOKENS))

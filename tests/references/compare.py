@@ -11,7 +11,7 @@ PARTS = """
     query_projection key_projection value_projection output_projection query_norm key_norm
     hidden_projection gate_projection attention attention_norm cross_attention cross_attention_norm
     attention_output_norm cross_attention_output_norm feed_forward_output_norm relative_position
-    feed_forward feed_forward_norm blocks input_norm final_norm encoder decoder
+    feed_forward feed_forward_norm blocks input_norm final_norm encoder decoder sink queries
     embedding token_type_embedding encoder_embedding decoder_embedding
 """.split()  # noqa: SIM905
 
