@@ -2,9 +2,12 @@
 
 import argparse
 import dataclasses
+import hashlib
 import json
 import random
+import shutil
 import sys
+from pathlib import Path
 
 import keras
 
@@ -16,6 +19,7 @@ from pronunciation.export import ask_export, export
 from pronunciation.inference import pronounce
 from pronunciation.lexicon import Lexicon, Pronunciation
 from pronunciation.options import parse_options
+from pronunciation.rescoring import mirrored
 from pronunciation.rnn_model import RecurrentPronouncer
 from pronunciation.splits import load_splits
 from pronunciation.training import train
@@ -50,6 +54,14 @@ def build_model(options: argparse.Namespace, vocabulary: Vocabulary) -> keras.Mo
     return model
 
 
+def checkpoint_folder(options: argparse.Namespace, lexicon: Lexicon) -> Path:
+    """Named after all that training depends on, so that a run resumes only its own."""
+    idle = "output", "train", "test", "beam_size", "rescore"
+    settings = sorted(item for item in vars(options).items() if item[0] not in idle)
+    digest = hashlib.sha256(repr((settings, lexicon)).encode()).hexdigest()
+    return options.output / f"checkpoint-{digest[:12]}"
+
+
 def learn(options: argparse.Namespace, vocabulary: Vocabulary, lexicon: Lexicon) -> keras.Model:
     """A trained model in float32, without the optimizer's state."""
     keras.utils.set_random_seed(options.seed)
@@ -71,6 +83,7 @@ def learn(options: argparse.Namespace, vocabulary: Vocabulary, lexicon: Lexicon)
         learning_rate=options.learning_rate,
         weight_decay=options.weight_decay,
         jit_compile=not options.no_xla,
+        checkpoint=checkpoint_folder(options, lexicon),
     )
     model = build_model(options, vocabulary)
     model.set_weights(learner.get_weights())
@@ -105,6 +118,11 @@ def main(argv: list[str] | None = None) -> None:
 
     model = learn(options, vocabulary, lexicon)
     model.save(options.output / "model.keras")
+    backward = learn(options, vocabulary, mirrored(lexicon)) if options.rescore else None
+    if backward is not None:
+        backward.save(options.output / "right_to_left.keras")
+    for learned in (lexicon, mirrored(lexicon)):
+        shutil.rmtree(checkpoint_folder(options, learned), ignore_errors=True)
     symbols = json.dumps(dataclasses.asdict(vocabulary), ensure_ascii=False)
     (options.output / "vocabulary.json").write_text(symbols, encoding="utf-8")
     print(f"Saved {options.output / 'model.keras'}. Pronouncing the {kind} words:", flush=True)
@@ -112,6 +130,7 @@ def main(argv: list[str] | None = None) -> None:
     decoding = {
         "max_new_tokens": 1 + max(len(phonemes) for each in lexicon.values() for phonemes in each),
         "strategy": ka.decoding.Beam(options.beam_size, length_penalty=0.0),
+        "backward": backward,
     }
     answers = pronounce(model, vocabulary, held_out, **decoding)
     sample = random.Random(3).sample(list(held_out), min(CHECKED_WORD_COUNT, len(held_out)))

@@ -43,6 +43,7 @@ def parse_options(description: str | None, argv: list[str] | None) -> argparse.N
     add(model, "--decoder-layers", COUNT, None, "by default 2 for transformer, and 1 for rnn")
     add(model, "--dropout", SHARE, 0.0, "worth having in a long run")
     add(model, "--beam-size", COUNT, 4, "1 decodes greedily")
+    model.add_argument("--rescore", action="store_true", help="rescore with a right-to-left model")
 
     training = parser.add_argument_group("training")
     add(training, "--epochs", COUNT, 2, "passes over the training words")

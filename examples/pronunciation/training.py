@@ -1,6 +1,7 @@
 """The training recipe."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -22,8 +23,12 @@ def train(
     learning_rate: float,
     weight_decay: float,
     jit_compile: bool,
+    checkpoint: Path | None = None,
 ) -> None:
-    """Fit a built model, with a warm-up and then a cosine decay to zero."""
+    """Fit a built model, with a warm-up and then a cosine decay to zero.
+
+    It saves its state in the folder `checkpoint` after each epoch, and goes on from what is there.
+    """
     step_count = epochs * len(batches)
     warm_up_count = int(WARM_UP_SHARE * step_count)
     schedule = keras.optimizers.schedules.CosineDecay(
@@ -42,7 +47,16 @@ def train(
         jit_compile=jit_compile,
     )
     verbose = 1 if sys.stdout.isatty() else 2  # A bar on a terminal, a line per epoch in a log.
-    model.fit(_as_dataset(batches), epochs=epochs, shuffle=False, verbose=verbose)
+    backup = checkpoint and keras.callbacks.BackupAndRestore(
+        str(checkpoint), double_checkpoint=True, delete_checkpoint=False
+    )
+    model.fit(
+        _as_dataset(batches),
+        epochs=epochs,
+        callbacks=[backup] if backup else None,
+        shuffle=False,
+        verbose=verbose,
+    )
 
 
 def smoothed_cross_entropy(labels: Any, logits: Any) -> Any:

@@ -28,7 +28,7 @@ def lexicon_path(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", ["--buckets 1", "--model rnn --no-xla --buckets 1 --dropout 0.02"]
+    "flags", ["--buckets 1 --no-xla --rescore", "--model rnn --no-xla --buckets 1 --dropout 0.02"]
 )
 def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, tmp_path, capsys):
     import pronounce
@@ -50,6 +50,40 @@ def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, 
     served = ask_export(str(tmp_path / "export" / "1"), ["BÉX", "bàd", "b-ad", ""])
     assert served["BÉX"] == ("B", "EY", "K", "S")
     assert served["bàd"] == served["b-ad"] == ("B", "AE", "D")
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_goes_on_where_it_stopped(lexicon_path, tmp_path, capsys, monkeypatch):
+    import pronounce
+
+    flags = "--size 8 --layers 1 --decoder-layers 1 --epochs 3 --buckets 1 --batch-tokens 400"
+    flags = [*flags.split(), "--train", str(lexicon_path), "--output", str(tmp_path)]
+    steps = []
+
+    def begin(callback, epoch, logs=None):
+        steps.append((epoch, int(callback.model.optimizer.iterations)))
+        if len(steps) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(keras.callbacks.History, "on_epoch_begin", begin)
+    with pytest.raises(KeyboardInterrupt):
+        pronounce.main(flags)
+    pronounce.main(flags)
+    assert len(steps) == 4 and steps[2] == steps[3] and steps[3][1] > 0
+    assert not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_the_second_model_scores_each_row_mirrored():
+    import keras_attention as ka
+    from pronunciation.rescoring import mirrored_scores
+    from tests.references.compare import randomize
+
+    model = ka.Seq2SeqTransformer(9, 9, 8, 2, 1)
+    model.build()
+    found = mirrored_scores(randomize(model), np.int32([[3, 4, 0]]), np.int32([[5, 6, 2, 0]]))
+    logits = model({"encoder_tokens": np.int32([[4, 3]]), "decoder_tokens": np.int32([[1, 6, 5]])})
+    expected = np.array(keras.ops.log_softmax(logits))[0, range(3), [6, 5, 2]].sum()
+    assert float(found[0]) == pytest.approx(expected, 1e-5)
 
 
 def test_the_recurrent_model_trains_with_its_dropout():
