@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 Entries = Mapping[str, tuple[str, tuple[str, ...]]]
 """By a line's place in its file, the word and the phonemes."""
 
-HEADING_LINE_COUNT = 3
 WORD_LETTER_COUNT = 3  # A symbol with this many Latin letters or digits may well be a word.
 
 
@@ -29,13 +28,16 @@ def check_layout(entries: Entries, tabbed: set[str]) -> None:
             f"{first}: expected the word first, then phonemes with spaces between them, but most "
             "lines have just one after the word."
         )
-    for index, place in enumerate(list(entries)[: min(HEADING_LINE_COUNT, len(rows) - 1)]):
-        (word, own), later = rows[index], {x for _, phonemes in rows[index + 1 :] for x in phonemes}
-        has_a_word = _word_likeness(own) > max(_word_likeness(later), WORD_LETTER_COUNT - 1)
-        stands_apart = place not in tabbed and 2 * len(tabbed) > len(rows) and later.isdisjoint(own)
+    if len(rows) > 1:
+        (word, own), later = rows[0], {x for _, phonemes in rows[1:] for x in phonemes}
+        # A header row may follow a title, so the second line is no measure of a phoneme.
+        body = {x for _, phonemes in rows[2:] or rows[1:] for x in phonemes}
+        unique = [x for x in own if x not in later] or [""]
+        has_a_word = _word_likeness(unique) > max(_word_likeness(body), WORD_LETTER_COUNT - 1)
+        stands_apart = first not in tabbed and 2 * len(tabbed) > len(rows) and later.isdisjoint(own)
         if has_a_word or stands_apart:
             raise ValueError(
-                f"{place}: expected a word and its phonemes, but this looks like a title or a "
+                f"{first}: expected a word and its phonemes, but this looks like a title or a "
                 f"header row. If so, start it with '#'. Received: {' '.join([word, *own])!r}"
             )
 

@@ -16,7 +16,7 @@ from keras_attention.drop_in import scopes
 from keras_attention.drop_in.axes import Axes
 from keras_attention.support import checks, sublayers
 from keras_attention.support.recompute import Recomputable
-from keras_attention.support.tensors import both, zero_rows
+from keras_attention.support.tensors import both, for_batch, zero_rows
 
 # A package of its own, since `ka.MultiHeadAttention` has the same name.
 _register = keras.saving.register_keras_serializable(package="keras_attention.drop_in")
@@ -57,6 +57,7 @@ class _OnOurCore(Recomputable, keras.Layer):
             return super().call(query, value, key, *masks, *options)
         key, (dense, seed, window) = value if key is None else key, self._parts()
         checks.shape("key", key, "B, ..., D", (*value.shape[:-1], None))
+        query = query if query_mask is None else for_batch(query, ops.convert_to_tensor(query_mask))
         axes = Axes(query, value, getattr(self, "attention_axes", (1,)))
         pattern = both(Causal() if use_causal_mask else None, window and Window(*[window - 1] * 2))
         paddings = query_mask, value_mask, key_mask

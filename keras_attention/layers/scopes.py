@@ -83,7 +83,7 @@ def _coordinates(name: str, given: Any, axes: str, x: Tensor) -> Coordinates:
 
 def checked_extras(x: Tensor, coordinates: Any, prefix_lengths: Any) -> dict[str, Any]:
     """Those of the two that are given, for the tokens of `x`."""
-    found = {}
+    found: dict[str, Any] = {}
     if coordinates is not None:
         found["coordinates"] = _coordinates("coordinates", coordinates, "B, T", x)
     if prefix_lengths is not None:

@@ -100,7 +100,8 @@ class ImageEncoder(TokenModel):
             )
         self.channel_count = checks.count("channel_count", channel_count)
         self.class_token = checks.choice("class_token", class_token, True, False)
-        self.max_length, self.input_vocabulary_sizes = None, {}
+        self.max_length = None
+        self.input_vocabulary_sizes: dict[str, int] = {}
         is_learned = isinstance(position, str) and position == "learned"
         if not (is_learned or position is None or getattr(position, "takes_coordinates", False)):
             raise ValueError(

@@ -54,7 +54,8 @@ def text_of(model: Any, prompts: Rows, decoder_text: Rows | None) -> Rows:
         return decoder_text or prompts
     library = np if isinstance(prompts.tokens, np.ndarray) else ops
     ones = library.ones_like(prompts.real[:, :1], "int32")
-    return Rows(ones * model.start_token, ones > 0)
+    # A user's model may name its start token only in `start_decoding`.
+    return Rows(ones * getattr(model, "start_token", -1), ones > 0)
 
 
 def is_plain(model: Any) -> bool:

@@ -23,7 +23,7 @@ SPECS = {
 
 def read(model: Any, request: Any, limits: Limits) -> Rows:
     """Return the samples and their mask, from a signature's inputs or what `preprocess` gave."""
-    given = dict(request) if isinstance(request, Mapping) else {"samples": request}
+    given: Any = dict(request) if isinstance(request, Mapping) else {"samples": request}
     if isinstance(samples := given.get("samples"), tf.RaggedTensor):
         given = {"lengths": samples.row_lengths()} | given | {"samples": samples.to_tensor()}
     samples = given.get("samples")

@@ -35,7 +35,7 @@ def zero_rows(x: Tensor, real: Tensor | None) -> Tensor:
     return fill(real, x)
 
 
-def for_batch(x: Tensor | None, like: Tensor | None) -> Tensor | None:
+def for_batch(x: Tensor, like: Tensor | None) -> Tensor:
     """`x`, whose one row serves the whole batch of `like`, with a copy for each; else `x`."""
     if x is None or like is None or not (len(x.shape) and len(like.shape)):
         return x

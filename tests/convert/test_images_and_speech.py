@@ -120,22 +120,17 @@ def test_published_whisper(tmp_path):
     rules = [
         ka.decoding.Suppress(config.suppress_tokens),
         ka.decoding.Suppress(config.begin_suppress_tokens, count=1),
+        ka.decoding.MinLength(12),  # These sounds hold no words, so it would stop at once.
     ]
     options = {"max_new_tokens": 12, "decoder_prompt": [prompt], "rules": rules}
     expected = peer.generate(
-        torch.tensor(theirs), language="en", task="transcribe", max_new_tokens=12
+        torch.tensor(theirs), language="en", task="transcribe", max_new_tokens=12, min_new_tokens=12
     )
     served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, **options))
     request = {"samples": tf.constant(samples), "lengths": tf.constant([*map(len, rows)])}
     found = model.generate(features, **options)._asdict(), served.signatures["generate"](**request)
     for answer in found:
-        for row, length, wanted in zip(
-            to_numpy(answer["tokens"]), answer["lengths"], expected.tolist(), strict=True
-        ):
-            print(wanted)
-            assert [x for x in row[:length] if x != model.end_token] == [
-                x for x in wanted if x != model.end_token
-            ]
+        assert to_numpy(answer["tokens"]).tolist() == expected.tolist()
 
     one = {"features": features[:1], "decoder_tokens": text[:1, :-1]}
     assert_fit_lowers_the_loss(model, one, text[:1, 1:])

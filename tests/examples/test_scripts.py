@@ -41,6 +41,7 @@ def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, 
     output = capsys.readouterr().out
     assert figure("PER", output) <= figure("WER", output) <= 10
     assert re.search(r"same answers for (\d+) of \1 words", output)
+    assert not list(tmp_path.glob("checkpoint-*"))
     assert (tmp_path / "alignment.png").read_bytes().startswith(b"\x89PNG")
     phonemes = json.loads((tmp_path / "vocabulary.json").read_text(encoding="utf-8"))["phonemes"]
     assert phonemes[3:] == ["AE", "B", "D", "EY", "K", "S"]
@@ -53,7 +54,7 @@ def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, 
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_goes_on_where_it_stopped(lexicon_path, tmp_path, capsys, monkeypatch):
+def test_an_interrupted_run_goes_on_where_it_stopped(lexicon_path, tmp_path, monkeypatch):
     import pronounce
 
     flags = "--size 8 --layers 1 --decoder-layers 1 --epochs 3 --buckets 1 --batch-tokens 400"
@@ -62,15 +63,14 @@ def test_an_interrupted_run_goes_on_where_it_stopped(lexicon_path, tmp_path, cap
 
     def begin(callback, epoch, logs=None):
         steps.append((epoch, int(callback.model.optimizer.iterations)))
-        if len(steps) == 3:
+        if len(steps) > 1:
             raise KeyboardInterrupt
 
     monkeypatch.setattr(keras.callbacks.History, "on_epoch_begin", begin)
-    with pytest.raises(KeyboardInterrupt):
-        pronounce.main(flags)
-    pronounce.main(flags)
-    assert len(steps) == 4 and steps[2] == steps[3] and steps[3][1] > 0
-    assert not list(tmp_path.glob("checkpoint-*"))
+    for more in ([], [], ["--seed", "1"]):
+        with pytest.raises(KeyboardInterrupt):
+            pronounce.main([*flags, *more])
+    assert steps == [(0, 0), (1, 3), (1, 3), (0, 0)]
 
 
 def test_the_second_model_scores_each_row_mirrored():

@@ -286,7 +286,12 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
 
     def _project_source(self, source: Tensor, scope: Scope) -> Tensor:
         positions = self.position and self.position._places(scope, "query")
-        if ops.is_tensor(positions) and self.position.is_absolute and not scope.same:
+        if (
+            self.position
+            and self.position.is_absolute
+            and ops.is_tensor(positions)
+            and not scope.same
+        ):
             positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
         source = self._prepare_input(source, scope.tokens_in_use[0], positions)
         query = project(self.query_projection, source, self.head_count, self.head_size)

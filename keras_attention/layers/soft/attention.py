@@ -14,7 +14,7 @@ from keras_attention.layers.base import Attention
 from keras_attention.layers.soft.broadcasting import Folding, any_along, broadcast_shape
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.tensors import both, for_batch, zero_rows
+from keras_attention.support.tensors import both, zero_rows
 
 Prepared: TypeAlias = dict[str, Tensor]
 
@@ -200,8 +200,15 @@ class GlobalSoftAttention(Attention):
         paddings = ("query", query, mask), ("key", key, key_mask), ("value", value, value_mask)
         for name, x, padding in paddings:
             if padding is not None:
-                padding = for_batch(keras.KerasTensor(padding.shape), keras.KerasTensor(x.shape))
-                checks.shape(f"{name}_mask", padding, f"{name}.shape[:-1]", x.shape[:-1])
+                # One row, of the input or of its mask, serves the whole batch.
+                rows = tuple(x.shape[:-1])
+                is_shared = (
+                    rows and 1 in (rows[0], *padding.shape[:1]) and self._axis(len(key.shape))
+                )
+                wanted = (None, *rows[1:]) if is_shared else rows
+                checks.shape(f"{name}_mask", padding, f"{name}.shape[:-1]", wanted)
+                if name == "query" and is_shared:
+                    broadcast_shape({"query_mask": padding.shape[:1], "key": key.shape[:1]})
         return self._broadcast(query, key, value, attention_mask)
 
     def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:

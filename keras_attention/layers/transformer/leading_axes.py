@@ -14,7 +14,7 @@ from keras_attention.support import checks
 from keras_attention.support.tensors import for_batch
 
 
-def for_each_row(x: Tensor | None, sequences: Tensor | None) -> Tensor | None:
+def for_each_row(x: Tensor, sequences: Tensor | None) -> Tensor:
     """`for_batch`, unless `sequences` is one bare sequence, whose first axis is no batch."""
     return for_batch(x, sequences) if sequences is not None and len(sequences.shape) > 2 else x
 
