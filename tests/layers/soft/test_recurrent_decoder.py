@@ -318,7 +318,7 @@ def test_an_export_needs_no_xla_and_takes_any_length(tmp_path):
         (lambda: ka.AttentionDecoder(GRUCell(U + 1), general()), "query_size must be .* 7"),
         (lambda: ka.AttentionDecoder(GRUCell(M), ka.DotProductSoftAttention(M, 0)), "axis=0"),
         (lambda: make()(X[:, 0], MEMORY), "x must have shape"),
-        (lambda: make()(X[:1], MEMORY), "x must have shape"),
+        (lambda: make()(X[[0, 1, 1]], MEMORY), "x must have shape"),
         (lambda: make()(X, MEMORY[..., 1:]), "memory must have shape"),
         (lambda: make()(X, MEMORY, memory_mask=REAL), "memory_mask must have shape"),
         (lambda: make()(X, MEMORY, initial_state=normal(B, U)), "initial_state must have a tensor"),
