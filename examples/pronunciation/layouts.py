@@ -4,12 +4,14 @@ In ARPAbet a stray word is no phoneme. In an alphabet that is not known, the oth
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 Entries = Mapping[str, tuple[str, tuple[str, ...]]]
 """By a line's place in its file, the word and the phonemes."""
 
-WORD_LETTER_COUNT = 3  # A symbol with this many Latin letters or digits may well be a word.
+WORD_LETTER_COUNT = 3  # A symbol with this many letters or digits may well be a word.
+LETTER = re.compile(r"[^\W_\u0250-\u02ff]")
 
 
 def check_layout(entries: Entries, tabbed: set[str]) -> None:
@@ -28,7 +30,7 @@ def check_layout(entries: Entries, tabbed: set[str]) -> None:
             f"{first}: expected the word first, then phonemes with spaces between them, but most "
             "lines have just one after the word."
         )
-    if len(rows) > 1:
+    if len(rows) > 1 and not rows[0][0].startswith(tuple("<[!")):  # as in <unk> and !sil
         (word, own), later = rows[0], {x for _, phonemes in rows[1:] for x in phonemes}
         # A header row may follow a title, so the second line is no measure of a phoneme.
         body = {x for _, phonemes in rows[2:] or rows[1:] for x in phonemes}
@@ -58,4 +60,8 @@ def _mostly(flags: Iterable[bool]) -> bool:
 
 
 def _word_likeness(symbols: Iterable[str]) -> int:
-    return max(len(re.findall("[A-Za-z0-9]", symbol)) for symbol in symbols)
+    """The most letters in one symbol. IPA's own do not count, and a wide one is a syllable."""
+    return max(
+        sum(1 + (unicodedata.east_asian_width(x) == "W") for x in LETTER.findall(symbol))
+        for symbol in symbols
+    )

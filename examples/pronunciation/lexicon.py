@@ -19,7 +19,7 @@ ARPABET = re.compile(
     re.IGNORECASE,
 )
 COMMENT = re.compile(r"(^|\s)(#|;;).*")
-ENCLOSED = re.compile(r"^/(.*)/$|^\[(.*)\]$")  # as dictionaries print IPA
+ENCLOSED = re.compile(r"^/([^/]*)/$|^\[([^][]*)\]$")  # as dictionaries print IPA
 VARIANT_NUMBER = re.compile(r"(?<=\S) ?\(\d+\)$")
 
 
@@ -70,6 +70,7 @@ def _split_entry(entry: str, place: str) -> tuple[str, Pronunciation]:
         word, *columns = entry.split(maxsplit=1)
     phonemes = tuple(ENCLOSED.sub(r"\1\2", " ".join(columns)).split())
     has_more_columns = 1 < len(columns) < len(phonemes) or re.search(r"\s\d*\.\d", entry)
+    has_more_columns = has_more_columns or re.search(r"\S[\]/],? [\[/]\S", entry)
     if not word or not phonemes or has_more_columns or re.search(r'.[,;|"]', word) or "\0" in entry:
         raise ValueError(
             f"{place}: expected a word, then a tab or spaces, then phonemes with spaces between "

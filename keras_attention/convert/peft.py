@@ -73,11 +73,15 @@ class _Modules(NamedTuple):
         )
         for layer, source in named if origin else own:
             if isinstance(layer, Projection):
-                found[source.module].append((layer, source))
+                found[origin.family.module_name(source.module) if origin else source.module].append(
+                    (layer, source)
+                )
         return cls(dict(found), head, class_name, origin)
 
     @property
     def task_type(self) -> str | None:
+        if self.class_name.startswith("Whisper"):  # PEFT's task would pass it input_ids.
+            return None
         return next((x for end, x in _TASK_TYPES.items() if self.class_name.endswith(end)), None)
 
 
@@ -212,7 +216,8 @@ def load_lora(
     # The class that the adapter was trained in may put another prefix before the body's names.
     body = f"^({modules.origin.family.any_prefix})" if modules.origin else "^"
     tensors = Tensors([folder.require(_WEIGHTS)], re.escape(_PREFIX))
-    stored = {re.sub(body, "", name): name for name in tensors.shapes}
+    renamed = modules.origin.family.module_name if modules.origin else str
+    stored = {renamed(re.sub(body, "", name)): name for name in tensors.shapes}
     updates: list[lora.Update] = []
     # PEFT may update a head's hidden layer, which is otherwise trained and saved whole.
     in_head = weights.sublayers_in(model, modules.head)

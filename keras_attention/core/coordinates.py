@@ -11,15 +11,19 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.token_positions import take_columns
 from keras_attention.support import checks
-from keras_attention.support.tensors import with_axes, zero_rows
+from keras_attention.support.configured import register
+from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.tensors import fill, with_axes, zero_rows
 
 PART_COUNT = 4  # The fraction, then the whole number's digits, lowest first.
 _BASE, _HALF = 2**24, 2**12  # A product of two numbers below `_HALF` is exact.
 
 
+@register
 class Coordinates:
     """`parts` is `[..., L, A, PART_COUNT]`; until it is `checked`, the axis A may be missing.
 
@@ -34,6 +38,12 @@ class Coordinates:
         """From numbers of any real dtype, which are split before Keras can round them."""
         if isinstance(x, Coordinates):
             return x
+        if checks.is_tensor(x) and checks.dtype_of(x) in ("float16", "bfloat16"):
+            raise ValueError(
+                f"{name} are {checks.dtype_of(x)}, which is too coarse for them. Under mixed "
+                "precision a layer or model of your own casts its inputs: give it autocast=False."
+            )
+        x = backend.densify(x)[0]
         if isinstance(x, keras.KerasTensor):
             return cls(keras.KerasTensor((*x.shape, PART_COUNT), "float32"))
         if ops.is_tensor(x):
@@ -54,6 +64,26 @@ class Coordinates:
         if not dtype.endswith("64"):
             x = ops.cast(x, "int32" if "int" in dtype else "float32")
         return cls(ops.stack([ops.cast(part, "float32") for part in _split(x, ops)], -1))
+
+    def get_config(self) -> dict[str, Any]:
+        """Constant ones are saved with a functional model."""
+        return {"parts": ops.convert_to_numpy(self.parts).tolist()}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Coordinates":
+        return cls(ops.convert_to_tensor(config["parts"], "float32"))
+
+    def as_tensor(self) -> Tensor:
+        """For a user's own `call` or `extend`, in the widest floats that the backend has."""
+        dtype = "float64" if backend.NAME == "tensorflow" else "float32"
+        x = joined(ops.unstack(ops.cast(self.parts, dtype), axis=-1))
+        if dtype == "float32":
+            backend.check(
+                ~(ops.abs(x) > _BASE),
+                f"On {backend.NAME}, a subclass's own call or extend gets coordinates in float32, "
+                "in which these would lose their differences. Subtract each series' start.",
+            )
+        return x
 
     def checked(self, name: str, axes: str, tokens: Shape) -> "Coordinates":
         """With the axis A, for inputs whose shape without the features is `tokens`."""
@@ -77,6 +107,12 @@ class Coordinates:
 
     def without_padding(self, real: Tensor | None) -> "Coordinates":
         return Coordinates(zero_rows(self.parts, real))
+
+    def without_nan(self, in_use: Tensor | None) -> "Coordinates":
+        """With zeros for the NaN of tokens that take no part."""
+        if in_use is None:
+            return self
+        return Coordinates(fill(with_axes(in_use, 2, 3) | ops.isfinite(self.parts), self.parts))
 
     def at(self, columns: Tensor) -> "Coordinates":
         """Those of the tokens `columns`, `[B,F]`."""
@@ -108,6 +144,17 @@ class Coordinates:
         exact = within_a_turn(ops.sum(within_a_turn(digits * constant(coarse)), axis=-1))
         rest = ops.sum(within_a_turn(digits * constant(steps - coarse)), axis=-1)
         return within_a_turn(exact + rest + fraction * constant(turns)) * (2 * np.pi)
+
+
+def as_argument(layer: keras.Layer, name: str, x: Any) -> Any:
+    """Coordinates for a layer's `call`, in a form that Keras's `__call__` does not round."""
+    x = backend.densify(x)[0]
+    if checks.is_tensor(x):
+        return x
+    if keeps_our(layer, "call"):
+        return Coordinates.of(name, x)
+    is_exact = backend.NAME == "tensorflow" or not str(getattr(x, "dtype", "64")).endswith("64")
+    return x if is_exact else Coordinates.of(name, x).as_tensor()
 
 
 def _split(x: Tensor, library: Any) -> list[Tensor]:

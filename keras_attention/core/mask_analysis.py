@@ -38,6 +38,12 @@ def reads_positions(mask: Mask | None) -> bool:
     return not (mask is None or isinstance(mask, Padding | Pairs | PairedDocuments))
 
 
+def grid_shapes(mask: Mask | None) -> set[tuple[int, ...]]:
+    if isinstance(mask, And | Or):
+        return grid_shapes(mask.first) | grid_shapes(mask.second)
+    return {mask.grid_shape} if isinstance(mask, Neighbourhood) else set()
+
+
 def rule_of(pattern: Mask) -> Any:
     """A key that is equal for patterns with one rule; None if each use may have its own."""
     if type(pattern) in (And, Or):

@@ -219,12 +219,17 @@ class Scope:
     @cached_property
     def key_coordinates(self) -> Coordinates | None:
         """With zeros at the padding, which may hold NaN."""
-        return self.coordinates and self.coordinates.without_padding(self.key_mask)
+        if self.coordinates is None:
+            return None
+        found, (queries, keys) = self.coordinates.without_padding(self.key_mask), self.tokens_in_use
+        if self.pair_mask is None or self.given_query_coordinates is not None:
+            return found if self.pair_mask is None else found.without_nan(keys)
+        return found.without_nan(queries | keys) if self.same else found  # type: ignore[operator]
 
     @cached_property
     def query_coordinates(self) -> Coordinates | None:
         if self.given_query_coordinates is not None:
-            return self.given_query_coordinates.without_padding(self.query_mask)
+            return self.given_query_coordinates.without_padding(self.tokens_in_use[0])
         if self.same or self.key_coordinates is None:
             return self.key_coordinates
         return self.key_coordinates.at(self.of_queries(with_axes(indices(self.target_length), 0)))

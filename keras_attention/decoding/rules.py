@@ -107,7 +107,7 @@ class NoRepeatNgram(Rule):
 
 @register
 class Suppress(Rule):
-    """Forbids `tokens` at every step, or with `count` only among a row's first `count` new tokens.
+    """Forbids `tokens` at every step, or only at the first `step_count` steps.
 
     Example:
         >>> def step(tokens, state):
@@ -117,19 +117,19 @@ class Suppress(Rule):
         array([[2, 2]], dtype=int32)
     """
 
-    def __init__(self, tokens: int | Iterable[int], count: int | None = None) -> None:
+    def __init__(self, tokens: int | Iterable[int], *, step_count: int | None = None) -> None:
         self.tokens = token_set("tokens", tokens)
-        self.count = checks.optional_count("count", count, minimum=0)
+        self.step_count = checks.optional_count("step_count", step_count, minimum=0)
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
         check_in_vocabulary("The tokens of Suppress", self.tokens, logits)
         edited = _without(logits, self.tokens)
-        if self.count is None:
+        if self.step_count is None:
             return edited
-        return ops.where(text.new_count < min(self.count, 2**31 - 1), edited, logits)
+        return ops.where(text.new_count < min(self.step_count, 2**31 - 1), edited, logits)
 
     def get_config(self) -> dict[str, Any]:
-        return {"tokens": list(self.tokens), "count": self.count}
+        return {"tokens": list(self.tokens), "step_count": self.step_count}
 
 
 def _without(logits: Tensor, tokens: tuple[int, ...]) -> Tensor:

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.coordinates import Coordinates
+from keras_attention.core.coordinates import as_argument
 from keras_attention.core.recording import is_recording, recording
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured, register
@@ -53,8 +53,8 @@ class Layer(Configured):
         for name, value in kwargs.items():
             if name in ("document_ids", "encoder_document_ids", "positions") and value is not None:
                 kwargs[name] = checks.as_exact_tensor(name, value)  # Keras would cut it to 32 bits.
-            elif name.endswith("coordinates") and not (value is None or checks.is_tensor(value)):
-                kwargs[name] = Coordinates.of(name, value)
+            elif name in ("coordinates", "source_coordinates") and value is not None:
+                kwargs[name] = as_argument(self, name, value)
             elif name == "prefix_lengths" and value is not None:
                 kwargs[name] = checks.as_exact_tensor(name, value)
             elif isinstance(value, list) and not _holds_tensor(value):

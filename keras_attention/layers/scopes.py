@@ -106,6 +106,11 @@ def extras_for(layer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: given[name] for name in extras_in_use(layer) if given.get(name) is not None}
 
 
+def as_tensors(extras: Mapping[str, Any]) -> dict[str, Tensor]:
+    """As a user's own method expects them."""
+    return {k: x.as_tensor() if isinstance(x, Coordinates) else x for k, x in extras.items()}
+
+
 def _pairs(allowed: Any, sizes: Shape, padding_name: str, name: str) -> masks.Pairs:
     if isinstance(allowed, masks.Mask):
         raise ValueError(
@@ -129,7 +134,7 @@ def call_with_arguments(layer: Any, scope: Scope, *inputs: Tensor, training: boo
         "attention_bias": scope.bias,
         "document_ids": scope.document_ids,
         "positions": scope.positions,
-        **extras_for(layer, {name: getattr(scope, name) for name in _EXTRAS}),
+        **as_tensors(extras_for(layer, {name: getattr(scope, name) for name in _EXTRAS})),
     }
     if scope.cross is not None and len(inputs) == 2:
         found.update(zip(CROSS_NAMES, (scope.cross.key_mask, _as_tensor(scope.cross)), strict=True))

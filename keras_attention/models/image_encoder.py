@@ -9,6 +9,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core import grids
+from keras_attention.core.mask_analysis import grid_shapes
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.projection import new_projection, project
@@ -108,8 +109,10 @@ class ImageEncoder(TokenModel):
                 'position must be "learned", None, or a scheme that takes coordinates, such as '
                 f"Rotary(axis_count=2). Received {position!r}."
             )
-        if class_token and isinstance(position, RelativeGrid):
-            raise ValueError("RelativeGrid has no cell for a class token: pass class_token=False.")
+        if getattr(position, "axis_count", 2) != 2:
+            raise ValueError(
+                f"An image has two axes, so {type(position).__name__} needs axis_count=2."
+            )
         if feed_forward is None:
             feed_forward = FeedForward(
                 model_size, feed_forward_size or 4 * model_size, activation="gelu"
@@ -138,6 +141,14 @@ class ImageEncoder(TokenModel):
             recompute=recompute,
         )
 
+        if class_token and (self._fixed_grids or isinstance(self.encoder.position, RelativeGrid)):
+            raise ValueError("A grid has no cell for a class token: pass class_token=False.")
+
+    @property
+    def _fixed_grids(self) -> set[tuple[int, ...]]:
+        """Those by which a pattern counts the patches."""
+        return {x for block in self.encoder.blocks for x in grid_shapes(block.attention.pattern)}
+
     @property
     def _grid(self) -> tuple[int, int]:
         return self.image_size[0] // self.patch_size, self.image_size[1] // self.patch_size
@@ -158,6 +169,11 @@ class ImageEncoder(TokenModel):
         for side in (height, width):
             backend.check(side % size == 0, f"patch_size={size} must divide the images' sides.")
         grid = height // size, width // size
+        for shape in self._fixed_grids:  # Fewer rows still stand in their own cells.
+            message = (
+                f"Under a Neighbourhood of {shape}, the images must have that grid of patches."
+            )
+            backend.check(len(shape) == 2 and grid[1] == shape[1], message)
         x = project(self.patch_projection, patches.cut(images, size))
         if self.class_embedding is not None:
             token = self.class_embedding(ops.zeros((1, 1), "int32"))

@@ -64,8 +64,15 @@ def read_prompts(
 
 def read_features(model: Any, features: Any, padding_mask: Any) -> Rows:
     """Likewise for features `[B, frames, ·]`."""
-    features, extent = densify(features)
-    extent = padding_of(features) if extent is None and ops.is_tensor(features) else extent
+    if isinstance(features, list | tuple) and features and all(np.ndim(x) == 2 for x in features):
+        features, extent = _stack_rows(features)
+    elif isinstance(features, list | tuple) or hasattr(features, "shape"):
+        features, extent = densify(features)
+        extent = padding_of(features) if extent is None and ops.is_tensor(features) else extent
+    else:
+        raise ValueError(
+            f"features must be [B, frames, feature_size]. Received a {type(features).__name__}."
+        )
     features = _on_host(features if checks.is_tensor(features) else np.asarray(features))
     model._check_features(features)
     if "float" not in str(features.dtype) or 0 in features.shape[:2]:
@@ -190,7 +197,7 @@ def _stack_rows(rows: Any) -> tuple[np.ndarray, np.ndarray]:
     lengths = np.array([len(row) for row in rows], "int64")
     extent = np.arange(lengths.max(initial=0)) < lengths[:, None]
     values = np.concatenate([row for row in rows if len(row)] or [np.zeros(0, "int32")])
-    tokens = np.zeros(extent.shape, values.dtype)
+    tokens = np.zeros((*extent.shape, *values.shape[1:]), values.dtype)
     tokens[extent] = values
     return tokens, extent
 

@@ -169,7 +169,11 @@ class SpeechToText(NextTokenModel):
         samples; the rest of the frames are silence, which a published Whisper expects to hear.
         Longer sound is refused: cut it into pieces.
         """
-        samples = checks.as_exact_tensor("samples", samples)
+        if isinstance(samples, keras.KerasTensor):
+            raise ValueError(
+                "log_mel takes real tensors. In a functional model, call it in a layer."
+            )
+        samples = checks.as_exact_tensor("samples", backend.densify(samples)[0])
         checks.shape("samples", samples, "B, S", (None, None))
         if "float" not in (dtype := checks.dtype_of(samples)):
             raise ValueError(f"samples must be floats from -1 to 1. Received {dtype}.")
@@ -180,9 +184,17 @@ class SpeechToText(NextTokenModel):
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
         is_theirs = isinstance(inputs, Mapping) and "input_features" in inputs
-        if not (isinstance(inputs, Mapping) and is_theirs != ("features" in inputs)):
+        names = (
+            {_THEIR_NAMES.get(name, name) for name in inputs}
+            if isinstance(inputs, Mapping)
+            else set()
+        )
+        needed = {"input_features" if is_theirs else "features", "decoder_tokens"}
+        optional = {"feature_mask", "decoder_padding_mask", *["attention_mask"] * is_theirs}
+        if not needed <= names <= needed | optional:
             raise ValueError(
-                "SpeechToText takes a dict with features and decoder_tokens. Received "
+                "SpeechToText takes a dict with features and decoder_tokens, and optionally "
+                "feature_mask and decoder_padding_mask. Received "
                 f"{list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__}."
             )
         inputs = {_THEIR_NAMES.get(name, name): x for name, x in inputs.items()}

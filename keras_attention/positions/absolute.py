@@ -10,7 +10,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.arguments import check_padding
-from keras_attention.core.coordinates import Coordinates
+from keras_attention.core.coordinates import Coordinates, as_argument
 from keras_attention.core.token_positions import token_positions
 from keras_attention.positions.scheme import PositionScheme, as_coordinates
 from keras_attention.support import checks
@@ -28,8 +28,8 @@ class _Absolute(PositionScheme):
         x, real = backend.densify(x)
         if real is not None and kwargs.get("mask") is None:
             kwargs["mask"] = real
-        if (given := kwargs.get("coordinates")) is not None and not checks.is_tensor(given):
-            kwargs["coordinates"] = Coordinates.of("coordinates", given)
+        if (given := kwargs.get("coordinates")) is not None:
+            kwargs["coordinates"] = as_argument(self, "coordinates", given)
         return super().__call__(x, *args, **kwargs)
 
     def build_for(self, size: int, head_count: int, head_size: int) -> None:

@@ -53,6 +53,7 @@ class RelativeGrid(PositionScheme):
         super().__init__(**kwargs)
         self.grid_shape = grids.checked_shape("grid_shape", grid_shape)
         self.axis_count = len(self.grid_shape)
+        self.max_length = math.prod(self.grid_shape)
         self.seed = checked_seed(seed)
         initializer = initializer or keras.initializers.TruncatedNormal(stddev=0.02)
         self.initializer = fresh_initializer(initializer, "embeddings", self.seed)

@@ -102,7 +102,7 @@ class PositionScheme(Configured):
 
 
 def _from_first_key(scope: Scope) -> Places:
-    queries, keys, real = scope.query_coordinates, scope.key_coordinates, scope.key_mask
+    queries, keys, real = scope.query_coordinates, scope.key_coordinates, scope.tokens_in_use[1]
     assert queries and keys
     first = ops.zeros((1,), "int32") if real is None else backend.argmax(ops.cast(real, "float32"))
     origin = keys.at(with_axes(ops.cast(first, "int32"), 1))

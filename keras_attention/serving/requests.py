@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras_attention.models.prompts import Rule
 from keras_attention.models.stepping import Rows
 from keras_attention.serving.limits import Limits, checked, row_rule
+from keras_attention.support.tensors import zero_rows
 
 Specs = dict[str, tf.TensorSpec]
 
@@ -64,7 +65,7 @@ def read(request: Mapping[str, tf.Tensor], name: str, lengths_name: str) -> Rows
     tokens, lengths = checked(rules, (tokens, lengths))
     width = tf.maximum(tf.reduce_max(lengths), 1)
     mask = tf.sequence_mask(lengths, width)
-    return Rows(tf.where(mask, fit(tokens, width), 0), mask)
+    return Rows(zero_rows(fit(tokens, width), mask), mask)
 
 
 def lengths_of(rows: Rows) -> tf.Tensor:

@@ -22,19 +22,23 @@ SPECS = {
 
 
 def read(model: Any, request: Any, limits: Limits) -> Rows:
-    """Return the samples and their mask, from a signature's inputs or what `preprocess` gave."""
+    """Return the samples and their mask; or the features and theirs, if `preprocess` made them."""
     given: Any = dict(request) if isinstance(request, Mapping) else {"samples": request}
-    if isinstance(samples := given.get("samples"), tf.RaggedTensor):
-        given = {"lengths": samples.row_lengths()} | given | {"samples": samples.to_tensor()}
-    samples = given.get("samples")
-    is_sound = tf.is_tensor(samples) and samples.dtype.is_floating and samples.shape.rank == 2
+    name, rank = ("features", 3) if "features" in given else ("samples", 2)
+    sound = given.get(name)
+    if isinstance(sound, tf.RaggedTensor):
+        given, sound = {"lengths": sound.row_lengths()} | given, sound.to_tensor()
+    is_sound = tf.is_tensor(sound) and sound.dtype.is_floating and sound.shape.rank == rank
     if not (is_sound and "lengths" in given):
         raise ValueError(
-            "preprocess must return float samples [B, S] and lengths [B] by name, or ragged "
-            f"samples. Received {request!r}."
+            "preprocess must return, by name, float samples [B, S] or features [B, frames, "
+            f"feature_size], and lengths [B] unless they are ragged. Received {request!r}."
         )
-    given = {"samples": samples, "lengths": tf.saturate_cast(given["lengths"], tf.int32)}
-    most, lengths = model._sample_count, given["lengths"]
+    lengths = tf.saturate_cast(given["lengths"], tf.int32)
+    given, most = (
+        {name: sound, "lengths": lengths},
+        model._sample_count if rank == 2 else model.max_frame_count,
+    )
     rules = [Rule(tf.reduce_all(lengths <= most), f"lengths must be at most {most}.", lengths)]
     if limits.max_tokens is not None:
         count = tf.size(lengths, tf.int64) * state_count(model)
@@ -42,7 +46,7 @@ def read(model: Any, request: Any, limits: Limits) -> Rows:
         rules.append(
             Rule(count <= limits.max_tokens, f"{expected}max_tokens={limits.max_tokens}.", count)
         )
-    return requests.read(checked(rules, given), "samples", "lengths")
+    return requests.read(checked(rules, given), name, "lengths")
 
 
 def state_count(model: Any) -> int:
@@ -51,6 +55,8 @@ def state_count(model: Any) -> int:
 
 
 def as_features(model: Any, sound: Rows) -> Rows:
+    if sound.tokens.shape.rank == 3:
+        return requests.narrowed(sound)
     features = model.log_mel(sound.tokens)
     return Rows(features, tf.ones(tf.shape(features)[:2], tf.bool))
 
@@ -60,14 +66,19 @@ def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Calla
     specs = requests.specs_for(["decoder_"])
 
     @tf.function(jit_compile=jit_compile, autograph=False)
-    def call(features: tf.Tensor, tokens: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
-        inputs = {"features": features, "decoder_tokens": tokens, "decoder_padding_mask": real}
+    def call(heard: Rows, tokens: tf.Tensor, real: tf.Tensor) -> tf.Tensor:
+        inputs = {
+            "features": heard.tokens,
+            "feature_mask": heard.real,
+            "decoder_tokens": tokens,
+            "decoder_padding_mask": real,
+        }
         return model(inputs, training=False)
 
     @backend.untransformed
     def run(request: Any) -> Any:
         sound = read(model, request, limits)
-        given = {name: x for name, x in dict(request).items() if name not in SPECS}
+        given = {name: x for name, x in dict(request).items() if name not in (*SPECS, "features")}
         given = requests.as_request(given, ["decoder_"], limits)
         text = requests.read(given, "decoder_tokens", "decoder_lengths")
         rules = [
@@ -79,7 +90,7 @@ def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Calla
 
         def on_piece(piece: Any) -> dict[str, tf.Tensor]:
             tokens, real = requests.narrowed(piece[1])
-            logits = call(as_features(model, piece[0]).tokens, tokens, real)
+            logits = call(as_features(model, piece[0]), tokens, real)
             return {"logits": fit(zero_rows(logits, real), width)}
 
         lengths = requests.lengths_of(rows[1]) + state_count(model)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.convert.peers import load, reloaded, torch, transformers
+from tests.convert.peers import load, reloaded, shake_lora, torch, transformers
 from tests.helpers import to_numpy
 from tests.references.compare import normal
 
@@ -53,6 +53,21 @@ def test_a_checkpoint_loads_and_is_written_back(name, tmp_path):
     ka.to_huggingface(keras.saving.load_model(tmp_path / "model.keras"), tmp_path / "ours")
     written = reloaded(peer, tmp_path / "ours", unused="embeddings.mask_token")
     assert error(their_output(written, inputs), expected) < 1e-6
+
+    gated = config.get("use_swiglu_ffn")
+    ka.enable_lora(
+        model, 2, projections=["query", "key", "value", "output"] + ["feed_forward"] * (not gated)
+    )
+    shake_lora(model)
+    ka.save_lora(model, tmp_path / "adapter")
+    adapted = pytest.importorskip("peft").PeftModel.from_pretrained(peer, tmp_path / "adapter")
+    expected = their_output(adapted, inputs)
+    assert error(model(inputs), expected) < 1e-4
+    adapted.save_pretrained(tmp_path / "again")
+    for weight in model.trainable_weights:
+        weight.assign(0 * weight)
+    ka.load_lora(model, tmp_path / "again")
+    assert error(model(inputs), expected) < 1e-4
 
 
 def assert_fit_lowers_the_loss(model, x, y):
@@ -119,7 +134,7 @@ def test_published_whisper(tmp_path):
 
     rules = [
         ka.decoding.Suppress(config.suppress_tokens),
-        ka.decoding.Suppress(config.begin_suppress_tokens, count=1),
+        ka.decoding.Suppress(config.begin_suppress_tokens, step_count=1),
         ka.decoding.MinLength(12),  # These sounds hold no words, so it would stop at once.
     ]
     options = {"max_new_tokens": 12, "decoder_prompt": [prompt], "rules": rules}

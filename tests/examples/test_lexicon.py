@@ -72,6 +72,9 @@ def test_marks_around_a_pronunciation_are_no_phonemes(marks):
         ("word\tipa\n" + IPA, "header row"),
         ("mot\tprononciation\n" + IPA, "header row"),
         ("Lexique du français\n" + IPA.replace("\t", " "), "title"),
+        ("слово\tтранскрипция\n" + IPA, "header row"),
+        ("単語\t発音\n" + IPA, "header row"),
+        ("chat\t/ʃ a/ /ʃ a t/\n" + IPA, "further columns"),
         ("Lexicon v2\n" + IPA, "title"),
         (SWAPPED, "first column holds phonemes"),
         (SWAPPED.replace("\t", " "), "first column holds phonemes"),
@@ -83,7 +86,8 @@ def test_an_ipa_file_in_another_layout_is_refused(text, cause):
         parse_lexicon(text, "file")
 
 
-def test_long_symbols_throughout_are_no_header():
+def test_long_symbols_throughout_and_markers_are_no_header():
+    assert parse_lexicon("<unk>\tspn\n" + IPA, "file")["<unk>"] == [("spn",)]
     assert len(parse_lexicon("中国\tzhong1 guo2\n中\tzhong1\n国王\tguo2 wang2", "file")) == 3
 
 

@@ -10,7 +10,7 @@ from keras import ops
 import keras_attention as ka
 from keras_attention import masks, positions
 from keras_attention.core.paths import filled, sizes, strip_plans, tiled
-from tests.helpers import to_numpy
+from tests.helpers import gradients, to_numpy
 from tests.references import beyond_tokens as reference
 from tests.references.compare import (
     assert_close,
@@ -342,6 +342,9 @@ MISTAKES = {
     "at a cell of the grid": lambda: called(
         {"coordinates": CELLS + 0.5}, position=positions.RelativeGrid(GRID)
     ),
+    "too coarse": lambda: called(
+        {"coordinates": ops.cast(CELLS, "bfloat16")}, position=positions.Alibi()
+    ),
     "one for each axis": lambda: masks.Neighbourhood(GRID, (1, 1, 1)),
     "every extend needs": lambda: cached_then(AT_ONE, {}),
     "came without coordinates": lambda: cached_then({}, AT_ONE),
@@ -368,3 +371,52 @@ def test_pooling_matches_the_reference_in_any_order_and_under_any_padding():
     order = np.random.default_rng(0).permutation(L)
     shuffled = np.where(REAL[..., None], X, np.nan)[:, order]
     assert_close(layer(shuffled, mask=REAL[:, order]), layer(X, mask=REAL))
+
+
+def test_nan_at_tokens_that_a_mask_tensor_hides_reaches_no_gradient():
+    layer = ka.MultiHeadAttention(N, H, position=positions.Rotary())
+    layer.build(X.shape)
+
+    def gradient(**masks):
+        return gradients(lambda x: ops.sum(layer(x, coordinates=TIMES, **masks) ** 2), [X])[0]
+
+    randomize(layer)
+    assert_close(gradient(attention_mask=REAL[:, None] & REAL[:, :, None]), gradient(mask=REAL))
+
+
+def test_constant_coordinates_are_saved_with_a_functional_model(tmp_path):
+    x, layer = keras.Input((L, D)), ka.MultiHeadAttention(N, H, position=positions.Alibi())
+    model = randomize(keras.Model(x, layer(x, coordinates=CELLS[:1] + 1.8e9)))
+    model.save(tmp_path / "model.keras")
+    assert_close(
+        keras.saving.load_model(tmp_path / "model.keras")(X), layer(X, coordinates=CELLS[:1])
+    )
+
+
+class InMinutes(ka.MultiHeadAttention):
+    def call(self, source, coordinates=None, atom_coordinates=None, training=None):
+        source = source if atom_coordinates is None else source + atom_coordinates[..., :1]
+        return super().call(source, coordinates=coordinates / 60)
+
+
+def test_a_subclass_gets_tensors():
+    own, plain = (
+        ka.TransformerEncoder(D, N, 1, attention=kind(position=positions.Alibi()))
+        for kind in (InMinutes, ka.MultiHeadAttention)
+    )
+    for stack in (own, plain):
+        stack.build(X.shape)
+        randomize(stack)
+    assert_close(own(X, coordinates=CELLS * 60.0), plain(X, coordinates=CELLS))
+    found = own.blocks[0].attention(X, coordinates=CELLS * 60.0, atom_coordinates=X)
+    assert_close(found, plain.blocks[0].attention(X + X[..., :1], coordinates=CELLS))
+
+
+@pytest.mark.tensorflow
+def test_ragged_series():
+    import tensorflow as tf
+
+    layer = ka.MultiHeadAttention(N, H, position=positions.Rotary())
+    x, times = (tf.ragged.boolean_mask(y, REAL) for y in (X, TIMES))
+    expected = to_numpy(layer(X, mask=REAL, coordinates=TIMES))[1, REAL[1]]
+    assert_close(layer(x, coordinates=times)[1, : REAL[1].sum()], expected)

@@ -78,6 +78,8 @@ def test_padded_frames_change_neither_logits_nor_tokens():
         model({"features": features, "feature_mask": HEARD, "decoder_tokens": TOKENS})
     )
     found = to_numpy(model.generate(features, padding_mask=HEARD, max_new_tokens=3).tokens)
+    rows = [x[real] for x, real in zip(FEATURES, HEARD, strict=True)]
+    assert_close(model.generate(rows, max_new_tokens=3).tokens, found, 0)
     for row in (1, 2):
         own, text = FEATURES[row, HEARD[row]][None], np.array([[1, *found[row, :-1]]])
         assert_close(
@@ -88,11 +90,21 @@ def test_padded_frames_change_neither_logits_nor_tokens():
         assert to_numpy(model(inputs))[0].argmax(-1).tolist() == found[row].tolist()
 
 
+def near():
+    return ka.MultiHeadAttention(pattern=ka.masks.Neighbourhood((2, 3), 1))
+
+
 MISTAKES = {
     "multiples of patch_size=2": lambda: seeing()(IMAGES[:, 1:]),
     "images must be floats": lambda: seeing()(IMAGES.astype("uint8")),
     "channel_count": lambda: seeing()(IMAGES[..., :1]),
     "class_token=False": lambda: seeing(position=ka.positions.RelativeGrid((2, 3))),
+    "that grid of patches": lambda: seeing(class_token=False, attention=near())(
+        IMAGES.swapaxes(1, 2)
+    ),
+    "no cell for a class token": lambda: seeing(attention=near()),
+    "needs axis_count=2": lambda: seeing(position=ka.positions.Rotary()),
+    "Received a dict": lambda: hearing().generate({"features": FEATURES}, max_new_tokens=1),
     "takes a dict with features": lambda: hearing()(FEATURES),
     "max_frame_count=10": lambda: hearing().generate(normal(1, 11, 5), max_new_tokens=1),
     "may have 1600 samples": lambda: hearing().log_mel(normal(1, 1601)),
@@ -143,3 +155,22 @@ def test_an_export_takes_samples_padded_with_anything(tmp_path):
     assert_close(logits[TOKENS > 0], expected[TOKENS > 0])
     with pytest.raises(tf.errors.InvalidArgumentError, match="lengths must be at most 1600"):
         served.signatures["generate"](samples=tf.zeros((1, 1601)), lengths=tf.constant([1601]))
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_an_export_takes_features_from_preprocess(tmp_path):
+    import tensorflow as tf
+
+    model, request = hearing(), {"features": FEATURES, "lengths": np.int32([9, 5, 2])}
+    specs = {
+        k: tf.TensorSpec([None] * min(x.ndim, 2) + [5] * (x.ndim == 3), x.dtype)
+        for k, x in request.items()
+    }
+    options = {"preprocess": dict, "input_signature": specs, "max_new_tokens": 2}
+    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, **options))
+    found = served.signatures["generate"](**{k: tf.constant(x) for k, x in request.items()})
+    real = np.arange(9) < request["lengths"][:, None]
+    assert_close(
+        found["scores"], model.generate(FEATURES, padding_mask=real, max_new_tokens=2).scores
+    )

@@ -49,4 +49,5 @@ FAMILY = Family(
     "Dinov2",
     lambda config: {"classification": Head({"head": "classifier"}, {"pooling": "first_and_mean"})},
     classes={"ForSequenceClassification": "Dinov2ForImageClassification"},
+    renamed=vit.RENAMED,
 )

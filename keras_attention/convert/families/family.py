@@ -36,10 +36,19 @@ class Family:
     classes: dict[str, str] = field(default_factory=dict)  # Irregular names, by their usual suffix.
     prefixes: dict[str, str] = field(default_factory=dict)  # Irregular ones, likewise.
     aliases: dict[str, str] = field(default_factory=dict)  # Other names for config keys; they win.
+    renamed: dict[str, str] = field(
+        default_factory=dict
+    )  # From patterns in files to modules' names.
     overflows_float16: bool = False  # whether the trained models' states exceed its range
 
     def class_name(self, suffix: str) -> str:
         return self.classes.get(suffix, self.stem + suffix)
+
+    def module_name(self, stored: str) -> str:
+        """What transformers calls a module once it is loaded, which is what PEFT goes by."""
+        for pattern, name in self.renamed.items():
+            stored = re.sub(pattern, name, stored)
+        return stored
 
     def prefix_in(self, suffix: str) -> str:
         return self.prefixes.get(suffix, "" if suffix == "Model" else self.prefix)

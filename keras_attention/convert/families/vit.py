@@ -24,6 +24,15 @@ _BLOCK = {
     "feed_forward.output_projection": "output.dense",
     "feed_forward_norm": "layernorm_after",
 }
+RENAMED = {
+    r"attention\.attention\.(q|k|v)(uery|ey|alue)": r"attention.\1_proj",
+    r"attention\.output\.dense": "attention.o_proj",
+}
+_OWN_RENAMED = {
+    r"encoder\.layer\.": "layers.",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+}
 STRAYS = r"embeddings\.mask_token"
 
 
@@ -79,4 +88,5 @@ FAMILY = Family(
     "ViT",
     lambda config: {"classification": Head({"head": "classifier"}, {"pooling": "first"})},
     classes={"ForSequenceClassification": "ViTForImageClassification"},
+    renamed=RENAMED | _OWN_RENAMED,
 )

@@ -11,7 +11,13 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.scopes import call_in, extras_for, extras_in_use, takes_scope
+from keras_attention.layers.scopes import (
+    as_tensors,
+    call_in,
+    extras_for,
+    extras_in_use,
+    takes_scope,
+)
 from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.support import checks
@@ -212,7 +218,7 @@ class Block(TransformerBase):
             if keeps_our(attention, "extend"):
                 output, extended["attention"] = attention._extend(x, own, step)
             else:
-                extras = extras_for(attention, step.extras)
+                extras = as_tensors(extras_for(attention, step.extras))
                 output, extended["attention"] = attention.extend(
                     x, own, step.real, step.positions, **extras
                 )

@@ -11,6 +11,7 @@ from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import (
+    as_tensors,
     call_with_arguments,
     extras_for,
     extras_in_use,
@@ -278,7 +279,7 @@ class Stack(TransformerBase):
                     steps[kind] = block._new_step(own, x, mask, placed, **used)
                 x, own = block._extend(x, own, steps[kind])
             else:
-                x, own = block.extend(x, own, mask, placed, **used)
+                x, own = block.extend(x, own, mask, placed, **as_tensors(used))
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
 
