@@ -171,6 +171,8 @@ def test_a_recomputed_block_takes_its_path_again_after_the_block_has_ended(paths
     assert set(paths_run) == {"dense"}  # A CPU would take tiles.
 
 
+@pytest.mark.tensorflow
+@pytest.mark.jax  # torch traces nothing.
 def test_generate_does_not_reuse_a_loop_that_was_traced_for_another_device(paths_run):
     model, prompt = ka.LanguageModel(5, 4, 1, 1), np.ones((1, 600), "int32")
     found = []
