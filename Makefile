@@ -10,7 +10,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 
 # Learn English spelling to phonemes, score it, and export it. Flags: make demo ARGS="--epochs 1"
 demo: $(VENV)/installed-examples
-	KERAS_BACKEND=tensorflow $(BIN)/python examples/pronounce.py $(ARGS)
+	KERAS_BACKEND=tensorflow $(BIN)/python examples/pronounce.py --decoder-layers 1 $(ARGS)
 
 # The tests that are quick and need no download. .ci/run has the rest.
 # Their tensors are tiny, so more than one thread for each process would only cost time.

@@ -23,33 +23,19 @@ from pronunciation.rescoring import mirrored
 from pronunciation.rnn_model import RecurrentPronouncer
 from pronunciation.splits import load_splits
 from pronunciation.training import train
+from pronunciation.transformer_model import new_transformer
 from pronunciation.vocabulary import Vocabulary
 
-HEAD_COUNT = 4
 SHOWN_WORD_COUNT, CHECKED_WORD_COUNT = 10, 200
 
 
 def build_model(options: argparse.Namespace, vocabulary: Vocabulary) -> keras.Model:
     token_counts = len(vocabulary.letters), len(vocabulary.phonemes)
+    sizes = options.size, options.layers, options.decoder_layers, options.dropout
     if options.model == "rnn":
-        model = RecurrentPronouncer(
-            *token_counts, options.size, options.layers, options.decoder_layers, options.dropout
-        )
+        model = RecurrentPronouncer(*token_counts, *sizes)
     else:
-        model = ka.Seq2SeqTransformer(
-            *token_counts,
-            model_size=options.size,
-            head_count=HEAD_COUNT,
-            head_size=-(-options.size // HEAD_COUNT),
-            layer_count=options.layers,
-            decoder_layer_count=options.decoder_layers,
-            feed_forward_size=3 * options.size,
-            dropout=options.dropout,
-            norm_first=True,
-            # Words are short: they need no long wavelengths, and no tiles.
-            position=ka.positions.Sinusoidal(base=100),
-            attention=ka.MultiHeadAttention(implementation="dense"),
-        )
+        model = new_transformer(*token_counts, *sizes)
     model.build()
     return model
 

@@ -38,7 +38,7 @@ def train(
         warmup_steps=warm_up_count,
     )
     # Muon is stable at learning rates where Adam is not, and so needs far fewer steps.
-    optimizer = keras.optimizers.Muon(schedule, weight_decay=weight_decay)
+    optimizer = keras.optimizers.Muon(schedule, weight_decay=weight_decay, momentum=0.9)
     optimizer.exclude_from_weight_decay(var_list=ka.unregularized_weights(model))
     model.compile(  # The model keeps padding out of any loss and metric.
         optimizer,
