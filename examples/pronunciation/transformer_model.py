@@ -19,7 +19,7 @@ def new_transformer(
     decoder_layer_count: int,
     dropout: float,
 ) -> ka.Seq2SeqTransformer:
-    """It has no biases: they would double the weights that the optimizer traces and compiles."""
+    """It has no biases: each would be one more update for the optimizer to trace and compile."""
     attention = ka.MultiHeadAttention(
         query_weight_initializer=INITIALIZER,
         key_weight_initializer=INITIALIZER,

@@ -64,6 +64,7 @@ def read_prompts(
 
 def read_features(model: Any, features: Any, padding_mask: Any) -> Rows:
     """Likewise for features `[B, frames, ·]`."""
+    extent: Any
     if isinstance(features, list | tuple) and features and all(np.ndim(x) == 2 for x in features):
         features, extent = _stack_rows(features)
     elif isinstance(features, list | tuple) or hasattr(features, "shape"):

@@ -86,6 +86,13 @@ def test_the_second_model_scores_each_row_mirrored():
     assert float(found[0]) == pytest.approx(expected, 1e-5)
 
 
+def test_the_transformer_takes_a_size_that_would_give_odd_heads():
+    from pronunciation.transformer_model import new_transformer
+
+    model, tokens = new_transformer(5, 6, 10, 1, 1, dropout=0.0), np.int32([[3, 4]])
+    assert model({"encoder_tokens": tokens, "decoder_tokens": tokens}).shape == (1, 2, 6)
+
+
 def test_the_recurrent_model_trains_with_its_dropout():
     from pronunciation.rnn_model import RecurrentPronouncer
 
