@@ -50,13 +50,12 @@ class Layer(Configured):
                 mask = real if mask is None else mask
             if mask is not None:
                 kwargs[mask_name] = checks.boolean(mask_name, mask)
+        integers = "document_ids", "encoder_document_ids", "positions", "prefix_lengths"
         for name, value in kwargs.items():
-            if name in ("document_ids", "encoder_document_ids", "positions") and value is not None:
+            if name in integers and value is not None:
                 kwargs[name] = checks.as_exact_tensor(name, value)  # Keras would cut it to 32 bits.
             elif name in ("coordinates", "source_coordinates") and value is not None:
                 kwargs[name] = as_argument(self, name, value)
-            elif name == "prefix_lengths" and value is not None:
-                kwargs[name] = checks.as_exact_tensor(name, value)
             elif isinstance(value, list) and not _holds_tensor(value):
                 kwargs[name] = ops.convert_to_tensor(value)
         return args, kwargs
