@@ -111,10 +111,12 @@ class Rotary(PositionScheme):
 
     def _turn(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x, count = widen(heads), cos.shape[-1]
+        turned = x if 2 * count == x.shape[-1] else x[..., : 2 * count]
+        # Not two slices: without XLA, TensorFlow writes their gradients one number at a time.
         if self.pairing == "half":
-            first, second = x[..., :count], x[..., count : 2 * count]
+            first, second = ops.split(turned, 2, axis=-1)
         else:
-            first, second = x[..., 0 : 2 * count : 2], x[..., 1 : 2 * count : 2]
+            first, second = ops.unstack(ops.reshape(turned, (*ops.shape(x)[:3], count, 2)), axis=-1)
         parts = [first * cos - second * sin, second * cos + first * sin]
         if self.pairing == "interleaved":
             parts = [ops.reshape(ops.stack(parts, axis=-1), (*ops.shape(x)[:3], 2 * count))]
