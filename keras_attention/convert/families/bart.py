@@ -1,5 +1,7 @@
 """BART checkpoints."""
 
+from typing import Any
+
 from keras.layers import Dense, LayerNormalization
 
 from keras_attention.convert.config import Config
@@ -40,42 +42,26 @@ def _stack(stack: str, depth: int) -> Table:
     return table(own, f"{stack}.", f"{stack}.")
 
 
-def _recipe(config: Config, tensors: Tensors) -> Recipe:
-    size, vocabulary_size = config.count("d_model", 1024), config.count("vocab_size", 50265)
-    heads, hidden = (
-        config.count("encoder_attention_heads", 16),
-        config.count("encoder_ffn_dim", 4096),
-    )
-    depths = config.count("encoder_layers", 12), config.count("decoder_layers", 12)
-    config.require(is_causal=None, is_encoder_decoder=True, tie_word_embeddings=True)
-    config.changed(decoder_attention_heads=config.count("decoder_attention_heads", 16)).require(
+def stack_arguments(
+    config: Config, *, size: int, head_count: int, depth: int, dropout: float
+) -> dict[str, Any]:
+    """What BART's config says of both stacks, as Whisper's does too. The numbers are defaults."""
+    heads = config.count("encoder_attention_heads", head_count)
+    hidden, size = config.count("encoder_ffn_dim", 4 * size), config.count("d_model", size)
+    config.require(is_encoder_decoder=True, tie_word_embeddings=True)
+    decoder_heads = config.count("decoder_attention_heads", head_count)
+    config.changed(decoder_attention_heads=decoder_heads).require(
         decoder_attention_heads=heads, decoder_ffn_dim=hidden
     )
     if not config.replaces_dropout:
         config.require(encoder_layerdrop=0, decoder_layerdrop=0)
-    for copy in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD):
-        tensors.merge("shared.weight", copy)  # A table that differs is refused later.
-    has_bias = tensors.discard("final_logits_bias") and config.task is None  # No task reads it.
-    if has_bias and tensors.read("final_logits_bias").any():
-        raise ValueError(
-            f"A final_logits_bias other than 0, beside {config.origin}, is not supported."
-        )
-    arguments = {
-        "encoder_vocabulary_size": vocabulary_size,
-        "decoder_vocabulary_size": vocabulary_size,
+    return {
         "model_size": size,
         "head_count": heads,
-        "layer_count": depths[0],
-        "decoder_layer_count": depths[1],
+        "layer_count": config.count("encoder_layers", depth),
+        "decoder_layer_count": config.count("decoder_layers", depth),
         "feed_forward_size": hidden,
-        **text_tokens(config, vocabulary_size, 0, 2, pad=1),
-        "start_token": config.get("decoder_start_token_id", 2),
-        "share_embeddings": True,
-        "tie_embeddings": True,
-        "scale_embeddings": config.flag("scale_embedding", False),
-        "position": Learned(config.count("max_position_embeddings", 1024)),
-        "input_norm": True,
-        "dropout": config.dropout("dropout", 0.1),
+        "dropout": config.dropout("dropout", dropout),
         "attention": MultiHeadAttention(
             attention_dropout_probability=config.dropout("attention_dropout", 0.0)
         ),
@@ -86,7 +72,32 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         ),
         "norm": LayerNormalization(epsilon=1e-5),
     }
-    sources = _stack("encoder", depths[0]) | _stack("decoder", depths[1])
+
+
+def _recipe(config: Config, tensors: Tensors) -> Recipe:
+    stacks = stack_arguments(config, size=1024, head_count=16, depth=12, dropout=0.1)
+    vocabulary_size = config.count("vocab_size", 50265)
+    config.require(is_causal=None)
+    for copy in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD):
+        tensors.merge("shared.weight", copy)  # A table that differs is refused later.
+    has_bias = tensors.discard("final_logits_bias") and config.task is None  # No task reads it.
+    if has_bias and tensors.read("final_logits_bias").any():
+        raise ValueError(
+            f"A final_logits_bias other than 0, beside {config.origin}, is not supported."
+        )
+    arguments = stacks | {
+        "encoder_vocabulary_size": vocabulary_size,
+        "decoder_vocabulary_size": vocabulary_size,
+        **text_tokens(config, vocabulary_size, 0, 2, pad=1),
+        "start_token": config.get("decoder_start_token_id", 2),
+        "share_embeddings": True,
+        "tie_embeddings": True,
+        "scale_embeddings": config.flag("scale_embedding", False),
+        "position": Learned(config.count("max_position_embeddings", 1024)),
+        "input_norm": True,
+    }
+    sources = _stack("encoder", stacks["layer_count"])
+    sources |= _stack("decoder", stacks["decoder_layer_count"])
     return Seq2SeqTransformer, arguments, sources | table({"decoder_embedding": "shared"})
 
 
