@@ -4,23 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_attention import backend
-from keras_attention.backend.types import Shape, Tensor
+from keras_attention.backend.types import Tensor
 from keras_attention.core import grids
 from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
-from keras_attention.positions.relative import by_distance
-from keras_attention.positions.scheme import PositionScheme, as_coordinates
+from keras_attention.positions.relative import TrainedBias, by_distance
+from keras_attention.positions.scheme import as_coordinates
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, fresh_initializer, register
+from keras_attention.support.configured import register
 from keras_attention.support.tensors import fill, with_axes, zero_rows
 
 
 @register
-class RelativeGrid(PositionScheme):
+class RelativeGrid(TrainedBias):
     """A trained bias for each head and each offset on a grid (https://arxiv.org/abs/2103.14030).
 
     Positions number the cells in row-major order; `coordinates` `[B,T,A]` name them directly, in
@@ -50,23 +49,13 @@ class RelativeGrid(PositionScheme):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(initializer, seed, **kwargs)
         self.grid_shape = grids.checked_shape("grid_shape", grid_shape)
         self.axis_count = len(self.grid_shape)
         self.max_length = math.prod(self.grid_shape)
-        self.seed = checked_seed(seed)
-        initializer = initializer or keras.initializers.TruncatedNormal(stddev=0.02)
-        self.initializer = fresh_initializer(initializer, "embeddings", self.seed)
 
-    def build_for(self, size: int, head_count: int, head_size: int) -> None:
-        if not self.built:
-            self.build((head_count,))
-
-    def build(self, input_shape: Shape) -> None:
-        shape = *(2 * size - 1 for size in self.grid_shape), input_shape[-1]
-        self.embeddings = self.add_weight(
-            shape, self.initializer, name="embeddings", autocast=False
-        )
+    def _table_shape(self) -> tuple[int, ...]:
+        return tuple(2 * size - 1 for size in self.grid_shape)
 
     def bias(self, head_count: int, causal: bool) -> PositionBias:
         rows = ops.reshape(self.embeddings, (-1, head_count))

@@ -92,8 +92,31 @@ class Alibi(PositionScheme):
         return PlacedBias(_times_exact_distance, bias.table, _parts)
 
 
+class TrainedBias(PositionScheme):
+    """A scheme whose variable `embeddings` holds a table of biases for each head."""
+
+    def __init__(self, initializer: Any, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.seed = checked_seed(seed)
+        initializer = initializer or keras.initializers.TruncatedNormal(stddev=0.02)
+        self.initializer = fresh_initializer(initializer, "embeddings", self.seed)
+
+    def _table_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def build_for(self, size: int, head_count: int, head_size: int) -> None:
+        if not self.built:
+            self.build((head_count,))
+
+    def build(self, input_shape: Shape) -> None:
+        shape = *self._table_shape(), input_shape[-1]
+        self.embeddings = self.add_weight(
+            shape, self.initializer, name="embeddings", autocast=False
+        )
+
+
 @register
-class RelativeBuckets(PositionScheme):
+class RelativeBuckets(TrainedBias):
     """A trained bias for each head and bucket of distances (https://arxiv.org/abs/1910.10683).
 
     Half of a direction's buckets hold one distance each; the rest grow geometrically. The weights
@@ -124,25 +147,15 @@ class RelativeBuckets(PositionScheme):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(initializer, seed, **kwargs)
         self.bidirectional = checks.choice("bidirectional", bidirectional, None, True, False)
         self.bucket_count = checks.count("bucket_count", bucket_count, minimum=4)
         self.max_distance = checks.count(
             "max_distance", max_distance, minimum=bucket_count // 4 + 1
         )
-        self.seed = checked_seed(seed)
-        initializer = initializer or keras.initializers.TruncatedNormal(stddev=0.02)
-        self.initializer = fresh_initializer(initializer, "embeddings", self.seed)
 
-    def build_for(self, size: int, head_count: int, head_size: int) -> None:
-        if not self.built:
-            self.build((head_count,))
-
-    def build(self, input_shape: Shape) -> None:
-        shape = self.bucket_count, input_shape[-1]
-        self.embeddings = self.add_weight(
-            shape, self.initializer, name="embeddings", autocast=False
-        )
+    def _table_shape(self) -> tuple[int, ...]:
+        return (self.bucket_count,)
 
     def _buckets(self, bidirectional: bool) -> np.ndarray:
         """The bucket of each key position minus query position, -max_distance … max_distance."""
