@@ -104,10 +104,12 @@ def main(argv: list[str] | None = None) -> None:
 
     model = learn(options, vocabulary, lexicon)
     model.save(options.output / "model.keras")
-    backward = learn(options, vocabulary, mirrored(lexicon)) if options.rescore else None
-    if backward is not None:
+    lexicons, backward = [lexicon], None
+    if options.rescore:
+        lexicons.append(mirrored(lexicon))
+        backward = learn(options, vocabulary, lexicons[-1])
         backward.save(options.output / "right_to_left.keras")
-    for learned in (lexicon, mirrored(lexicon)):
+    for learned in lexicons:
         shutil.rmtree(checkpoint_folder(options, learned), ignore_errors=True)
     symbols = json.dumps(dataclasses.asdict(vocabulary), ensure_ascii=False)
     (options.output / "vocabulary.json").write_text(symbols, encoding="utf-8")
