@@ -4,10 +4,9 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.target_device import device_integer, is_portable, on_device
 from keras_attention.support.tensors import device_indices, fill, indices, with_axes
-
-_INT32_MAX = 2**31 - 1
 
 
 def token_positions(
@@ -52,7 +51,7 @@ def restarts(positions: Tensor, real: Tensor | None) -> Tensor:
     Positions that are only out of order, or that repeat side by side, mark no documents.
     """
     real = ops.ones_like(positions, "bool") if real is None else real
-    lowest = ops.min(fill(real, positions, _INT32_MAX), axis=1, keepdims=True, initial=_INT32_MAX)
+    lowest = ops.min(fill(real, positions, INT32_MAX), axis=1, keepdims=True, initial=INT32_MAX)
     is_lowest = real & ops.equal(positions, lowest)
     has_risen = _from_first(real & ~is_lowest & _from_first(is_lowest))
     return is_lowest & ops.any(is_lowest & has_risen, axis=1, keepdims=True)

@@ -9,6 +9,7 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.decoding.strategy import members
 from keras_attention.support import checks
+from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import Option, register
 
 
@@ -71,7 +72,7 @@ class MinLength(Rule):
         self.count = checks.count("count", count, minimum=0)
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
-        is_early = text.new_count < min(self.count, 2**31 - 1)
+        is_early = text.new_count < min(self.count, INT32_MAX)
         return ops.where(is_early, _without(logits, text.stop_tokens), logits)
 
     def get_config(self) -> dict[str, Any]:
@@ -126,7 +127,7 @@ class Suppress(Rule):
         edited = _without(logits, self.tokens)
         if self.step_count is None:
             return edited
-        return ops.where(text.new_count < min(self.step_count, 2**31 - 1), edited, logits)
+        return ops.where(text.new_count < min(self.step_count, INT32_MAX), edited, logits)
 
     def get_config(self) -> dict[str, Any]:
         return {"tokens": list(self.tokens), "step_count": self.step_count}

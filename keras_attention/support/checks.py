@@ -10,6 +10,8 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 
+INT32_MAX = 2**31 - 1  # Positions and counts are int32, and a size may be given as sys.maxsize.
+
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
     """`value`, which must be an integer of at least `minimum`."""
@@ -117,7 +119,7 @@ def fits_in_32_bits(name: str, x: Any) -> None:
         return
     # With operators, since `keras.ops` would cut the numbers down first.
     backend.check(
-        (x >= -(2**31)) & (x <= 2**31 - 1), f"{name} must fit in 32 bits, but has larger numbers."
+        (x >= -(2**31)) & (x <= INT32_MAX), f"{name} must fit in 32 bits, but has larger numbers."
     )
 
 
@@ -137,7 +139,7 @@ def integers(name: str, x: Any) -> Tensor:
             holds = ops.equal(x, ops.floor(x))
             backend.check(holds, f"{name} must hold integers, but has fractions.")
         elif dtype == "int64":
-            x = ops.clip(x, -(2**31), 2**31 - 1)
+            x = ops.clip(x, -(2**31), INT32_MAX)
     return ops.cast(x, "int32")
 
 

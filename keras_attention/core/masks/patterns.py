@@ -11,14 +11,13 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core import grids
 from keras_attention.core.masks.base import Mask, Range
 from keras_attention.support import checks
+from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import register
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
 
 if TYPE_CHECKING:
     from keras_attention.core.scope import Scope
-
-_LIMIT = 2**31 - 1  # Positions are int32, and a size may be given as sys.maxsize.
 
 
 @register
@@ -68,7 +67,7 @@ class Window(Mask):
         return self.right == 0
 
     def _within(self, least: Tensor, most: Tensor) -> Tensor:
-        return (least >= -min(self.left, _LIMIT)) & (most <= min(self.right, _LIMIT))
+        return (least >= -min(self.left, INT32_MAX)) & (most <= min(self.right, INT32_MAX))
 
     def allows(self, *operands: Tensor) -> Tensor:
         query, key = operands
@@ -104,7 +103,7 @@ class First(Mask):
         self.count = checks.count("count", count, minimum=0)
 
     def allows(self, *operands: Tensor) -> Tensor:
-        return operands[1] < min(self.count, _LIMIT)
+        return operands[1] < min(self.count, INT32_MAX)
 
     def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
         return self.allows(None, ranges[1].low), self.allows(None, ranges[1].high)
@@ -136,7 +135,7 @@ class Blocks(Mask):
         return self.size - 1
 
     def _block(self, position: Tensor) -> Tensor:
-        return position // min(self.size, _LIMIT)
+        return position // min(self.size, INT32_MAX)
 
     def allows(self, *operands: Tensor) -> Tensor:
         return ops.equal(*map(self._block, operands))
@@ -177,7 +176,7 @@ class Neighbourhood(Mask):
                 f"radius must be one integer, or one for each axis of {self.grid_shape}. "
                 f"Received {radius!r}."
             )
-        self.radius = tuple(min(checks.count("radius", x, minimum=0), _LIMIT) for x in radii)
+        self.radius = tuple(min(checks.count("radius", x, minimum=0), INT32_MAX) for x in radii)
 
     @property
     def _reach(self) -> int:
