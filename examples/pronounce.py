@@ -41,7 +41,7 @@ def build_model(options: argparse.Namespace, vocabulary: Vocabulary) -> keras.Mo
 
 
 def checkpoint_folder(options: argparse.Namespace, lexicon: Lexicon) -> Path:
-    """Named after all that training depends on, so that a run resumes only its own."""
+    """Named after the words and the flags of training, so that a run resumes only its own."""
     idle = "output", "train", "test", "beam_size", "rescore"
     settings = sorted(item for item in vars(options).items() if item[0] not in idle)
     digest = hashlib.sha256(repr((settings, lexicon)).encode()).hexdigest()
@@ -104,6 +104,8 @@ def main(argv: list[str] | None = None) -> None:
 
     model = learn(options, vocabulary, lexicon)
     model.save(options.output / "model.keras")
+    symbols = json.dumps(dataclasses.asdict(vocabulary), ensure_ascii=False)
+    (options.output / "vocabulary.json").write_text(symbols, encoding="utf-8")
     lexicons, backward = [lexicon], None
     if options.rescore:
         lexicons.append(mirrored(lexicon))
@@ -111,8 +113,6 @@ def main(argv: list[str] | None = None) -> None:
         backward.save(options.output / "right_to_left.keras")
     for learned in lexicons:
         shutil.rmtree(checkpoint_folder(options, learned), ignore_errors=True)
-    symbols = json.dumps(dataclasses.asdict(vocabulary), ensure_ascii=False)
-    (options.output / "vocabulary.json").write_text(symbols, encoding="utf-8")
     print(f"Saved {options.output / 'model.keras'}. Pronouncing the {kind} words:", flush=True)
 
     decoding = {

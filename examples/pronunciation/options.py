@@ -56,6 +56,8 @@ def parse_options(description: str | None, argv: list[str] | None) -> argparse.N
     training.add_argument("--bfloat16", action="store_true", help="train in mixed_bfloat16")
 
     options = parser.parse_args(argv)
+    if options.rescore and options.beam_size == 1:
+        parser.error("--rescore chooses among beams, so it needs a --beam-size of 2 or more")
     options.decoder_layers = options.decoder_layers or (1 if options.model == "rnn" else 2)
     options.buckets = options.buckets or (10 if options.no_xla else 3)
     return options

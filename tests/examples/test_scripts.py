@@ -73,6 +73,30 @@ def test_an_interrupted_run_goes_on_where_it_stopped(lexicon_path, tmp_path, mon
     assert steps == [(0, 0), steps[1], steps[1], (0, 0)] and min(steps[1]) > 0
 
 
+def test_a_saved_model_has_its_vocabulary_before_the_second_is_trained(
+    lexicon_path, tmp_path, monkeypatch
+):
+    import pronounce
+
+    def learn(options, vocabulary, lexicon):
+        if (tmp_path / "model.keras").exists():
+            raise KeyboardInterrupt
+        return pronounce.build_model(options, vocabulary)
+
+    monkeypatch.setattr(pronounce, "learn", learn)
+    with pytest.raises(KeyboardInterrupt):
+        pronounce.main(["--rescore", "--train", str(lexicon_path), "--output", str(tmp_path)])
+    assert "AE" in json.loads((tmp_path / "vocabulary.json").read_bytes())["phonemes"]
+
+
+def test_one_beam_is_refused_for_rescoring(capsys):
+    from pronunciation.options import parse_options
+
+    with pytest.raises(SystemExit):
+        parse_options(None, ["--rescore", "--beam-size", "1"])
+    assert "--beam-size of 2 or more" in capsys.readouterr().err
+
+
 def test_the_second_model_scores_each_row_mirrored():
     import keras_attention as ka
     from pronunciation.rescoring import mirrored_scores
