@@ -9,6 +9,7 @@ from keras_attention.backend import densify, is_concrete
 from keras_attention.backend.types import Tensor
 from keras_attention.models.stepping import Rows
 from keras_attention.support import checks
+from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.keras_masks import padding_of
 
 STRIDE = 256
@@ -103,7 +104,7 @@ def packed(tokens: np.ndarray, mask: np.ndarray) -> Rows:
         return Rows(features, real)
     moved = np.zeros(real.shape, "int32")
     # Clipped, or a huge token would wrap around into the vocabulary.
-    moved[real] = np.clip(tokens[mask].astype("int64"), -(2**31), 2**31 - 1)
+    moved[real] = np.clip(tokens[mask].astype("int64"), -(2**31), INT32_MAX)
     return Rows(moved, real)
 
 
