@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_attention.convert import sentence_transformers, weights
+from keras_attention.convert import generation_config, sentence_transformers, weights
 from keras_attention.convert.files import write_files
 from keras_attention.convert.names import Names
 from keras_attention.convert.origin import Origin
@@ -53,8 +53,8 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
     contents: dict[str, Any] = {"model.safetensors": weights.stored_tensors(model, sources)}
     if names.task == "embedding":
         contents |= sentence_transformers.files_for(model)
-    if origin.generation_config and hasattr(model, "generate"):
-        contents["generation_config.json"] = origin.generation_config
+    if hasattr(model, "generate") and (settings := generation_config.written(model, origin)):
+        contents["generation_config.json"] = settings
     write_files(directory, contents | {"config.json": _config(model, origin, names)})
 
 

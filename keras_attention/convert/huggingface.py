@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_attention.convert import tasks, weights
+from keras_attention.convert import generation_config, tasks, weights
 from keras_attention.convert.config import Config
 from keras_attention.convert.families.family import HEAD, Family, Recipe, as_encoder
 from keras_attention.convert.files import Tensors, weight_files
@@ -101,6 +101,8 @@ def from_huggingface(
         if option in options:  # So that `to_huggingface` writes the model as it is.
             for values in filter(None, (origin.config, origin.generation_config)):
                 values[key] = np.asarray(getattr(model, option)).tolist()
+    if task is None and hasattr(model, "generate"):
+        generation_config.read(model, origin)
     model._origin = origin.as_json()
     if task is not None:
         stored = tasks.Stored(folder, family, config, heads, tensors.read)
