@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from keras_attention.decoding.rules import Rule, structure_of, token_set
 from keras_attention.decoding.strategy import Strategy, as_strategy
+from keras_attention.decoding.unsupported import check_supported
 from keras_attention.support import checks
 
 StopTokens: TypeAlias = int | Iterable[int] | None
@@ -43,22 +44,28 @@ def make_plan(
             f"max_new_tokens must be at most {MOST_NEW_TOKENS}, and should be no more than you "
             f"need: room for that many is set aside at the start. Received {max_new_tokens}."
         )
-    rules = () if rules is None else rules
-    if not (isinstance(rules, list | tuple) and all(isinstance(x, Rule) for x in rules)):
-        raise ValueError(
-            f"rules must list objects such as ka.decoding.MinLength(4). Received {rules!r}."
-        )
+    check_supported("strategy", strategy)
+    check_supported("rules", rules)
+    check_supported("stop_sequences", stop_sequences)
     return Plan(
         int(max_new_tokens),
         as_strategy(strategy),
         token_set("stop_tokens", () if stop_tokens is None else stop_tokens),
         checks.count("pad_token", pad_token, -(2**31)),
-        _checked_sequences(() if stop_sequences is None else stop_sequences),
-        tuple(rules),
+        checked_sequences(() if stop_sequences is None else stop_sequences),
+        checked_rules(() if rules is None else rules),
     )
 
 
-def _checked_sequences(sequences: Any) -> tuple[tuple[int, ...], ...]:
+def checked_rules(rules: Any) -> tuple[Rule, ...]:
+    if not (isinstance(rules, list | tuple) and all(isinstance(x, Rule) for x in rules)):
+        raise ValueError(
+            f"rules must list objects such as ka.decoding.MinLength(4). Received {rules!r}."
+        )
+    return tuple(rules)
+
+
+def checked_sequences(sequences: Any) -> tuple[tuple[int, ...], ...]:
     def is_filled_list(x: Any) -> bool:
         return hasattr(x, "__len__") and not isinstance(x, str | bytes | set) and len(x) > 0
 

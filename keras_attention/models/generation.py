@@ -1,6 +1,6 @@
 """`generate` and `stream` for the models that can decode one step at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.progress import map_tensors
 from keras_attention.decoding.search import Generation, best_candidate
 from keras_attention.decoding.strategy import Strategy
+from keras_attention.models.generation_defaults import HasGenerationDefaults, checked_defaults
+from keras_attention.models.inputs import with_our_names
 from keras_attention.models.prompts import (
     after_start_token,
     hears,
@@ -22,9 +24,10 @@ from keras_attention.models.prompts import (
 )
 from keras_attention.models.run import Run
 from keras_attention.models.stepping import Inputs, Rows, decode_in_graph, is_plain, text_of
+from keras_attention.support import checks
 
 
-class Generative:
+class Generative(HasGenerationDefaults):
     """Gives `generate`, `generate_candidates` and `stream` to a Keras model.
 
     The model has `start_decoding(tokens, padding_mask, max_new_tokens) -> (start_tokens, state)`,
@@ -36,7 +39,8 @@ class Generative:
         self,
         tokens: Any,
         *,
-        max_new_tokens: int,
+        max_new_tokens: int | None = None,
+        max_length: int | None = None,
         padding_mask: Any = None,
         strategy: Strategy | None = None,
         stop_tokens: StopTokens = None,
@@ -49,12 +53,16 @@ class Generative:
         """Produce new tokens for a batch of prompts, in one compiled loop.
 
         The first call compiles. Sizes are rounded to a few, so that most later calls do not.
+        An argument that is None is taken from the model's `generation_defaults`, if they hold it.
 
         Args:
             tokens: `[B, P]`, padded on either side, or rows of different lengths: the prompts of
                 a language model, or the encoder's input of a sequence-to-sequence one. A
-                `SpeechToText` takes its features here.
+                `SpeechToText` takes its features here. It may also be the dict that a tokenizer
+                gives, ours or a Hugging Face one, which holds the padding mask.
             max_new_tokens: The most tokens to produce for a row.
+            max_length: In place of `max_new_tokens`, the most tokens that the longest prompt and
+                its new tokens may have together. A decoder's prompt begins with `start_token`.
             padding_mask: `[B, P]`, true at real tokens. By default, those other than `pad_token`.
             strategy: `ka.decoding.Greedy()` by default, `Sample(...)` or `Beam(...)`.
             stop_tokens: The token or tokens that end a row; by default the model's `end_token`.
@@ -76,15 +84,17 @@ class Generative:
             >>> tuple(result.tokens.shape), keras.ops.convert_to_numpy(result.lengths).tolist()
             ((2, 4), [4, 4])
         """
-        plan = plan_for(self, max_new_tokens, strategy, stop_tokens, stop_sequences, rules)
-        rows = _checked_rows(self, tokens, padding_mask, decoder_prompt, plan)
+        rows = _read_rows(self, tokens, padding_mask, decoder_prompt)
+        count = _new_count(self, *rows, max_new_tokens, max_length)
+        plan = plan_for(self, count, strategy, stop_tokens, stop_sequences, rules)
         return _as_tensors(best_candidate(_generate(self, *rows, plan, jit_compile, prefix_cache)))
 
     def generate_candidates(
         self,
         tokens: Any,
         *,
-        max_new_tokens: int,
+        max_new_tokens: int | None = None,
+        max_length: int | None = None,
         padding_mask: Any = None,
         strategy: Strategy | None = None,
         stop_tokens: StopTokens = None,
@@ -106,15 +116,17 @@ class Generative:
             >>> tuple(result.tokens.shape), tuple(result.scores.shape)
             ((1, 3, 5), (1, 3))
         """
-        plan = plan_for(self, max_new_tokens, strategy, stop_tokens, stop_sequences, rules)
-        rows = _checked_rows(self, tokens, padding_mask, decoder_prompt, plan)
+        rows = _read_rows(self, tokens, padding_mask, decoder_prompt)
+        count = _new_count(self, *rows, max_new_tokens, max_length)
+        plan = plan_for(self, count, strategy, stop_tokens, stop_sequences, rules)
         return _as_tensors(_generate(self, *rows, plan, jit_compile, prefix_cache))
 
     def stream(
         self,
         tokens: Any,
         *,
-        max_new_tokens: int,
+        max_new_tokens: int | None = None,
+        max_length: int | None = None,
         padding_mask: Any = None,
         strategy: Strategy | None = None,
         stop_tokens: StopTokens = None,
@@ -131,19 +143,22 @@ class Generative:
 
         Returns:
             An iterator of int32 NumPy arrays `[B]`, one for each step until every row has ended.
-            A row that has ended gets `pad_token`, or 0 if there is none. You may stop early.
+            A row that has ended gets `pad_token`, or else `end_token`. You may stop early.
 
         Example:
             >>> model = ka.LanguageModel(11, model_size=8, head_count=2, layer_count=1)
             >>> [step.shape for step in model.stream([[3, 4], [5]], max_new_tokens=3)]
             [(2,), (2,), (2,)]
         """
-        plan = plan_for(self, max_new_tokens, strategy, stop_tokens, stop_sequences, rules)
+        rows = _read_rows(self, tokens, padding_mask, decoder_prompt)
+        count = _new_count(self, *rows, max_new_tokens, max_length)
+        plan = plan_for(self, count, strategy, stop_tokens, stop_sequences, rules)
         if plan.strategy.beam_size > 1:
             raise ValueError(
-                f"stream cannot take back a token, as {plan.strategy!r} would. Use generate."
+                f"stream cannot take back a token, as {plan.strategy!r} would. Use generate, or "
+                "pass strategy=ka.decoding.Greedy()."
             )
-        rows = _checked_rows(self, tokens, padding_mask, decoder_prompt, plan)
+        _check_rows(self, *rows, plan)
         _check_run(self, rows[0], jit_compile, prefix_cache, streams=True)
         return Run(self, *rows, plan, jit_compile, prefix_cache).steps()
 
@@ -157,10 +172,17 @@ def plan_for(
     rules: Rules = None,
 ) -> Plan:
     """Check the options of generation, and fill in the model's own."""
-    stop_tokens = model.end_token if stop_tokens is None else stop_tokens
-    plan = make_plan(
-        max_new_tokens, strategy, stop_tokens, model.pad_token or 0, stop_sequences, rules
-    )
+    given = {
+        "strategy": strategy,
+        "stop_tokens": stop_tokens,
+        "stop_sequences": stop_sequences,
+        "rules": rules,
+    }
+    defaults = {"stop_tokens": model.end_token} | checked_defaults(model.generation_defaults)
+    options: dict[str, Any] = {
+        name: defaults.get(name) if x is None else x for name, x in given.items()
+    }
+    plan = make_plan(max_new_tokens, pad_token=_filler(model), **options)
     if model.max_length is not None:
         most = model.max_length - 1 if model.continues_prompt else model.max_length
         if plan.max_new_tokens > most:
@@ -171,6 +193,61 @@ def plan_for(
     return plan
 
 
+def _filler(model: Any) -> int:
+    """What follows a row's end: a token that a tokenizer leaves out of a text, if there is one."""
+    if model.pad_token is not None:
+        return model.pad_token
+    ends = np.ravel([] if model.end_token is None else model.end_token)
+    return int(ends[0]) if len(ends) else 0
+
+
+def _new_count(
+    model: Any,
+    prompts: Rows,
+    decoder_text: Rows | None,
+    max_new_tokens: int | None,
+    max_length: int | None,
+) -> int:
+    """The most new tokens. A length that is only a default is cut to the model's positions."""
+    if max_new_tokens is not None:
+        if max_length is not None:
+            raise ValueError("Pass max_new_tokens or max_length. Received both.")
+        return max_new_tokens
+    defaults, is_default = checked_defaults(model.generation_defaults), max_length is None
+    count = defaults.get("max_new_tokens") if is_default else None
+    total = defaults.get("max_length") if is_default else checks.count("max_length", max_length)
+    if count is None and total is None:
+        raise ValueError("Pass max_new_tokens, since model.generation_defaults gives no length.")
+    longest = _longest_text(model, prompts, decoder_text)
+    if count is None:
+        if longest is None:
+            raise ValueError(
+                f"max_length={total} counts the prompt, whose length a graph does not know. "
+                "Pass max_new_tokens."
+            )
+        if (count := total - longest) < 1:
+            raise ValueError(
+                f"max_length={total} leaves no room after a prompt of {longest} tokens. "
+                "Pass max_new_tokens."
+            )
+    if is_default and model.max_length is not None and longest is not None:
+        # The last token is never read, so a translation may have one more. Whisper's may not.
+        spare = not (model.continues_prompt or hears(model))
+        count = min(count, max(model.max_length + spare - longest, 1))
+    return count
+
+
+def _longest_text(model: Any, prompts: Rows, decoder_text: Rows | None) -> int | None:
+    """The most tokens that come before a row's new ones; None if they are symbolic."""
+    text = prompts if model.continues_prompt else decoder_text
+    if text is None:
+        rows = checked_defaults(model.generation_defaults).get("decoder_prompt")
+        if not isinstance(rows, list):
+            return 1
+        text = after_start_token(read_decoder_prompt(model, rows), model.start_token)
+    return int(text.real.sum(axis=1).max()) if isinstance(text.real, np.ndarray) else None
+
+
 def read_decoder_prompt(model: Any, decoder_prompt: Any) -> Rows:
     if model.continues_prompt:
         raise ValueError(
@@ -179,12 +256,38 @@ def read_decoder_prompt(model: Any, decoder_prompt: Any) -> Rows:
     return read_prompts(decoder_prompt, None, model.pad_token, "decoder_prompt")
 
 
-def _checked_rows(
-    model: Any, tokens: Any, padding_mask: Any, decoder_prompt: Any, plan: Plan
+def _unpacked(model: Any, inputs: Mapping[str, Any], padding_mask: Any) -> tuple[Any, Any]:
+    """The prompts and their mask, from the dict of a tokenizer or of a feature extractor."""
+    named = with_our_names(inputs, "", has_types=False)
+    if hears(model):
+        name, mask_name = "features", "feature_mask"
+        if "input_features" in named and name not in named:
+            features = ops.convert_to_tensor(named.pop("input_features"))
+            checks.shape("input_features", features, "B, feature_size, frames", (None,) * 3)
+            named[name] = ops.swapaxes(features, 1, 2)
+            named.pop("attention_mask", None)  # Whisper hears the silence that it marks.
+    else:
+        prefix = "encoder_" if "encoder_tokens" in named and not model.continues_prompt else ""
+        name, mask_name = f"{prefix}tokens", f"{prefix}padding_mask"
+        named.pop("token_types", None)  # No model that generates has any.
+    if name not in named or not set(named) <= {name, mask_name}:
+        raise ValueError(
+            f"A dict of prompts must hold {name}, and may hold {mask_name}, or Hugging Face's "
+            f"names for them. Received {list(inputs)}."
+        )
+    if padding_mask is not None and named.get(mask_name) is not None:
+        raise ValueError("Pass padding_mask or a dict that holds one. Received both.")
+    return named[name], named.get(mask_name) if padding_mask is None else padding_mask
+
+
+def _read_rows(
+    model: Any, tokens: Any, padding_mask: Any, decoder_prompt: Any
 ) -> tuple[Rows, Rows | None]:
     """The prompts and the decoder's text: packed NumPy arrays, unless any of them is symbolic."""
     if not model.built:
         model.build()
+    if isinstance(tokens, Mapping):
+        tokens, padding_mask = _unpacked(model, tokens, padding_mask)
     given = [
         read_features(model, tokens, padding_mask)
         if hears(model)
@@ -210,12 +313,16 @@ def _checked_rows(
         )
         text = Rows(tokens + start.tokens * 0, real & start.real)
         text = packed(*text) if is_known else text
+    return prompts, text
+
+
+def _check_rows(model: Any, prompts: Rows, text: Rows | None, plan: Plan) -> None:
+    is_known = isinstance(prompts.tokens, np.ndarray)
     for holds, expected, received in prompt_rules(model, prompts, text, plan.max_new_tokens):
         told = (
             f"{expected} Received {int(received)}." if is_known or is_concrete(holds) else expected
         )
         check(bool(holds) if is_known else holds, told)
-    return prompts, text
 
 
 def _check_run(
@@ -248,6 +355,7 @@ def _generate(
     jit_compile: bool,
     prefix_cache: PrefixCache | None,
 ) -> Generation:
+    _check_rows(model, prompts, decoder_text, plan)
     _check_run(model, prompts, jit_compile, prefix_cache)
     if isinstance(prompts.tokens, np.ndarray) and not _is_tracing():
         return Run(model, prompts, decoder_text, plan, jit_compile, prefix_cache).finish()

@@ -36,7 +36,7 @@ def _with_token_accuracy(metrics: Any) -> Any:
     )
 
 
-class NextTokenModel(TokenModel, Generative):
+class NextTokenModel(Generative, TokenModel):
     decoder: TransformerDecoder
     _compile_takes_keras_arguments = True  # Even a subclass's `compile` is called on loading.
 
