@@ -10,6 +10,7 @@ softmax(x)                         over the last axis, without Keras's warning w
 argmax(x)                          over the last axis, as int64 on TensorFlow, and on the device
 true_select(condition)             the same flags, in a form that ONNX's converter selects by
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
+switch(index, branches)            `branches[index]()`; the index may be a tensor
 add_rows(x, rows, updates, ...)    `x` with `updates[n]` added to `x[rows[n]]`; it may `overwrite`
 fresh_zeros(shape, dtype)          zeros that nothing else shares, for `add_rows` to overwrite
 zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it
@@ -86,6 +87,7 @@ replica_id = active.replica_id
 replica_sum = active.replica_sum
 softmax = active.softmax
 strategy_for_keras = active.strategy_for_keras
+switch = active.switch
 trace = active.trace
 traced_once = active.traced_once
 traces_apart = active.traces_apart

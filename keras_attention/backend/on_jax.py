@@ -17,6 +17,7 @@ HASH_DTYPE = "uint32"
 argmax = partial(jnp.argmax, axis=-1)
 loop = jax.lax.fori_loop
 softmax = jax.nn.softmax
+switch = jax.lax.switch
 traced_once = jax.jit
 zero_tiles = jnp.zeros
 

@@ -73,6 +73,20 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[Tensor, Any], Any], state:
     return tf.while_loop(lambda i, _: i < stop, step, (start, state), parallel_iterations=2)[1]
 
 
+def switch(index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
+    """Nested `tf.cond`s, since XLA seems to hang while it compiles a `tf.switch_case`.
+
+    It evaluates that op's operands in an interpreter, and with them all that they come from.
+    """
+
+    def from_branch(first: int) -> Any:
+        if first == len(branches) - 1:
+            return branches[first]()
+        return tf.cond(tf.equal(index, first), branches[first], lambda: from_branch(first + 1))
+
+    return from_branch(0)
+
+
 def true_select(condition: Tensor) -> Tensor:
     """tf2onnx makes a `where` into products, which NaN and inf survive, unless it tests for inf."""
     if tf.executing_eagerly():

@@ -55,6 +55,10 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: An
     return state
 
 
+def switch(index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
+    return branches[int(index)]()
+
+
 def true_select(condition: Tensor) -> Tensor:
     return condition
 

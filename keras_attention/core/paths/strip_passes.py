@@ -7,6 +7,7 @@ one before it, or a compiler would hold them all at once.
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -55,7 +56,7 @@ class Passes:
     def _by_plan(self, run: Callable[[Plan], Any]) -> Any:
         if self.plan_index is None:
             return run(self.plans[0])
-        return ops.switch(self.plan_index, [lambda plan=plan: run(plan) for plan in self.plans])
+        return backend.switch(self.plan_index, [partial(run, plan) for plan in self.plans])
 
     def _forward(self, plan: Plan) -> Tensor:
         contexts: list[Tensor] = []

@@ -138,8 +138,15 @@ class Passes:
 
         def visit_strip(strip: Tensor, visit: _Visit, state: Any) -> Any:
             order, clear, needed = (x[strip] for x in plan)
-            state = backend.loop(0, clear, lambda n, state: visit(order[n], state, False), state)
-            return backend.loop(clear, needed, lambda n, state: visit(order[n], state, True), state)
+
+            # The order goes round with the state. TensorFlow's XLA makes a constant of an index
+            # that a loop only reads, and of all that it comes from: it would compile for each mask.
+            def turn(carried: Any, masked: bool) -> Any:
+                order, state = carried
+                return ops.roll(order, -1, axis=0), visit(order[0], state, masked)
+
+            carried = backend.loop(0, clear, lambda _, x: turn(x, False), (order, state))
+            return backend.loop(clear, needed, lambda _, x: turn(x, True), carried)[1]
 
         return visit_strip
 
