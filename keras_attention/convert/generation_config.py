@@ -1,16 +1,207 @@
 """A checkpoint's `generation_config.json`, as a model's defaults and back."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 
+from keras_attention.convert import generation_fields as known
+from keras_attention.convert.generation_fields import Fields, Target, as_defaults
 from keras_attention.convert.origin import Origin
+from keras_attention.decoding.beam import Beam
+from keras_attention.decoding.checkpoint_rules import (
+    Renormalize,
+    SuppressAfterForced,
+    SuppressSequences,
+)
+from keras_attention.decoding.rules import (
+    Force,
+    MinLength,
+    NoRepeatNgram,
+    RepetitionPenalty,
+    Suppress,
+)
+from keras_attention.decoding.sample import Sample
+from keras_attention.decoding.strategy import Greedy
+from keras_attention.decoding.unsupported import Unsupported
+from keras_attention.models.generation_defaults import checked_defaults
+
+_GROUPS = known.LENGTHS, known.STRATEGY, known.RULES, known.STOPS
 
 
 def read(model: keras.Model, origin: Origin) -> None:
     """Give `model` the checkpoint's settings of generation, beyond its special tokens."""
+    fields = _stated(origin)
+    defaults = as_defaults(fields, _target(model, origin))
+    if fields.get("eos_token_id") is None and model.end_token is not None:
+        defaults["stop_tokens"] = ()  # transformers does not fall back on the model's config.
+    if not model.continues_prompt and _start_of(fields) not in (None, model.start_token):
+        unmet = Unsupported({"decoder_start_token_id": None, "bos_token_id": _start_of(fields)})
+        defaults["rules"] = [*defaults.get("rules", ()), unmet]
+    model.generation_defaults = defaults
 
 
 def written(model: keras.Model, origin: Origin) -> dict[str, Any]:
-    """The content of the file for `model` as it is now."""
-    return origin.generation_config
+    """The content of the file for `model` as it is now. What has not changed stays as it came."""
+    fields, target = _stated(origin), _target(model, origin)
+    defaults = checked_defaults(model.generation_defaults)
+    # A model that was saved before it could have any keeps the checkpoint's.
+    if defaults or model._was_given_generation_defaults:
+        before = _as_fields(as_defaults(fields, target), target)
+        now = _as_fields(defaults, target)
+        for names in _GROUPS:
+            if any(before.get(name) != now.get(name) for name in names):
+                fields = {name: x for name, x in fields.items() if name not in names}
+                fields |= {name: now[name] for name in names if name in now}
+    fields = _with_tokens(fields, model, defaults, target)
+    return fields or {"do_sample": False}  # Without the file, the config's keys would count.
+
+
+def _stated(origin: Origin) -> Fields:
+    """The file's fields, or without a file those among the keys of `config.json`."""
+    source = origin.generation_config or origin.config
+    fields = dict(origin.generation_config) or {
+        name: x for name, x in source.items() if name in known.ALL and x is not None
+    }
+    is_from_config = not origin.generation_config or source.get("_from_model_config")
+    if is_from_config and source.get("force_bos_token_to_be_generated"):  # An early BART's.
+        fields.pop("force_bos_token_to_be_generated", None)
+        fields["forced_bos_token_id"] = source.get("bos_token_id")
+    return fields
+
+
+def _target(model: keras.Model, origin: Origin) -> Target:
+    size = model.input_vocabulary_sizes["tokens" if model.continues_prompt else "decoder_tokens"]
+    is_whisper = origin.config.get("model_type") == "whisper"
+    return Target(size, model.max_length, not model.continues_prompt, is_whisper)
+
+
+def _start_of(fields: Fields) -> Any:
+    start = fields.get("decoder_start_token_id")
+    return fields.get("bos_token_id") if start is None else start
+
+
+def _listed(tokens: Any) -> list[int]:
+    tokens = () if tokens is None else tokens if isinstance(tokens, list | tuple) else [tokens]
+    return [int(token) for token in tokens]
+
+
+def _with_tokens(
+    fields: Fields, model: keras.Model, defaults: dict[str, Any], target: Target
+) -> Fields:
+    fields, ends = dict(fields), _listed(defaults.get("stop_tokens", model.end_token))
+    stated = _listed(fields.get("eos_token_id"))
+    if {x for x in stated if 0 <= x < target.vocabulary_size} != set(ends):
+        fields["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
+    if model.pad_token is not None:
+        fields["pad_token_id"] = int(model.pad_token)
+    elif fields.get("pad_token_id") not in (None, fields.get("bos_token_id"), *ends):
+        del fields["pad_token_id"]  # One that also begins or ends a text is no model's pad_token.
+    if target.has_encoder and _start_of(fields) != model.start_token:
+        fields["decoder_start_token_id"] = int(model.start_token)
+    return fields
+
+
+def _refuse(key: str, value: Any, advice: str = "") -> NoReturn:
+    raise ValueError(
+        f'generation_config.json has no way to say {value!r}, in generation_defaults["{key}"]. '
+        f"{advice or 'Take it out before you write the model'}."
+    )
+
+
+def _as_fields(defaults: dict[str, Any], target: Target) -> Fields:
+    fields = {name: defaults[name] for name in known.LENGTHS if name in defaults}
+    if target.is_whisper and (total := fields.get("max_length")) and total < target.max_length:
+        _refuse("max_length", total, "Whisper's leaves out the prompt: use max_new_tokens")
+    if "decoder_prompt" in defaults and not target.is_whisper:  # Whisper has fields for its own.
+        _refuse("decoder_prompt", defaults["decoder_prompt"])
+    if isinstance(stops := defaults.get("stop_sequences"), Unsupported):
+        fields |= stops.settings
+    elif stops:
+        _refuse("stop_sequences", stops)
+    own = _strategy_fields(defaults.get("strategy", Greedy()), target)
+    return fields | _rule_fields(defaults.get("rules", []), target) | own
+
+
+def _strategy_fields(strategy: Any, target: Target) -> Fields:
+    if isinstance(strategy, Unsupported):
+        return strategy.settings
+    if type(strategy) is Greedy:
+        return {}
+    if type(strategy) is Beam:
+        if strategy.beam_size == 1 and strategy.early_stopping != "never":
+            return {}
+        if strategy.beam_size == 1 or strategy.finished != "set_aside":
+            _refuse("strategy", strategy, 'transformers has two or more, with finished="set_aside"')
+        names = "length_penalty", "early_stopping"
+        return {"num_beams": strategy.beam_size} | {x: getattr(strategy, x) for x in names}
+    if type(strategy) is not Sample:
+        _refuse("strategy", strategy)
+    fields: Fields = {}
+    if strategy.repetition_penalty != 1:
+        if target.has_encoder:
+            advice = "Its repetition_penalty spares the start token: use a RepetitionPenalty rule"
+            _refuse("strategy", strategy, advice)
+        fields["repetition_penalty"] = float(strategy.repetition_penalty)
+    if strategy.temperature == 0:
+        return fields
+    if target.is_whisper:
+        _refuse("strategy", strategy, "transformers does not let that file make Whisper sample")
+    if strategy.seed is not None:
+        _refuse("strategy", strategy, "Leave out the seed")
+    return fields | {
+        "do_sample": True,
+        "temperature": float(strategy.temperature),
+        "top_k": strategy.top_k or 0,
+        "top_p": float(strategy.top_p or 1),
+    }
+
+
+def _rule_fields(rules: list[Any], target: Target) -> Fields:
+    fields: Fields = {}
+    for rule in rules:
+        for name, value in _fields_of_rule(rule, target).items():
+            if name in fields and type(rule) is Suppress:
+                value = sorted({*fields[name], *value})
+            elif fields.get(name, value) != value:
+                _refuse("rules", rule, f"An earlier rule already sets {name}")
+            fields[name] = value
+    for rule in rules:
+        kind, is_first_forced = type(rule), "forced_bos_token_id" in fields
+        if kind is MinLength and rule.counts_prompt and "min_new_tokens" in fields:
+            _refuse("rules", rule, "Another MinLength would override it: keep one")
+        if kind is Force and set(rule.tokens) & set(fields.get("suppress_tokens", ())):
+            _refuse("rules", rule, "transformers cannot force a token that is suppressed")
+        is_shifted = is_first_forced and not target.is_whisper
+        if kind is Suppress and rule.step_count == 1 and is_shifted:
+            _refuse("rules", rule, "After a forced first token, it would act a step later")
+        if kind is SuppressAfterForced and not is_shifted:
+            _refuse("rules", rule)
+    return fields
+
+
+def _fields_of_rule(rule: Any, target: Target) -> Fields:
+    kind = type(rule)  # A subclass may do anything.
+    if kind is Unsupported:
+        return rule.settings
+    if kind is RepetitionPenalty:
+        return {"repetition_penalty": float(rule.penalty)}
+    if kind is NoRepeatNgram:
+        return {"no_repeat_ngram_size": rule.size}
+    if kind is MinLength:
+        return {"min_length" if rule.counts_prompt else "min_new_tokens": rule.count}
+    if kind is SuppressSequences:
+        return {"bad_words_ids": [list(x) for x in rule.sequences]}
+    if kind is Suppress and rule.step_count is None:
+        return {"suppress_tokens": list(rule.tokens)}
+    if kind is SuppressAfterForced or (kind is Suppress and rule.step_count == 1):
+        return {"begin_suppress_tokens": list(rule.tokens)}
+    if kind is Renormalize:
+        return {"renormalize_logits": True}
+    if kind is Force:
+        token = rule.get_config()["token"]
+        if rule.step == -1:
+            return {"forced_eos_token_id": token}
+        follows_start = target.has_encoder and not target.is_whisper
+        if rule.step == 1 if rule.counts_prompt else rule.step == 0 and follows_start:
+            return {"forced_bos_token_id": token}
+    _refuse("rules", rule)

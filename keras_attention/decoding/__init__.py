@@ -3,7 +3,15 @@
 from keras_attention.decoding.beam import Beam
 from keras_attention.decoding.loop import generate, generate_candidates
 from keras_attention.decoding.prefix_cache import PrefixCache
-from keras_attention.decoding.rules import MinLength, NoRepeatNgram, Rule, Suppress, Text
+from keras_attention.decoding.rules import (
+    Force,
+    MinLength,
+    NoRepeatNgram,
+    RepetitionPenalty,
+    Rule,
+    Suppress,
+    Text,
+)
 from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.search import Generation
 from keras_attention.decoding.strategy import Choice, Greedy, Strategy
@@ -11,11 +19,13 @@ from keras_attention.decoding.strategy import Choice, Greedy, Strategy
 __all__ = [
     "Beam",
     "Choice",
+    "Force",
     "Generation",
     "Greedy",
     "MinLength",
     "NoRepeatNgram",
     "PrefixCache",
+    "RepetitionPenalty",
     "Rule",
     "Sample",
     "Strategy",

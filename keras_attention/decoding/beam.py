@@ -31,6 +31,9 @@ class Beam(Strategy):
             competes for its place with its final score and length; the search ends when all that
             are kept are frozen. With `"set_aside"`, as in transformers, it makes room for one that
             goes on; the search ends when `beam_size` finished ones rank above all that go on.
+        early_stopping: With `finished="set_aside"`, True ends the search as soon as `beam_size`
+            have finished. `"never"` goes on while a beam could still win, by growing as long as
+            it may.
 
     Example:
         >>> table = np.log([[0.1, 0.5, 0.4], [0.3, 0.4, 0.3], [0.9, 0.05, 0.05]])
@@ -43,11 +46,20 @@ class Beam(Strategy):
     """
 
     finished = "compete"
+    early_stopping: bool | str = False
 
     def __init__(
-        self, beam_size: int, length_penalty: float = 1.0, *, finished: str = "compete"
+        self,
+        beam_size: int,
+        length_penalty: float = 1.0,
+        *,
+        finished: str = "compete",
+        early_stopping: bool | str = False,
     ) -> None:
         self.finished = checks.choice("finished", finished, "compete", "set_aside")
+        self.early_stopping = checks.choice("early_stopping", early_stopping, False, True, "never")
+        if early_stopping and finished != "set_aside":
+            raise ValueError(f'{early_stopping=} needs finished="set_aside". Received {finished=}.')
         if finished == "set_aside" and not keeps_our(self, "choose"):
             raise ValueError(f'finished="set_aside" would pass by {type(self).__name__}.choose.')
         self.beam_size = checks.count("beam_size", beam_size)
@@ -57,7 +69,8 @@ class Beam(Strategy):
         return {"length_penalty": ops.convert_to_tensor(self.length_penalty, "float32")}
 
     def structure(self) -> object:
-        return Beam if type(self) is Beam else super().structure(), self.beam_size, self.finished
+        kind = Beam if type(self) is Beam else super().structure()
+        return kind, self.beam_size, self.finished, self.early_stopping
 
     def choose(
         self, logits: Tensor, progress: Progress, prompt: Prompt, settings: Settings
@@ -82,9 +95,13 @@ class Beam(Strategy):
         )
 
     def get_config(self) -> dict[str, Any]:
-        config = {"beam_size": self.beam_size, "length_penalty": self.length_penalty}
-        # Left out by default, since a user's subclass may not take it.
-        return config if self.finished == "compete" else {**config, "finished": self.finished}
+        config: dict[str, Any] = {
+            "beam_size": self.beam_size,
+            "length_penalty": self.length_penalty,
+        }
+        # Left out by default, since a user's subclass may not take them.
+        config |= {} if self.finished == "compete" else {"finished": self.finished}
+        return config | ({"early_stopping": self.early_stopping} if self.early_stopping else {})
 
 
 def sets_aside(strategy: Strategy) -> bool:

@@ -6,14 +6,13 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens, make_plan
-from keras_attention.decoding.progress import map_tensors
+from keras_attention.decoding.progress import differ, map_tensors
 from keras_attention.decoding.search import (
     Generation,
     Request,
     Step,
     best_candidate,
     decode,
-    differ,
 )
 from keras_attention.decoding.strategy import Prompt, Strategy
 from keras_attention.support import checks

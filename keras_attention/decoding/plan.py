@@ -65,13 +65,13 @@ def checked_rules(rules: Any) -> tuple[Rule, ...]:
     return tuple(rules)
 
 
-def checked_sequences(sequences: Any) -> tuple[tuple[int, ...], ...]:
+def checked_sequences(sequences: Any, name: str = "stop_sequences") -> tuple[tuple[int, ...], ...]:
     def is_filled_list(x: Any) -> bool:
         return hasattr(x, "__len__") and not isinstance(x, str | bytes | set) and len(x) > 0
 
     if not isinstance(sequences, Iterable) or not all(map(is_filled_list, rows := [*sequences])):
         raise ValueError(
-            "stop_sequences must list sequences of one or more tokens, such as [[198, 198]]. "
+            f"{name} must list sequences of one or more tokens, such as [[198, 198]]. "
             f"Received {sequences!r}."
         )
-    return tuple(sorted({tuple(checks.count("stop_sequences", x, 0) for x in row) for row in rows}))
+    return tuple(sorted({tuple(checks.count(name, x, 0) for x in row) for row in rows}))

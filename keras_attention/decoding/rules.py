@@ -21,6 +21,8 @@ class Text(NamedTuple):
             language model's prompt, or a decoder's start token. Before that stands -1.
         new_count: `[]`, how many of them have been generated.
         stop_tokens: those that end a row.
+        limits: `[R]`, the most new tokens that each row may have.
+        log_totals: `[R]`. A logit less this is a log-probability under the model.
 
     Example:
         >>> text = ka.decoding.Text(np.array([[-1, 4, 7]]), new_count=1, stop_tokens=(2,))
@@ -31,6 +33,8 @@ class Text(NamedTuple):
     tokens: Tensor
     new_count: Tensor
     stop_tokens: tuple[int, ...]
+    limits: Tensor = None
+    log_totals: Tensor = None
 
 
 class Rule(Option):
@@ -55,10 +59,16 @@ class Rule(Option):
         """From float32 `logits` `[R, V]` to others. -inf forbids a token."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(logits, text).")
 
+    def __repr__(self) -> str:
+        config = self.get_config() if _is_ours(self) else {}
+        return f"{type(self).__name__}({', '.join(f'{k}={x!r}' for k, x in config.items())})"
+
 
 @register
 class MinLength(Rule):
     """Forbids the stop tokens until a row has `count` new tokens.
+
+    With `counts_prompt`, the prompt's real tokens count too, as does a decoder's start token.
 
     Example:
         >>> def step(tokens, state):  # Favours the stop token.
@@ -68,15 +78,19 @@ class MinLength(Rule):
         array([[1, 1, 2, 0]], dtype=int32)
     """
 
-    def __init__(self, count: int) -> None:
+    counts_prompt = False
+
+    def __init__(self, count: int, *, counts_prompt: bool = False) -> None:
         self.count = checks.count("count", count, minimum=0)
+        self.counts_prompt = checks.choice("counts_prompt", counts_prompt, False, True)
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
-        is_early = text.new_count < min(self.count, INT32_MAX)
-        return ops.where(is_early, _without(logits, text.stop_tokens), logits)
+        length = length_of(text) if self.counts_prompt else text.new_count
+        is_early = length < min(self.count, INT32_MAX)
+        return ops.where(is_early, without(logits, text.stop_tokens), logits)
 
     def get_config(self) -> dict[str, Any]:
-        return {"count": self.count}
+        return {"count": self.count} | ({"counts_prompt": True} if self.counts_prompt else {})
 
 
 @register
@@ -124,7 +138,7 @@ class Suppress(Rule):
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
         check_in_vocabulary("The tokens of Suppress", self.tokens, logits)
-        edited = _without(logits, self.tokens)
+        edited = without(logits, self.tokens)
         if self.step_count is None:
             return edited
         return ops.where(text.new_count < min(self.step_count, INT32_MAX), edited, logits)
@@ -133,11 +147,83 @@ class Suppress(Rule):
         return {"tokens": list(self.tokens), "step_count": self.step_count}
 
 
-def _without(logits: Tensor, tokens: tuple[int, ...]) -> Tensor:
-    if not tokens:
-        return logits
-    is_listed = members(ops.convert_to_tensor([tokens], "int32"), ops.shape(logits)[1])
-    return ops.where(is_listed, -math.inf, logits)
+@register
+class Force(Rule):
+    """Makes `token` the only choice at one step, with probability 1, whatever other rules say.
+
+    Args:
+        token: A token, or several to choose among.
+        step: 0 is the first new token, and -1 the last that `max_new_tokens` allows.
+        counts_prompt: Makes `step` an index into the whole text, which begins with a language
+            model's prompt or a decoder's start token. A prompt that reaches it is left as it is.
+
+    Example:
+        >>> def step(tokens, state):
+        ...     return keras.ops.convert_to_tensor([[0.0, 2.0, 1.0]]), state
+        >>> options = {"max_new_tokens": 3, "rules": [ka.decoding.Force(2, step=-1)]}
+        >>> keras.ops.convert_to_numpy(ka.decoding.generate(step, (), [0], **options).tokens)
+        array([[1, 1, 2]], dtype=int32)
+    """
+
+    def __init__(
+        self, token: int | Iterable[int], step: int, *, counts_prompt: bool = False
+    ) -> None:
+        self.tokens = token_set("token", token)
+        if not self.tokens:
+            raise ValueError(f"token must be one token or more. Received {token!r}.")
+        self.counts_prompt = checks.choice("counts_prompt", counts_prompt, False, True)
+        self.step = checks.count("step", step, minimum=0 if counts_prompt else -INT32_MAX)
+
+    def apply(self, logits: Tensor, text: Text) -> Tensor:
+        check_in_vocabulary("The token of Force", self.tokens, logits)
+        index = length_of(text) if self.counts_prompt else text.new_count
+        step = min(self.step, INT32_MAX) if self.step >= 0 else text.limits[:, None] + self.step
+        forced = ops.where(_listed(self.tokens, logits), text.log_totals[:, None], -math.inf)
+        return ops.where(index == step, forced, logits)
+
+    def get_config(self) -> dict[str, Any]:
+        token = self.tokens[0] if len(self.tokens) == 1 else list(self.tokens)
+        config = {"token": token, "step": self.step}
+        return config | ({"counts_prompt": True} if self.counts_prompt else {})
+
+
+@register
+class RepetitionPenalty(Rule):
+    """Divides the positive logits, and multiplies the negative ones, of the tokens in the text.
+
+    From https://arxiv.org/abs/1909.05858. Under beam search it multiplies their log-probabilities,
+    and so is part of the scores. A `Sample` that has a `repetition_penalty` uses that instead.
+
+    Example:
+        >>> def step(tokens, state):
+        ...     return keras.ops.convert_to_tensor([[0.0, 2.0, 1.5]]), state
+        >>> options = {"max_new_tokens": 3, "rules": [ka.decoding.RepetitionPenalty(2.0)]}
+        >>> keras.ops.convert_to_numpy(ka.decoding.generate(step, (), [0], **options).tokens)
+        array([[1, 2, 1]], dtype=int32)
+    """
+
+    def __init__(self, penalty: float) -> None:
+        self.penalty = checks.positive("penalty", penalty)
+
+    def apply(self, logits: Tensor, text: Text) -> Tensor:
+        penalized = ops.where(logits > 0, logits / self.penalty, logits * self.penalty)
+        return ops.where(members(text.tokens, ops.shape(logits)[1]), penalized, logits)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"penalty": self.penalty}
+
+
+def length_of(text: Text) -> Tensor:
+    """`[R,1]`, the number of tokens in each row's text."""
+    return ops.sum(ops.cast(text.tokens >= 0, "int32"), axis=1, keepdims=True)
+
+
+def _listed(tokens: tuple[int, ...], logits: Tensor) -> Tensor:
+    return members(ops.convert_to_tensor([tokens], "int32"), ops.shape(logits)[1])
+
+
+def without(logits: Tensor, tokens: tuple[int, ...]) -> Tensor:
+    return ops.where(_listed(tokens, logits), -math.inf, logits) if tokens else logits
 
 
 def token_set(name: str, tokens: Any) -> tuple[int, ...]:
@@ -147,14 +233,20 @@ def token_set(name: str, tokens: Any) -> tuple[int, ...]:
 
 
 def check_in_vocabulary(name: str, tokens: Iterable[int], logits: Tensor) -> None:
-    if logits.shape[1] is not None and (highest := max(tokens, default=0)) >= logits.shape[1]:
-        raise ValueError(
-            f"{name} must be below the vocabulary size, {logits.shape[1]}. Received {highest}."
-        )
+    if logits.shape[1] is not None:
+        check_below(name, tokens, logits.shape[1])
+
+
+def check_below(name: str, tokens: Iterable[int], size: int) -> None:
+    if (highest := max(tokens, default=0)) >= size:
+        raise ValueError(f"{name} must be below the vocabulary size, {size}. Received {highest}.")
+
+
+def _is_ours(rule: Rule) -> bool:
+    return type(rule).__module__.startswith("keras_attention.")
 
 
 def structure_of(rule: Rule) -> object:
     """A dict key that two rules share only if one compiled loop serves both."""
-    is_ours = type(rule) in (MinLength, NoRepeatNgram, Suppress)
     # The compiled loop keeps a user's rule alive, so no other gets its id.
-    return (type(rule), repr(rule.get_config())) if is_ours else id(rule)
+    return (type(rule), repr(rule.get_config())) if _is_ours(rule) else id(rule)

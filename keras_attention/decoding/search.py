@@ -12,8 +12,16 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import take_columns
 from keras_attention.decoding import set_aside
 from keras_attention.decoding.beam import TOTALS, Beam, log_probabilities, sets_aside
+from keras_attention.decoding.editing import edited
 from keras_attention.decoding.plan import Plan
-from keras_attention.decoding.progress import append, empty, for_each_beam, of_rows, take_rows
+from keras_attention.decoding.progress import (
+    append,
+    differ,
+    empty,
+    for_each_beam,
+    of_rows,
+    take_rows,
+)
 from keras_attention.decoding.rules import Text, check_in_vocabulary
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings
 from keras_attention.support import checks
@@ -94,10 +102,12 @@ def go_on(
     def advance(carried: tuple[Any, Search]) -> tuple[Any, Search]:
         state, (progress, inputs, aside) = carried
         logits, state = _checked_step(step, inputs, state, plan)
-        totals = ops.logsumexp(logits, axis=-1)
-        logits = _edited(logits, earlier, progress, plan)
+        scored, totals = logits, ops.logsumexp(logits, axis=-1)
+        if earlier is not None:
+            text = _text(earlier, progress, totals, request.limits, plan)
+            logits, scored = edited(logits, text, plan, request.settings)
         if aside is None:
-            progress, choice = _choose(logits, totals, progress, request, plan)
+            progress, choice = _choose(logits, scored, totals, progress, request, plan)
         else:
             penalty = request.settings["length_penalty"] + ops.zeros_like(request.limits, "float32")
             progress, aside, choice = set_aside.advance(
@@ -128,9 +138,9 @@ def best_candidate(candidates: Generation) -> Generation:
 
 
 def _choose(
-    logits: Tensor, totals: Tensor, progress: Progress, request: Request, plan: Plan
+    logits: Tensor, scored: Tensor, totals: Tensor, progress: Progress, request: Request, plan: Plan
 ) -> tuple[Progress, Choice]:
-    """Let the strategy choose, and record its choice."""
+    """Let the strategy choose by `logits`, and record its choice with its score in `scored`."""
     prompt, settings = request.prompt, request.settings
     if request.earlier.is_continued:
         prompt = request.earlier  # The repetition penalty goes by it.
@@ -139,7 +149,7 @@ def _choose(
     tokens, parents = plan.strategy.choose(logits, progress, prompt, settings)
     tokens = ops.cast(tokens, "int32")
     sources = indices(ops.shape(logits)[0]) if parents is None else parents
-    chosen = ops.take(ops.reshape(logits, (-1,)), sources * ops.shape(logits)[1] + tokens)
+    chosen = ops.take(ops.reshape(scored, (-1,)), sources * ops.shape(logits)[1] + tokens)
     gains = ops.where(chosen == -math.inf, chosen, chosen - ops.take(totals, sources))
     if parents is not None:
         progress = of_rows(progress, parents)
@@ -157,21 +167,12 @@ def _at_the_end(earlier: Prompt, plan: Plan) -> Tensor:
     return for_each_beam(tokens, plan.strategy.beam_size)
 
 
-def _edited(logits: Tensor, earlier: Tensor | None, progress: Progress, plan: Plan) -> Tensor:
-    if earlier is None:
-        return logits
+def _text(earlier: Tensor, progress: Progress, totals: Tensor, limits: Tensor, plan: Plan) -> Text:
     whole = ops.concatenate([earlier, progress.tokens], axis=1)
     columns = indices(ops.shape(whole)[1]) - (plan.max_new_tokens - progress.index)
     tokens = fill(columns >= 0, ops.take(whole, ops.maximum(columns, 0), axis=1), -1)
-    for rule in plan.rules:
-        edited = rule.apply(logits, Text(tokens, progress.index, plan.stop_tokens))
-        if not ops.is_tensor(edited) or differ(edited.shape, logits.shape):
-            raise ValueError(
-                f"{type(rule).__name__}.apply must return logits of shape {tuple(logits.shape)}. "
-                f"Received {edited!r}."
-            )
-        logits = ops.cast(edited, "float32")
-    return logits
+    limits = for_each_beam(limits, plan.strategy.beam_size)
+    return Text(tokens, progress.index, plan.stop_tokens, limits, totals)
 
 
 def _checked_step(step: Step, tokens: Tensor, state: Any, plan: Plan) -> tuple[Tensor, Any]:
@@ -201,10 +202,3 @@ def _checked_step(step: Step, tokens: Tensor, state: Any, plan: Plan) -> tuple[T
 def _describe(state: Any) -> list[tuple[tuple[int | None, ...], str]]:
     leaves = (leaf for leaf in keras.tree.flatten(state) if leaf is not None)
     return [(tuple(leaf.shape), checks.dtype_of(leaf)) for leaf in leaves]
-
-
-def differ(first: Any, second: Any) -> bool:
-    """Whether two static shapes are known not to be the same."""
-    return len(first) != len(second) or any(
-        a is not None and b is not None and a != b for a, b in zip(first, second, strict=True)
-    )

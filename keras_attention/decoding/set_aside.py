@@ -51,7 +51,15 @@ def advance(
     running = of_rows(going_on, kept)
     # A row ends once its best beam, at its present length, ranks no higher than all set aside.
     hope, bar = (ranks_of(x, x.scores, beam_size) for x in (running, aside))
-    is_open = for_each_beam(hope[:, 0] > bar[:, -1], beam_size) & ~running.finished
+    hope, bar = hope[:, 0], bar[:, -1]  # The bar is -inf until K are set aside.
+    if (early_stopping := getattr(plan.strategy, "early_stopping", False)) == "never":
+        longest = ops.power(ops.cast(ops.maximum(limits, 1), "float32"), penalty)
+        hope = ops.where(
+            penalty > 0, ops.reshape(running.scores, (batch, beam_size))[:, 0] / longest, hope
+        )
+    elif early_stopping:
+        hope = ops.where(bar > -math.inf, -math.inf, hope)
+    is_open = for_each_beam(hope > bar, beam_size) & ~running.finished
     running = running._replace(scores=fill(is_open, running.scores, -math.inf), finished=~is_open)
     return running, aside, Choice(ops.take(tokens, kept), ops.take(parents, kept))
 

@@ -7,7 +7,16 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from keras_attention.decoding import Beam, MinLength, NoRepeatNgram, Rule, Sample, Suppress
+from keras_attention.decoding import (
+    Beam,
+    Force,
+    MinLength,
+    NoRepeatNgram,
+    RepetitionPenalty,
+    Rule,
+    Sample,
+    Suppress,
+)
 from tests.decoding.toy import Chain, arrays, rows
 from tests.helpers import sweep
 
@@ -135,8 +144,31 @@ class Shrinking(Rule):
         (lambda: {"stop_sequences": [[]]}, "one or more tokens"),
         (lambda: {"stop_sequences": [[2, 5]]}, "stop_sequences must be below"),
         (lambda: {"strategy": Beam(2, finished="aside")}, "finished must"),
+        (lambda: {"strategy": Beam(2, early_stopping=True)}, 'needs finished="set_aside"'),
+        (lambda: {"rules": [Force(5, 0)]}, "Force must be below the vocabulary size, 5"),
+        (lambda: {"rules": [Force([], 0)]}, "one token or more"),
+        (lambda: {"rules": [Force(3, -1, counts_prompt=True)]}, "step must"),
     ],
 )
 def test_a_mistake_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         ka.decoding.generate(*CHAIN.arguments(PAIRS), max_new_tokens=2, **options())
+
+
+def test_a_forced_token_is_certain_whatever_other_rules_say():
+    rules = [Force(3, 0), Force(4, -1), Force(0, 4, counts_prompt=True), Suppress([1, 4])]
+    found = decoded({"rules": rules})
+    for pair, [tokens], [score] in zip(PAIRS, found.tokens.tolist(), found.scores, strict=True):
+        assert (tokens[0], tokens[2], tokens[-1]) == (3, 0, 4)
+        free = [CHAIN.log_probabilities([*pair, *tokens[:i]])[tokens[i]] for i in (1, 3, 4, 5)]
+        assert score == pytest.approx(sum(free), abs=1e-4)
+
+
+def test_a_repetition_penalty_acts_once_and_is_no_part_of_a_greedy_score():
+    own = Sample(0.0, repetition_penalty=3.0)
+    expected, found = decoded({"strategy": own}), decoded({"rules": [RepetitionPenalty(3.0)]})
+    assert not np.array_equal(found.tokens, decoded({}).tokens)
+    np.testing.assert_array_equal(found.tokens, expected.tokens)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-5)
+    both = decoded({"strategy": own, "rules": [RepetitionPenalty(0.1)]})
+    np.testing.assert_array_equal(both.tokens, expected.tokens)
