@@ -11,7 +11,6 @@ import tensorflow as tf
 import keras_attention as ka
 
 CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
-LONGEST = 256  # The checkpoint's makers cut longer texts here.
 DOCUMENTS = [
     "The train to Leeds leaves from platform four.",
     "Knead the dough, then let it rise for an hour.",
@@ -27,10 +26,8 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
 
     model = ka.from_huggingface(CHECKPOINT, task="embedding")
-    tokenizer = ka.text.Tokenizer.from_huggingface(CHECKPOINT, max_length=LONGEST)
-    path = ka.export_saved_model(
-        model, options.output, tokenizer=tokenizer, max_rows=256, max_tokens=65536
-    )
+    tokenizer = ka.text.Tokenizer.from_huggingface(CHECKPOINT)
+    path = ka.export_saved_model(model, options.output, tokenizer=tokenizer)
     print(f"Exported to {path}")
     served, texts = tf.saved_model.load(path), tf.constant([options.query, *DOCUMENTS])
     embeddings = served.signatures["serving_default"](text=texts)["embeddings"].numpy()

@@ -1,5 +1,6 @@
 """A checkpoint's folder, here or on the Hugging Face hub, and its JSON files."""
 
+import copy
 import json
 import os
 import re
@@ -41,38 +42,66 @@ class Folder:
         if self.is_local and revision is not None:
             raise ValueError(f"revision is for the hub, but {self.name} is a directory.")
         self._options = {"revision": revision, "token": token, "cache_dir": cache_dir}
-        self._offline_error: Exception | None = None
-        self._is_cached = False
+        self._fetched: dict[str, Path | None] = {}  # by the name in the repository
+
+    def below(self, subfolder: str) -> "Folder":
+        """The folder `subfolder` of this one."""
+        if not subfolder:
+            return self
+        other = copy.copy(self)
+        other.name, other.subfolder = f"{self.name}/{subfolder}", self._in_repository(subfolder)
+        return other
+
+    def _in_repository(self, file: str) -> str:
+        return f"{os.fspath(self.subfolder).strip('/')}/{file}".lstrip("/")
 
     def find(self, file: str) -> Path | None:
+        """None only if `file` is known not to exist: an optional one can change the result."""
         if self.is_local:
             path = self.directory / self.subfolder / file
             return path if path.is_file() else None
+        file = self._in_repository(file)
+        if file not in self._fetched:
+            self._fetched[file] = self._fetch(file)
+        return self._fetched[file]
+
+    def _fetch(self, file: str) -> Path | None:
         hub = import_extra("huggingface_hub", "huggingface")
-        file = f"{os.fspath(self.subfolder).strip('/')}/{file}".lstrip("/")
         try:
-            path = Path(hub.hf_hub_download(self.repository, file, **self._options))
-        except hub.errors.EntryNotFoundError as error:
-            # Offline, nobody can say whether a file exists, so the cache's files are all there is.
-            if isinstance(error, hub.errors.LocalEntryNotFoundError):
-                self._offline_error = error
+            return Path(hub.hf_hub_download(self.repository, file, **self._options))
+        except hub.errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the header by which the client knows a missing file.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == 404 or self._is_cached_as_absent(hub, file):
+                return None
+            cause = "is out of reach" if status is None else f"answered with the status {status}"
+            raise hub.errors.LocalEntryNotFoundError(
+                f"The hub {cause}, and the cache neither has {file} of {self.repository} nor "
+                "knows that there is no such file. Try again when the hub answers, or pass a "
+                "directory that holds all of the checkpoint's files."
+            ) from error
+        except hub.errors.EntryNotFoundError:
             return None
-        self._is_cached = True
-        return path
+
+    def _is_cached_as_absent(self, hub: Any, file: str) -> bool:
+        place = {key: self._options[key] for key in ("revision", "cache_dir")}
+        if hub.try_to_load_from_cache(self.repository, file, **place) is hub._CACHED_NO_EXIST:
+            return True
+        if not hasattr(hub, "get_cached_repo_tree"):  # Newer clients keep a list of all files.
+            return False
+        try:
+            return all(x.path != file for x in hub.get_cached_repo_tree(self.repository, **place))
+        except hub.errors.CachedRepoTreeNotFoundError:
+            return False
 
     def require(self, file: str) -> Path:
         if (path := self.find(file)) is None:
             raise self.lacking(f"has no {file}.")
         return path
 
-    def lacking(self, complaint: str) -> Exception:
+    def lacking(self, complaint: str) -> ValueError:
         """The error for a file that is not there."""
-        if self._offline_error is not None and not self._is_cached:
-            return self._offline_error
-        cause = " The hub is out of reach, so only the cache was searched."
-        return ValueError(
-            f"The checkpoint {self.name} {complaint}{cause * bool(self._offline_error)}"
-        )
+        return ValueError(f"The checkpoint {self.name} {complaint}")
 
     def json(self, file: str) -> dict[str, Any]:
         """The object in `file`; an empty one if there is no such file."""

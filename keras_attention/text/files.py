@@ -43,15 +43,15 @@ class Vocabulary:
 class TokenizerFiles:
     """Each file is fetched and read when it is first needed."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, overrides: dict[str, Any] | None = None) -> None:
+        self.folder, self._overrides = folder, overrides or {}
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         settings = self.folder.json("tokenizer_config.json")
-        if "added_tokens_decoder" in settings:  # It replaced the second file.
-            return settings
-        return settings | self.folder.json("special_tokens_map.json")
+        if "added_tokens_decoder" not in settings:  # It replaced the second file.
+            settings |= self.folder.json("special_tokens_map.json")
+        return settings | self._overrides
 
     @cached_property
     def pipeline(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from keras_attention.support import checks
 from keras_attention.support.hub import Folder
+from keras_attention.text import choice
 from keras_attention.text.files import (
     ROLES,
     AddedToken,
@@ -19,6 +20,7 @@ from keras_attention.text.files import (
     byte_level_error,
     steps,
 )
+from keras_attention.text.sentence_files import SentenceFiles
 
 Step: TypeAlias = dict[str, Any]
 Stages: TypeAlias = tuple[list[Step], list[Step], list[Step]]  # normalizers, splitters, decoders
@@ -39,7 +41,7 @@ class Recipe:
     added: dict[int, AddedToken]
     unknown_token: int
     pad_token: int | None
-    settings: dict[str, Any]  # of `tokenizer_config.json`
+    settings: dict[str, Any]  # of `tokenizer_config.json`, as sentence-transformers changes them
     model_options: dict[str, Any]  # of the model in `tokenizer.json`
     has_types: bool
 
@@ -91,7 +93,7 @@ def _gemma_steps(files: TokenizerFiles) -> Stages:
 
 def _listed_steps(files: TokenizerFiles) -> Stages:
     if not files.pipeline:
-        raise files.folder.lacking("has no tokenizer.json, which its tokenizer_class needs.")
+        raise files.folder.lacking("has no tokenizer.json, which its tokenizer class needs.")
     stage = files.pipeline.get
     return steps(stage("normalizer")), steps(stage("pre_tokenizer")), steps(stage("decoder"))
 
@@ -105,7 +107,6 @@ _BERT = _Class(
     ("cls A sep", "cls A sep B:1 sep:1"),
 )
 _GENERIC = _Class(None, _listed_steps)
-# By the name of the class, in lower case and without "Tokenizer", which is also the model's type.
 _CLASSES = {
     "bert": _BERT,
     "distilbert": _BERT,
@@ -116,33 +117,54 @@ _CLASSES = {
     "t5": _Class("Unigram", _t5_steps, "eos=</s> unk=<unk> pad=<pad>", ("A eos", "A eos B eos")),
     "llama": _Class("BPE", _llama_steps, "bos=<s> eos=</s> unk=<unk>"),
     "gemma": _Class("BPE", _gemma_steps, "bos=<bos> eos=<eos> unk=<unk> pad=<pad> mask=<mask>"),
-    "pretrained": _GENERIC,
-    "tokenizersbackend": _GENERIC,
+    choice.GENERIC: _GENERIC,
 }
-_BY_MODEL_TYPE = {"xlm-roberta": "xlmroberta", "mistral": "llama", "gemma3_text": "gemma"}
 
 
 def recipe_of(folder: Folder) -> Recipe:
-    files, config = TokenizerFiles(folder), folder.json("config.json")
+    """Of the tokenizer as sentence-transformers runs it, if that wrote the checkpoint."""
+    if (sentences := SentenceFiles.of(folder)) is None:
+        return _recipe(TokenizerFiles(folder), folder.json("config.json"))
+    config = sentences.folder.json("config.json")
+    recipe = _recipe(TokenizerFiles(sentences.folder, sentences.part("processor_kwargs")), config)
+    recipe.settings["model_max_length"] = sentences.max_length(recipe.settings, config)
+    lowercase = {"type": "Lowercase"}
+    if sentences.transformer.get("do_lower_case") and lowercase not in recipe.normalizers:
+        recipe.normalizers = [lowercase, *recipe.normalizers]
+    if sentences.prompt:
+        raise ValueError(f"default_prompt_name in {folder.name} is not supported.")
+    return recipe
+
+
+def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
+    folder = files.folder
     vocabulary = files.vocabulary
     stages = [files.pipeline.get(stage) for stage in ("pre_tokenizer", "decoder")]
     if any(step["type"] == "ByteLevel" for stage in stages for step in steps(stage)):
         raise byte_level_error(folder.name)
-    name = _class_name(files, config.get("model_type"))
+    name = choice.class_name(files, config, _CLASSES)
     kind, origin = _CLASSES[name], f"The tokenizer model of {folder.name}"
     kinds = ("WordPiece", "Unigram", "BPE") if kind.kind is None else (kind.kind,)
     checks.choice(origin, vocabulary.kind, *kinds)
     if not files.pipeline:
         _complete_sentencepiece(name, vocabulary, files.settings)
 
+    # What the settings and the class leave open, tokenizer.json may say.
+    if truncation := files.pipeline.get("truncation"):
+        files.settings.setdefault("truncation_side", truncation.get("direction", "Right").lower())
+    if (padding := files.pipeline.get("padding")) and "pad=" not in kind.names:
+        files.settings.setdefault("pad_token", padding["pad_token"])
     named = _named_tokens(files, kind)
-    added = _added_tokens(files, [*named.values()])
+    added = _added_tokens(files, kind, [*named.values()])
     ids = vocabulary.ids | {x.content: token for token, x in added.items()}
     roles = {role: ids[x.content] for role, x in named.items()}
     options = files.pipeline.get("model", {}) if kind is _GENERIC else {}
     unknown = options.get("unk_id", ids.get(options.get("unk_token", ""), roles.get("unk")))
     single, pair = _templates(files, kind, roles)
-    type_count = config.get("type_vocab_size", 2 * (config.get("model_type", "bert") == "bert"))
+    model_type = config.get("model_type", "bert")
+    is_like_bert = choice.BY_MODEL_TYPE.get(model_type) == "bert" and model_type != "distilbert"
+    type_count = config.get("type_vocab_size", 2 * is_like_bert)
+    inputs = files.settings.get("model_input_names", ["token_type_ids"] if name == "bert" else [])
     return Recipe(
         vocabulary,
         *kind.steps(files),
@@ -153,24 +175,8 @@ def recipe_of(folder: Folder) -> Recipe:
         pad_token=roles.get("pad"),
         settings=files.settings,
         model_options=options,
-        has_types=type_count > 1 and any(token_type for _, token_type in pair),
+        has_types=type_count > 1 and "token_type_ids" in inputs and any(x for _, x in pair),
     )
-
-
-def _class_name(files: TokenizerFiles, model_type: str | None) -> str:
-    if files.settings.get("auto_map"):
-        raise ValueError(f"auto_map in the tokenizer of {files.folder.name} names code to run.")
-    stated = files.settings.get("tokenizer_class")
-    if stated is None:
-        name = _BY_MODEL_TYPE.get(model_type or "", model_type)
-        return name if name in _CLASSES else "pretrained"
-    name = stated.removesuffix("Fast").removesuffix("Tokenizer").lower()
-    if name not in _CLASSES:
-        raise ValueError(
-            f"tokenizer_class={stated!r} in {files.folder.name} is not supported. Tokenize with "
-            "the `transformers` package, whose dict the models take."
-        )
-    return name
 
 
 def _complete_sentencepiece(name: str, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
@@ -190,8 +196,15 @@ def _named_tokens(files: TokenizerFiles, kind: _Class) -> dict[str, AddedToken]:
     return {role: x for role, x in named.items() if x is not None}
 
 
-def _added_tokens(files: TokenizerFiles, named: list[AddedToken]) -> dict[int, AddedToken]:
+def _added_tokens(
+    files: TokenizerFiles, kind: _Class, named: list[AddedToken]
+) -> dict[int, AddedToken]:
     ids, added = files.vocabulary.ids, dict(files.added)
+    if kind is _GENERIC:  # It starts from all of tokenizer.json.
+        added = {x["id"]: AddedToken.of(x) for x in files.pipeline.get("added_tokens", ())} | added
+    for key, entry in files.settings.items():  # A model's own roles, such as image_token.
+        if key.endswith("_token") and isinstance(entry, str) and key[:-6] not in ROLES:
+            named.append(AddedToken(entry))
     for key in ("additional_special_tokens", "extra_special_tokens"):
         entries = files.settings.get(key) or []
         named += map(AddedToken.of, entries.values() if isinstance(entries, dict) else entries)
@@ -217,8 +230,13 @@ def _templates(files: TokenizerFiles, kind: _Class, roles: dict[str, int]) -> li
             return [_listed_template(processor, row) for row in ("single", "pair")]
         roles = {role: processor[role][1] for role in ("cls", "sep")}
     if rows is None:
-        start, end = (role * bool(files.settings.get(f"add_{role}_token")) for role in ROLES[:2])
-        rows = f"{start} A {end}", f"{start} A {end} {start} B {end}"
+        # Beside a tokenizer.json, transformers ignores these two settings.
+        start, end = (
+            [role] if files.settings.get(f"add_{role}_token") and not files.pipeline else []
+            for role in ROLES[:2]
+        )
+        first = " ".join([*start, "A", *end])
+        rows = first, " ".join([first, *(f"{part}:1" for part in (*start, "B", *end))])
     parts = ([part.partition(":") for part in row.split()] for row in rows)
     known = roles | {"A": "A", "B": "B"}
     return [[(known[name], int(token_type or 0)) for name, _, token_type in row] for row in parts]
