@@ -17,6 +17,7 @@ PACKAGE = ROOT / "keras_attention"
 ORDER = [
     "backend",
     "support",
+    "files",
     "core",
     "positions",
     "cache",
@@ -64,7 +65,11 @@ def test_a_folder_imports_only_from_those_before_it():
         if top == "keras_attention":
             folder = path.parts[0]
             # Decoding knows no layer.
-            allowed = ORDER[:3] if folder == "decoding" else ORDER[: ORDER.index(folder)]
+            allowed = (
+                ORDER[: ORDER.index("positions")]
+                if folder == "decoding"
+                else ORDER[: ORDER.index(folder)]
+            )
             assert rest.split(".")[0] in [*allowed, folder], f"{path} imports {name}."
 
 

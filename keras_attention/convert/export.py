@@ -1,19 +1,28 @@
 """Writing a model back as a checkpoint that transformers loads."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from keras_attention.convert import generation_config, sentence_transformers, weights
-from keras_attention.convert.files import write_files
-from keras_attention.convert.names import Names
+from keras_attention.convert import (
+    generation_config,
+    peft,
+    sentence_transformers,
+    special_tokens,
+    weights,
+)
+from keras_attention.convert.files import sharded_files, write_files
+from keras_attention.convert.names import Names, check_maths, task_of
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import PROBLEM_TYPES
+from keras_attention.files import drafts
 from keras_attention.support import sublayers
 from keras_attention.support.hub import Location
 
 _OF_A_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
+_GENERATION = "generation_config.json"
 
 
 def to_huggingface(model: keras.Model, directory: Location) -> None:
@@ -23,7 +32,9 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
 
     Args:
         model: one that `from_huggingface` made, also if it has since been through a `.keras` file.
-        directory: is made if need be. Files of other names in it stay, such as a tokenizer's.
+        directory: is made if need be. An older checkpoint in it is replaced, with its shards and
+            its files for generation and for sentence-transformers. All other files stay, such as
+            a tokenizer's.
 
     Example:
         >>> model = ka.from_huggingface("distilbert/distilgpt2")  # doctest: +SKIP
@@ -38,12 +49,20 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
         raise ValueError(f"model must be built, but {model.name!r} is not: call it first.")
     if any(layer.quantization_mode for layer in sublayers.all_layers(model)):
         raise ValueError("model must not be quantized: write it first, and then quantize.")
-    if (Path(directory).expanduser() / "adapter_config.json").exists():
+    folder = drafts.local_folder("directory", directory)
+    drafts.recover(folder)
+    if (folder / peft.CONFIG).exists():
         raise ValueError(
             f"{directory} holds an adapter, which transformers would load on top of the weights. "
             "Write the model to a folder of its own."
         )
+    backbone, task = getattr(model, "backbone", model), task_of(model)
+    if task == "classification":
+        pooling = origin.family.poolings.get(model.pooling, {})
+        origin = dataclasses.replace(origin, config=origin.config | pooling)
     names = Names.of(model, origin)
+    check_maths(model, origin, names)
+    origin = special_tokens.updated(origin, backbone, task)
     sources = names.body | names.head
     written = {id(x) for child, _ in weights.sublayers_in(model, sources) for x in child.weights}
     if others := [weight.path for weight in model.weights if id(weight) not in written]:
@@ -51,23 +70,36 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
             f"{names.class_name} has no place for the weights {weights.listed(others)}."
         )
     contents: dict[str, Any] = {"model.safetensors": weights.stored_tensors(model, sources)}
-    if names.task == "embedding":
-        contents |= sentence_transformers.files_for(model)
+    contents |= sentence_transformers.files_for(model, origin, task)
     if hasattr(model, "generate") and (settings := generation_config.written(model, origin)):
-        contents["generation_config.json"] = settings
-    write_files(directory, contents | {"config.json": _config(model, origin, names)})
+        contents[_GENERATION] = settings
+    contents["config.json"] = _config(model, origin, names)
+    write_files(folder, contents, _outdated(folder, model, origin))
+
+
+def _outdated(folder: Path, model: keras.Model, origin: Origin) -> list[str]:
+    """The files of an older checkpoint that a reader would apply to the new one."""
+    # Where a model came from, the files that its task does not read are still its own.
+    is_elsewhere = Path(origin.name).expanduser().resolve() != folder.resolve()
+    names = sharded_files(folder)
+    if is_elsewhere or hasattr(model, "generate"):
+        names.append(_GENERATION)
+    if is_elsewhere or task_of(model) == "embedding":
+        names += sentence_transformers.FILES
+    return names
 
 
 def _config(model: keras.Model, origin: Origin, names: Names) -> dict[str, Any]:
     dropped = (*_OF_A_HEAD, "torch_dtype", "_name_or_path")
     config = {key: x for key, x in origin.config.items() if key not in dropped}
     config |= {"architectures": [names.class_name], "dtype": model.variable_dtype}
-    if config.get("pad_token_id") is None and model.pad_token is not None:
-        config["pad_token_id"] = model.pad_token  # By it, a causal classifier finds a row's end.
     if names.task == "span":
         config["num_labels"] = 2
     if count := getattr(model, "class_count", None):
-        labels = model.class_names or [f"LABEL_{index}" for index in range(count)]
+        labels = [f"LABEL_{index}" for index in range(count)]
+        labels = labels if model.class_names is None else [*map(str, model.class_names)]
+        if len(labels) != count:
+            raise ValueError(f"class_names must list {count} strings. Received {labels!r}.")
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
     if names.task == "classification":

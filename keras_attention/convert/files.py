@@ -2,16 +2,16 @@
 
 import json
 import re
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keras_attention.files import drafts
 from keras_attention.support.extras import import_extra
-from keras_attention.support.hub import Folder, Location, read_json
+from keras_attention.support.hub import Folder, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -36,10 +36,21 @@ def weight_files(folder: Folder) -> list[Path]:
             f"has neither {_SINGLE} nor {_INDEX}. A pickle such as pytorch_model.bin can run "
             "code, so it is not read: save it as safetensors first."
         )
+    return [folder.require(file) for file in _shards(index)]
+
+
+def _shards(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or any(Path(str(x)).name != x for x in shards.values()):
         raise ValueError(f"{index} must have a weight_map from tensors to the files beside it.")
-    return [folder.require(file) for file in sorted(set(shards.values()))]
+    return sorted(set(shards.values()))
+
+
+def sharded_files(directory: Path) -> list[str]:
+    """The index of a sharded checkpoint in `directory`, and the shards that it names."""
+    if not (directory / _INDEX).is_file():
+        return []
+    return [_INDEX, *(x for x in _shards(directory / _INDEX) if x.endswith(".safetensors"))]
 
 
 class Tensors:
@@ -88,34 +99,28 @@ class Tensors:
         return True
 
 
-def write_files(directory: Location, contents: Mapping[str, Any]) -> None:
+def write_files(
+    directory: Path, contents: Mapping[str, Any], outdated: Collection[str] = ()
+) -> None:
     """Write tensors by name to each `.safetensors` file, and JSON to the others: all, or none.
 
-    Other files in `directory` stay. The last of `contents` is the one by which a reader knows the
-    folder, so it leaves first and comes last, and no reader meets a mix of old and new files.
+    The last of `contents` is the one by which a reader knows the folder. Other files in
+    `directory` stay, unless they are `outdated`.
     """
     save_file = import_extra("safetensors.numpy", "huggingface").save_file
-    directory = Path(directory).expanduser()
-    if directory.exists() and not directory.is_dir():
-        raise ValueError(f"directory must be a folder. Received the file {str(directory)!r}.")
-    home = directory if directory.exists() else directory.parent
-    home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=home) as private:
-        draft = Path(private) / "files"
+    with drafts.updating(directory, [*contents][-1], outdated) as draft:
         for name, content in contents.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            path = draft / name
+            path.parent.mkdir(exist_ok=True)
             if name.endswith(".safetensors"):
-                save_file(content, draft / name, {"format": "pt"})
-                (draft / name).chmod(
-                    draft.stat().st_mode & 0o666
-                )  # It starts as its owner's alone.
+                save_file(content, path, {"format": "pt"})
+                path.chmod(draft.stat().st_mode & 0o666)  # It starts as its owner's alone.
             else:
                 text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-                (draft / name).write_text(text, encoding="utf-8")
-        if not directory.exists():
-            draft.rename(directory)
-            return
-        (directory / [*contents][-1]).unlink(missing_ok=True)
-        for name in contents:
-            (directory / name).parent.mkdir(exist_ok=True)
-            (draft / name).replace(directory / name)
+                path.write_text(text, encoding="utf-8")
+
+
+def recover(folder: Folder) -> None:
+    """Finish a write that was killed while its files were moving into `folder`."""
+    if folder.is_local:
+        drafts.recover(folder.directory / folder.subfolder)

@@ -1,15 +1,14 @@
 """Published checkpoints as this package's models."""
 
-import warnings
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_attention.convert import generation_config, tasks, weights
+from keras_attention.convert import generation_config, peft, sentence_transformers, tasks, weights
 from keras_attention.convert.config import Config
 from keras_attention.convert.families.family import HEAD, Family, Recipe, as_encoder
-from keras_attention.convert.files import Tensors, weight_files
+from keras_attention.convert.files import Tensors, recover, weight_files
 from keras_attention.convert.origin import Origin
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.base import TransformerBase
@@ -49,10 +48,11 @@ def from_huggingface(
 
     Args:
         name_or_directory: a name on the Hugging Face hub, or a directory with `config.json` and
-            the weights, in one file or in shards.
+            the weights, in one file or in shards. An adapter beside them is loaded too, as by
+            `load_lora`.
         task: `"classification"`, `"token_classification"`, `"span"` or `"embedding"`, for a task
             model with the checkpoint's head and `class_names`, or its sentence-transformers
-            pooling. With None, a task head is left out and named in a warning.
+            pooling. With None, the result is the backbone, without any task head.
         class_count: starts a new head with this many classes.
         revision, subfolder, token, cache_dir: as in `huggingface_hub`.
         dropout: replaces every dropout rate of the checkpoint.
@@ -73,12 +73,20 @@ def from_huggingface(
     task_options = tasks.checked_options(task, class_count, options, _OPTIONS)
     dropout = None if dropout is None else checks.probability("dropout", dropout)
     weights.check_dtype(options.get("dtype"))
-    folder = Folder(name_or_directory, revision, subfolder, token, cache_dir)
+    root = Folder(name_or_directory, revision, subfolder, token, cache_dir)
+    recover(root)
+    sentences = sentence_transformers.find(root, task)
+    folder = root if sentences is None else sentences.folder
+    if not folder.find("config.json") and folder.find(peft.CONFIG):
+        raise folder.lacking("is an adapter. Load its base model, and then call load_lora.")
     origin = Origin(folder.name, read_json(folder.require("config.json")))
+    if sentences is not None:
+        origin.sentence_files[str(task)] = sentence_transformers.kept(sentences)
     family = origin.family
     origin.generation_config = folder.json("generation_config.json")
     config = origin.read_config(task, dropout)
     config.tokenizer = TokenizerFiles(folder)
+    has_adapter = folder.find(peft.CONFIG) is not None
 
     tensors = Tensors(weight_files(folder), family.any_prefix)
     tensors.discard(family.strays)
@@ -97,22 +105,17 @@ def from_huggingface(
     if family.overflows_float16 and model.compute_dtype == "float16":
         _keep_states_in_float32(model)
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")
-    for option, key in {"pad_token": "pad_token_id", "end_token": "eos_token_id"}.items():
-        if option in options:  # So that `to_huggingface` writes the model as it is.
-            for values in filter(None, (origin.config, origin.generation_config)):
-                values[key] = np.asarray(getattr(model, option)).tolist()
     if task is None and hasattr(model, "generate"):
+        if "end_token" in options:  # The settings of generation are read with it in mind.
+            for values in filter(None, (origin.config, origin.generation_config)):
+                values["eos_token_id"] = np.asarray(model.end_token).tolist()
         generation_config.read(model, origin)
     model._origin = origin.as_json()
     if task is not None:
-        stored = tasks.Stored(folder, family, config, heads, tensors.read)
-        return tasks.task_model(model, stored, class_count, task_options)
-    if heads:
-        warnings.warn(
-            f"The {kind.__name__} leaves out the task head of {folder.name}: "
-            f"{weights.listed([*heads], most=12)}. To load one, pass task=.",
-            stacklevel=2,
-        )
+        stored = tasks.Stored(root, family, config, heads, tensors.read)
+        model = tasks.task_model(model, stored, class_count, task_options)
+    if has_adapter:
+        peft.load_adapter(model, folder)
     return model
 
 

@@ -21,6 +21,8 @@ class Origin:
     name: str
     config: dict[str, Any]
     generation_config: dict[str, Any] = field(default_factory=dict)
+    # Files of sentence-transformers, by the task that they are for and then by their names.
+    sentence_files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: keras.Layer) -> "Origin | None":

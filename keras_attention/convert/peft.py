@@ -4,8 +4,9 @@ PEFT's update is `scale * B @ A` on a weight `[out, in]`; Keras's is `scale * a 
 """
 
 import re
-import warnings
 from collections import defaultdict
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,17 +16,18 @@ from keras import ops
 
 from keras_attention.convert import weights
 from keras_attention.convert.config import Config
-from keras_attention.convert.files import Tensors, write_files
+from keras_attention.convert.files import Tensors, recover, weight_files, write_files
 from keras_attention.convert.names import Names
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.weights import Source, Table
+from keras_attention.files import drafts
 from keras_attention.layers import lora
 from keras_attention.layers.projection import Projection
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.support import sublayers
 from keras_attention.support.hub import Folder, Location, read_json
 
-_CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _TASK_TYPES = {
     "ForSequenceClassification": "SEQ_CLS",
     "ForTokenClassification": "TOKEN_CLS",
@@ -44,6 +46,8 @@ _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
     "use_bdlora",
+    "kasa_config",
+    "monteclora_config",
 )
 
 
@@ -93,7 +97,8 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
 
     Args:
         model: one with `enable_lora` or `load_lora`.
-        directory: is made if need be. Files of other names in it stay.
+        directory: is made if need be. Files of other names in it stay. A model in it must be the
+            adapter's base, since whoever loads that model gets the update too.
 
     Example:
         >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
@@ -110,6 +115,13 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
     if not adapted:
         raise ValueError(f"model must have LoRA, but {model.name!r} has none: call enable_lora.")
     _check_nothing_else_changed(model, modules)
+    folder = drafts.local_folder("directory", directory)
+    drafts.recover(folder)
+    if (folder / "config.json").exists() and not _holds_base(folder, model, modules.origin):
+        raise ValueError(
+            f"{folder} holds a model other than this adapter's base, and whoever loads it would "
+            "get the update on top. Write the adapter to a folder of its own."
+        )
     tensors, ranks, alphas = weights.stored_tensors(model, modules.head), {}, {}
     for name, parts in adapted.items():
         a, b, scale = _joined(parts)
@@ -130,16 +142,22 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
         "alpha_pattern": {name: x for name, x in alphas.items() if x != alpha},
         "fan_in_fan_out": next(iter(adapted.values()))[0][1].inputs_first,
     }
-    folder, base = Path(directory).expanduser(), Path(config["base_model_name_or_path"] or "")
-    if (folder / "model.safetensors").exists() and folder.resolve() != base.resolve():
-        warnings.warn(
-            f"{folder} also holds a model, on top of which transformers will load this adapter. "
-            "If to_huggingface wrote it, it has the update already.",
-            stacklevel=2,
-        )
-    write_files(
-        directory, {_WEIGHTS: {_PREFIX + k: x for k, x in tensors.items()}, _CONFIG: config}
-    )
+    write_files(folder, {_WEIGHTS: {_PREFIX + k: x for k, x in tensors.items()}, CONFIG: config})
+
+
+def _holds_base(folder: Path, model: keras.Layer, origin: Origin | None) -> bool:
+    """Whether the checkpoint in `folder` has the weights that the update is added to."""
+    if origin is None or any(x.quantization_mode for x in sublayers.all_layers(model)):
+        return False
+    prefix = origin.family.any_prefix
+    tensors = Tensors(weight_files(Folder(folder, None)), prefix)
+    without_prefix = partial(re.sub, f"^({prefix})", "")
+    adapted = {
+        path: replace(x, weight=without_prefix(x.weight), bias=without_prefix(x.bias))
+        for path, x in Names.of(model, origin, any_head=True).body.items()
+        if any(getattr(y, "lora_enabled", False) for y, _ in weights.sublayers_in(model, {path: x}))
+    }
+    return weights.are_stored(model, adapted, tensors.shapes, tensors.read)
 
 
 def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
@@ -152,10 +170,9 @@ def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
             "whole model, or freeze them if they have not been trained."
         )
     if any(x.holds_an_update for parts in modules.projections.values() for x, _ in parts):
-        warnings.warn(
-            "This model's weights hold an earlier LoRA update, from merge_lora or from a file of "
-            "Keras. The adapter has only what was learned since, and needs those weights.",
-            stacklevel=3,
+        raise ValueError(
+            "This model's weights hold an earlier LoRA update, which an adapter would leave out. "
+            "Save the whole model, with model.save or to_huggingface."
         )
 
 
@@ -204,8 +221,14 @@ def load_lora(
         >>> len(other.trainable_weights)
         8
     """
-    modules, folder = _Modules.of(model), Folder(directory, revision, subfolder, token, cache_dir)
-    config = Config(read_json(folder.require(_CONFIG)), f"{folder.name}/{_CONFIG}")
+    folder = Folder(directory, revision, subfolder, token, cache_dir)
+    recover(folder)
+    load_adapter(model, folder)
+
+
+def load_adapter(model: keras.Layer, folder: Folder) -> None:
+    modules = _Modules.of(model)
+    config = Config(read_json(folder.require(CONFIG)), f"{folder.name}/{CONFIG}")
     config.require(peft_type="LORA", bias="none")
     config.changed(**{key: config.get(key) or None for key in _UNSUPPORTED}).require(
         **dict.fromkeys(_UNSUPPORTED)

@@ -1,38 +1,101 @@
-"""The files in which sentence-transformers says how states become an embedding."""
+"""The files in which sentence-transformers says how states become an embedding, and back."""
 
 from typing import Any
 
 from keras_attention.convert.config import Config
+from keras_attention.convert.origin import Origin
 from keras_attention.support import checks
 from keras_attention.support.hub import Folder, read_json
+from keras_attention.text.files import TokenizerFiles
+from keras_attention.text.sentence_files import MODULES, SETTINGS, TRANSFORMER_FILES, SentenceFiles
 
 _MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 _FLAGS = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "lasttoken": "lasttoken"}
 _STEPS = ("Transformer", "Pooling", "Normalize")
+_POOLING, _NORMALIZE = "1_Pooling/config.json", "2_Normalize/config.json"
+FILES = (MODULES, SETTINGS, *TRANSFORMER_FILES, _POOLING, _NORMALIZE)
+"""All that sentence-transformers might read in a folder that is written here."""
+
+# By our task: its class, its first module's task, and the names of what that reads and gives.
+_KINDS = {
+    "embedding": (
+        "SentenceTransformer",
+        "feature-extraction",
+        "last_hidden_state",
+        "token_embeddings",
+    ),
+    "classification": ("CrossEncoder", "sequence-classification", "logits", "scores"),
+}
+_IDLE_ARGUMENTS = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache")
+
+
+def find(folder: Folder, task: str | None) -> SentenceFiles | None:
+    """The checked files, if sentence-transformers wrote `folder` as a model for `task`."""
+    if task not in _KINDS or not folder.find(MODULES):
+        return None
+    model_type, transformer_task, output, output_name = _KINDS[task]
+    settings = Config(folder.json(SETTINGS), f"{folder.name}/{SETTINGS}")
+    if task == "classification" and settings.get("model_type") != model_type:
+        return None  # A new head on an embedding model needs none of its modules.
+    settings.require(model_type=model_type)
+    files = SentenceFiles.of(folder)
+    assert files is not None
+    steps = tuple(module.kind for module in files.modules)
+    known = (_STEPS, _STEPS[:2]) if task == "embedding" else (_STEPS[:1],)
+    checks.choice(f"The modules in {folder.name}/{MODULES}", steps, *known)
+    first = Config(files.transformer, files.transformer_origin)
+    first.require(transformer_task=transformer_task, module_output_name=output_name)
+    text = files.part("modality_config").get("text", {})
+    Config(text, f"modality_config of {first.origin}").require(
+        method="forward", method_output_name=output
+    )
+    for key in ("model_kwargs", "config_kwargs"):
+        files.allow_only(key, _IDLE_ARGUMENTS)
+    return files
+
+
+def kept(files: SentenceFiles) -> dict[str, Any]:
+    """The files, by name, that a model has no attributes for and that are written back."""
+    # The length may come from the tokenizer's files, which are not written.
+    settings, config = TokenizerFiles(files.folder).settings, files.folder.json("config.json")
+    transformer = files.transformer | {"max_seq_length": files.max_length(settings, config)}
+    return {SETTINGS: files.settings, TRANSFORMER_FILES[0]: transformer}
 
 
 def read(folder: Folder) -> dict[str, Any]:
     """The arguments of a `SentenceEncoder`; none for a checkpoint without these files."""
-    if (path := folder.find("modules.json")) is None:
+    if (files := find(folder, "embedding")) is None:
         return {}
-    modules = read_json(path, list)
-    steps = tuple(str(module.get("type")).rpartition(".")[2] for module in modules)
-    checks.choice(f"The modules in {folder.name}/modules.json", steps, _STEPS, _STEPS[:2])
-    file = f"{modules[1].get('path')}/config.json"
-    config = Config(read_json(folder.require(file)), f"{folder.name}/{file}")
+    pooling, *normalize = (module.folder for module in files.modules[1:])
+    config = Config(read_json(pooling.require("config.json")), f"{pooling.name}/config.json")
     config.require(include_prompt=True)
     by_flag = {f"pooling_mode_{flag}": mode for mode, flag in _FLAGS.items()}
     flags = [key for key, x in config.values.items() if key.startswith("pooling_mode_") and x]
-    mode = config.get("pooling_mode") or [by_flag.get(flag, flag) for flag in flags]
+    mode = config.get("pooling_mode") or [by_flag.get(flag, flag) for flag in flags] or "mean"
     mode = mode[0] if isinstance(mode, list) and len(mode) == 1 else mode
-    pooling = _MODES[checks.choice(f"The pooling mode in {config.origin}", mode, *_MODES)]
-    return {"pooling": pooling, "normalize": steps == _STEPS}
+    mode = checks.choice(f"The pooling mode in {config.origin}", mode, *_MODES)
+    for each in normalize:
+        Config(each.json("config.json"), f"{each.name}/config.json").require(
+            module_input_name="sentence_embedding", module_output_name="sentence_embedding"
+        )
+    Config(files.settings, f"{folder.name}/{SETTINGS}").require(truncate_dim=None)
+    return {"pooling": _MODES[mode], "normalize": bool(normalize)}
 
 
-def files_for(model: Any) -> dict[str, Any]:
-    """The inverse."""
-    steps = _STEPS if model.normalize else _STEPS[:2]
-    modules = [
+def files_for(model: Any, origin: Origin, task: str | None) -> dict[str, Any]:
+    """The inverse, by the files' names; none if sentence-transformers has no part in `model`."""
+    own = origin.sentence_files.get(task or "", {})
+    if task != "embedding":
+        return own and own | {MODULES: _modules(_STEPS[:1])}
+    flags = {f"pooling_mode_{x}": _MODES[mode] == model.pooling for mode, x in _FLAGS.items()}
+    return own | {
+        MODULES: _modules(_STEPS if model.normalize else _STEPS[:2]),
+        _POOLING: {"word_embedding_dimension": model.model_size, **flags},
+    }
+
+
+def _modules(steps: tuple[str, ...]) -> list[dict[str, Any]]:
+    return [
         {
             "idx": index,
             "name": str(index),
@@ -41,6 +104,3 @@ def files_for(model: Any) -> dict[str, Any]:
         }
         for index, step in enumerate(steps)
     ]
-    flags = {f"pooling_mode_{x}": _MODES[mode] == model.pooling for mode, x in _FLAGS.items()}
-    pooling = {"word_embedding_dimension": model.model_size, **flags}
-    return {"modules.json": modules, "1_Pooling/config.json": pooling}

@@ -104,11 +104,12 @@ class _Transfer:
         value = (stored.T if self.is_transposed else stored)[self.source.unused_rows :]
         return np.split(value, self.part_count, -1)[(self.source.part or 0) % self.part_count]
 
-    def run(self, stored: np.ndarray) -> None:
+    def value(self, stored: np.ndarray) -> np.ndarray:
+        """What `stored` gives the variable."""
         value, source = self.own_part(stored), self.source
         if (source.scale, source.offset) != (1, 0):
             value = value.astype("float64") * source.scale + source.offset
-        self.variable.assign(np.ascontiguousarray(value, self.variable.dtype))
+        return np.ascontiguousarray(value, self.variable.dtype)
 
 
 def sublayers_in(layer: keras.Layer, sources: Table) -> Iterator[tuple[keras.Layer, Source]]:
@@ -188,7 +189,26 @@ def fill(
     # One tensor is in memory at a time. The largest goes first, before freed ones pile up.
     for transfer in sorted(transfers, key=lambda transfer: -math.prod(transfer.stored_shape)):
         if transfer.name not in done:
-            transfer.run(read(transfer.name))
+            transfer.variable.assign(transfer.value(read(transfer.name)))
+
+
+def are_stored(
+    layer: keras.Layer,
+    sources: Table,
+    shapes: Mapping[str, tuple[int, ...]],
+    read: Callable[[str], np.ndarray],
+) -> bool:
+    """Whether `fill` would leave the table's weights as they are, apart from any LoRA update."""
+    return all(
+        shapes.get(x.name) == x.stored_shape
+        and np.allclose(
+            x.value(read(x.name)).astype("float32"),
+            keras.ops.convert_to_numpy(keras.ops.cast(x.variable, "float32")),
+            rtol=1e-6,  # A scale or an offset rounds a weight on its way out and back.
+            atol=1e-7,
+        )
+        for x in _transfers(layer, sources)
+    )
 
 
 def stored_tensors(layer: keras.Layer, sources: Table) -> dict[str, np.ndarray]:

@@ -2,7 +2,6 @@
 
 import sys
 
-import keras
 import numpy as np
 import pytest
 
@@ -11,7 +10,7 @@ from tests.convert import peers
 from tests.convert.peers import TOKENS, edit_json, load, random_peer, relative_error, task_error
 from tests.helpers import to_numpy
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(pooler|fan_in_fan_out)")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fan_in_fan_out")]
 peft = pytest.importorskip("peft")
 
 
@@ -92,19 +91,36 @@ def test_a_head_of_ones_own_goes_with_the_adapter(tmp_path):
     np.testing.assert_allclose(to_numpy(other(TOKENS)), to_numpy(tuned(TOKENS)), atol=1e-6)
 
 
-def test_an_update_is_never_lost_or_applied_twice_unsaid(tmp_path):
+def test_an_update_is_never_lost_or_applied_twice(tmp_path):
     model = load(random_peer("GPT2LMHeadModel"), tmp_path / "base", pad_token=5, end_token=7)
     ka.enable_lora(model, rank=1)
-    ka.to_huggingface(model, tmp_path / "both")
-    again = ka.from_huggingface(tmp_path / "both")
+    peers.shake_lora(model)
+    ka.to_huggingface(model, tmp_path / "merged")
+    again = ka.from_huggingface(tmp_path / "merged")
     assert (again.pad_token, again.end_token) == (5, 7)
-    with pytest.warns(UserWarning, match="also holds a model"):
-        ka.save_lora(model, tmp_path / "both")
+    with pytest.raises(ValueError, match="holds a model other than this adapter's base"):
+        ka.save_lora(model, tmp_path / "merged")
+    ka.save_lora(model, tmp_path / "base")
     with pytest.raises(ValueError, match="holds an adapter"):
-        ka.to_huggingface(model, tmp_path / "both")
+        ka.to_huggingface(model, tmp_path / "base")
     ka.enable_lora(ka.merge_lora(model), rank=1, projections=["hidden"])
-    with pytest.warns(UserWarning, match="only what was learned since"):
+    with pytest.raises(ValueError, match="hold an earlier LoRA update"):
         ka.save_lora(model, tmp_path / "second")
+
+
+@pytest.mark.tensorflow
+def test_an_adapter_beside_a_model_is_applied_as_in_transformers(tmp_path):
+    peer = random_peer("LlamaForCausalLM")
+    peer.save_pretrained(tmp_path)
+    adapted(peer, tmp_path)
+    theirs = peers.transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert relative_error(ka.from_huggingface(tmp_path), theirs) < 1e-4
+    edit_json(tmp_path / "adapter_config.json", use_dora=True)
+    with pytest.raises(ValueError, match="use_dora"):
+        ka.from_huggingface(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(ValueError, match="is an adapter.* load_lora"):
+        ka.from_huggingface(tmp_path)
 
 
 def test_a_model_of_ones_own_has_adapters_too(tmp_path):
@@ -117,9 +133,6 @@ def test_a_model_of_ones_own_has_adapters_too(tmp_path):
     ka.load_lora(other, tmp_path)
     np.testing.assert_allclose(to_numpy(other(TOKENS)), to_numpy(tuned(TOKENS)), atol=1e-6)
 
-    tuned.save(tmp_path / "model.keras")
-    with pytest.warns(UserWarning, match="only what was learned since"):
-        ka.save_lora(keras.saving.load_model(tmp_path / "model.keras"), tmp_path)
     tuned.backbone.embedding.trainable = True
     with pytest.raises(ValueError, match="cannot hold the trainable weights .*embeddings"):
         ka.save_lora(tuned, tmp_path)

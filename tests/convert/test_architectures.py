@@ -84,21 +84,19 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_outputs_match_transformers(variant, tmp_path, recwarn):
+def test_outputs_match_transformers(variant, tmp_path):
     class_name, config = VARIANTS[variant]
     peer = random_peer(class_name, **config)
     model = load(peer, tmp_path)
     assert relative_error(model, peer) < 1e-5
     unused = 2 * 2 * model.model_size if "Bart" in class_name else 0  # Its positions start at 2.
     assert model.count_params() == peer.num_parameters() - unused
-    assert not [warning for warning in recwarn if "task head" in str(warning.message)]
 
 
 @pytest.mark.parametrize("config", [{}, {"is_decoder": True, "layer_norm_eps": 0.1}], ids=str)
 def test_bert_with_token_types_and_without_its_pooler(config, tmp_path):
     peer = random_peer("BertModel", type_vocab_size=3, **config)
-    with pytest.warns(UserWarning, match="pooler.dense.weight"):
-        model = load(peer, tmp_path)
+    model = load(peer, tmp_path)
     assert type(model) is ka.TokenEncoder
     assert relative_error(model, peer, token_types=TOKENS % 3) < 1e-5
 
@@ -123,25 +121,23 @@ def test_greedy_continuations_match_transformers(class_name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("class_name", "head"),
+    "class_name",
     [
-        ("BertForPreTraining", "cls.seq_relationship.weight"),
-        ("BertForQuestionAnswering", "qa_outputs.bias"),
-        ("LlamaForSequenceClassification", "score.weight"),
-        ("T5ForTokenClassification", "classifier.weight"),
+        "BertForPreTraining",
+        "BertForQuestionAnswering",
+        "LlamaForSequenceClassification",
+        "T5ForTokenClassification",
     ],
 )
-def test_a_task_head_is_named_and_the_body_loads(class_name, head, tmp_path):
+def test_without_a_task_the_body_loads(class_name, tmp_path):
     peer = random_peer(class_name)
-    with pytest.warns(UserWarning, match=head):
-        model = load(peer, tmp_path)
+    model = load(peer, tmp_path)
     assert relative_error(model, peer.base_model) < 1e-5
 
 
-def test_a_second_head_beside_the_language_model_is_named(tmp_path):
+def test_a_second_head_beside_the_language_model_is_left_out(tmp_path):
     peer = random_peer("GPT2DoubleHeadsModel")
-    with pytest.warns(UserWarning, match="multiple_choice_head.summary.weight"):
-        assert relative_error(load(peer, tmp_path), peer) < 1e-5
+    assert relative_error(load(peer, tmp_path), peer) < 1e-5
 
 
 def test_old_bert_names(tmp_path):
@@ -152,8 +148,7 @@ def test_old_bert_names(tmp_path):
     peer.save_pretrained(tmp_path)
     stray = {"bert.embeddings.position_ids": np.arange(19)[None]}
     edit_tensors(tmp_path, lambda found: {old(name): x for name, x in found.items()} | stray)
-    with pytest.warns(UserWarning, match="pooler"):
-        assert relative_error(ka.from_huggingface(tmp_path), peer) < 1e-5
+    assert relative_error(ka.from_huggingface(tmp_path), peer) < 1e-5
 
 
 def test_rope_settings_as_transformers_4_wrote_them(tmp_path):

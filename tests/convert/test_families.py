@@ -13,7 +13,7 @@ from tests.helpers import to_numpy
 # `test_images_and_speech.py` has the others.
 FAMILIES = {k: x for k, x in families.FAMILIES.items() if k not in ("dinov2", "vit", "whisper")}
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*pooler")]
+pytestmark = pytest.mark.slow
 
 ALL = ["query", "key", "value", "output", "feed_forward"]
 GENERATING = [family for family, name in CLASSES.items() if "For" in name or "LMHead" in name]

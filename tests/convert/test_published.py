@@ -10,7 +10,7 @@ import keras_attention as ka
 from tests.convert.peers import assert_same_continuations, relative_error, torch, transformers
 from tests.helpers import to_numpy
 
-pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("ignore:.*pooler")]
+pytestmark = pytest.mark.download
 
 CHECKPOINTS = {
     "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
@@ -99,6 +99,24 @@ def test_sentence_embeddings(name, is_normalized):
     expected /= np.linalg.norm(expected, axis=1, keepdims=True) if is_normalized else 1
     model = ka.from_huggingface(name, task="embedding")
     assert_near(name, to_numpy(model(batch["input_ids"].numpy())), expected, 1e-4)
+
+
+@pytest.mark.tensorflow
+def test_long_passages_get_the_embeddings_of_sentence_transformers(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    pytest.importorskip("tensorflow_text")
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    peer = pytest.importorskip("sentence_transformers").SentenceTransformer(name)
+    words = np.random.default_rng(0).choice(TEXTS[0].replace(",", "").split(), 998)
+    texts = [*TEXTS, *(" ".join(words[-count:]) for count in (254, 255, 998))]
+    assert len(peer.tokenizer(texts[-1])["input_ids"]) == 1000
+    model = ka.from_huggingface(name, task="embedding")
+    tokenizer = ka.text.Tokenizer.from_huggingface(name)
+    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, tokenizer=tokenizer))
+    answer = served.signatures["serving_default"](text=tf.constant(texts))["embeddings"]
+    expected = peer.encode(texts)
+    for where, found in {"in Python": model(tokenizer(texts)), "served": answer}.items():
+        assert_near(f"{name}, {where}", to_numpy(found), expected, 1e-4)
 
 
 def test_t5_under_mixed_float16_is_close_to_float32():

@@ -56,6 +56,7 @@ def test_the_problem_type_is_followed_and_written(config, problem, tmp_path):
 
 def with_modules(folder, steps, pooling):
     modules = [{"path": x, "type": f"sentence_transformers.models.{x}"} for x in steps]
+    modules[0]["path"] = ""
     (folder / "modules.json").write_text(json.dumps(modules))
     (folder / "Pooling").mkdir()
     (folder / "Pooling/config.json").write_text(json.dumps(pooling))

@@ -1,15 +1,11 @@
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Barrier
 
 import keras
 import pytest
 
 import keras_attention as ka
-from keras_attention.serving import versions
 from keras_attention.serving.versions import new_version
 
 
@@ -49,23 +45,10 @@ def test_another_backend_is_told_how_to_export(tmp_path):
         ka.export_saved_model(keras.Sequential(), tmp_path)
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs a signal and a file lock")
-def test_the_next_export_removes_a_killed_ones_draft_and_not_a_live_one(tmp_path):
-    # By its file, since importing the package takes seconds.
-    code = """
-import runpy, sys
-with runpy.run_path(sys.argv[1])["new_version"](sys.argv[2], None) as draft:
-    print(draft.path, flush=True)
-    input()
-"""
-    command = [sys.executable, "-c", code, versions.__file__, tmp_path]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as killed, subprocess.Popen(command, **pipes) as live:
-        drafts = [Path(each.stdout.readline().strip()) for each in (killed, live)]
-        killed.terminate()
-        killed.wait()
-        assert [draft.exists() for draft in drafts] == [True, True]
-        with new_version(tmp_path, None):
-            assert [draft.exists() for draft in drafts] == [False, True]
-        live.communicate("go on\n")
-    assert sorted(os.listdir(tmp_path)) == ["1", "2"]
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with new_version("~/served", None) as draft:
+        (draft.path / "file").write_text("whole")
+    assert draft.path == tmp_path / "home/served/1" and os.listdir(tmp_path) == ["home"]

@@ -15,6 +15,8 @@ Recipe: TypeAlias = tuple[type, dict[str, Any], Table]
 """A model's class, its arguments, and where its weights are."""
 
 HEAD = "lm_head.weight"
+OWN_PADDING = "keras_attention_padding"
+"""The key under which `to_huggingface` says which `pad_token` its `pad_token_id` stands for."""
 LOCAL, FULL = "sliding_attention", "full_attention"
 
 
@@ -40,6 +42,9 @@ class Family:
         default_factory=dict
     )  # From patterns in files to modules' names.
     overflows_float16: bool = False  # whether the trained models' states exceed its range
+    counts_from_pad_token: bool = False  # whether the first position follows `pad_token_id`
+    # For each pooling that a classifier's config can choose: the keys that choose it.
+    poolings: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def class_name(self, suffix: str) -> str:
         return self.classes.get(suffix, self.stem + suffix)
@@ -67,6 +72,9 @@ def is_tied(config: Config, tensors: Tensors, embedding: str, default: bool) -> 
 def pad_token_of(config: Config, size: int, default: int | None, *taken: int) -> int | None:
     """A token that also begins or ends a text is real where it occurs, so it cannot be padding."""
     stated = config.tokens("pad_token_id", default, size)[:1]
+    written = Config(config.get(OWN_PADDING, {}), f"{OWN_PADDING} of {config.origin}")
+    if written.values and written.get("pad_token_id") == config.get("pad_token_id"):
+        return next(iter(written.tokens("pad_token", None, size)), None)
     if stated and (files := config.tokenizer):  # A config may keep its class's default.
         own = files.id_of("pad")
         stated = stated if own is None else (own,)

@@ -106,4 +106,11 @@ def _heads(config: Config) -> dict[str, Head]:
     }
 
 
-FAMILY = Family(_recipe, "model.", r".*rotary_emb\.inv_freq", "ModernBert", _heads)
+FAMILY = Family(
+    _recipe,
+    "model.",
+    r".*rotary_emb\.inv_freq",
+    "ModernBert",
+    _heads,
+    poolings={"first": {"classifier_pooling": "cls"}, "mean": {"classifier_pooling": "mean"}},
+)
