@@ -105,10 +105,12 @@ def from_huggingface(
     if family.overflows_float16 and model.compute_dtype == "float16":
         _keep_states_in_float32(model)
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")
+    keys = {"end_token": "eos_token_id"}
+    keys |= {} if family.counts_from_pad_token else {"pad_token": "pad_token_id"}
+    for option in keys.keys() & options.keys():  # Generation and a task's head read these too.
+        for values in filter(None, (origin.config, origin.generation_config)):
+            values[keys[option]] = np.asarray(getattr(model, option)).tolist()
     if task is None and hasattr(model, "generate"):
-        if "end_token" in options:  # The settings of generation are read with it in mind.
-            for values in filter(None, (origin.config, origin.generation_config)):
-                values["eos_token_id"] = np.asarray(model.end_token).tolist()
         generation_config.read(model, origin)
     model._origin = origin.as_json()
     if task is not None:

@@ -41,6 +41,7 @@ class Folder:
             )
         if self.is_local and revision is not None:
             raise ValueError(f"revision is for the hub, but {self.name} is a directory.")
+        cache_dir = cache_dir and Path(cache_dir).expanduser()
         self._options = {"revision": revision, "token": token, "cache_dir": cache_dir}
         self._fetched: dict[str, Path | None] = {}  # by the name in the repository
 
