@@ -75,8 +75,9 @@ def enable_lora(
 def merge_lora(model: keras.Layer) -> keras.Layer:
     """Add each LoRA update into its weight, and make all weights trainable again.
 
-    The outputs stay, and cost no more than without LoRA. In a quantized model, the sum is rounded
-    again. Call `compile` before further training.
+    The outputs stay, and cost no more than without LoRA. In an int8 model the sum is rounded
+    stochastically, which keeps the update on average and changes the outputs by a quantization
+    error. An int4 model is refused. Call `compile` before further training.
 
     Args:
         model: one with `enable_lora` or `load_lora`. It is changed in place, and returned.
@@ -143,6 +144,8 @@ def _remove(model: keras.Layer, merge: bool) -> bool:
     adapted = [
         x for x in sublayers.all_layers(model) if isinstance(x, Projection) and x.lora_enabled
     ]
+    for projection in adapted if merge else ():
+        projection.check_mergeable()
     for projection in adapted:
         projection.remove_lora(merge)
     if adapted:

@@ -3,40 +3,103 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.layers import int8
+from keras_attention.layers.low_rank import LowRank
 from keras_attention.support.configured import fresh_initializer, register
 from keras_attention.support.recompute import Recomputable
+
+_HOLDS_AN_UPDATE = "holds_an_update"
 
 
 @register
 class Projection(Recomputable, keras.layers.Dense):
-    """A `Dense` whose LoRA can train on after it has been saved and loaded, and can be removed."""
+    """A `Dense` whose LoRA update is saved beside the kernel, and can be removed.
+
+    Keras saves their sum. That rounds the update out of an int8 kernel, and leaves a resumed run
+    with an optimizer's state for factors that are gone.
+    """
 
     lora_rank: Any
     lora_alpha: Any
+    lora_enabled: bool
     holds_an_update = False  # Whether an earlier one has been added into the kernel.
 
-    def load_own_variables(self, store: Any) -> None:
-        super().load_own_variables(store)
+    def save_own_variables(self, store: Any) -> None:
+        entries = self._base_entries()
         if self.lora_enabled:
-            # Keras saves the update within the kernel and zeroes both factors, which leaves
-            # neither a gradient. With B still zero, a new A changes no output.
+            entries |= self._update().stored()
+            if self.holds_an_update:
+                entries[_HOLDS_AN_UPDATE] = np.ones(1, "int8")
+        for name, value in entries.items():
+            store[name] = value
+
+    def load_own_variables(self, store: Any) -> None:
+        entries = {name: store[name] for name in list(store.keys())}
+        update = LowRank.taken_from(entries)
+        held = entries.pop(_HOLDS_AN_UPDATE, None) is not None
+        goes_on = update is not None and self.lora_enabled and len(update.b) == self.lora_rank
+        if update is not None and not goes_on:
+            self.check_mergeable()
+        super().load_own_variables(entries)  # It zeroes both factors.
+        if update is not None and goes_on:
+            self.lora_kernel_a.assign(update.a)
+            self.lora_kernel_b.assign(update.b * (update.scale / self._update_scale))
+            self.holds_an_update = held
+            return
+        if update is not None:
+            self._merge(update)
+        if self.lora_enabled:
+            # Two zero factors have no gradient. With B still zero, a new A changes no output.
             self.lora_kernel_a.assign(keras.initializers.HeUniform()(self.lora_kernel_a.shape))
-            self.holds_an_update = True
+            self.holds_an_update = True  # A file without factors may have them in its kernel.
 
     def remove_lora(self, merge: bool) -> None:
         """Keep the update, in the kernel, or drop it."""
-        merged: dict[str, Any] = {}
-        if merge:
-            self.save_own_variables(merged)  # Keras adds the update in, even to integer codes.
+        update = self._update()
         del self.lora_kernel_a, self.lora_kernel_b
-        self.lora_enabled, self.holds_an_update = False, self.holds_an_update or merge
-        self.lora_rank = self.lora_alpha = None
+        self.lora_enabled, self.lora_rank, self.lora_alpha = False, None, None
         if merge:
-            self.load_own_variables(merged)
+            self._merge(update)
+
+    def check_mergeable(self) -> None:
+        if self.quantization_mode not in (None, "int8"):
+            raise ValueError(
+                f"A LoRA update cannot be added into {self.quantization_mode} weights, which would "
+                "round it away. Keep it beside them, in a model with LoRA of the same rank, or "
+                "merge it before you quantize."
+            )
+
+    @property
+    def _update_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank
+
+    def _update(self) -> LowRank:
+        a, b = (np.array(ops.convert_to_numpy(x)) for x in (self.lora_kernel_a, self.lora_kernel_b))
+        return LowRank(a, b, self._update_scale)
+
+    def _base_entries(self) -> dict[str, Any]:
+        """What Keras would save if there were no update."""
+        entries: dict[str, Any] = {}
+        is_enabled, self.lora_enabled = self.lora_enabled, False
+        try:
+            super().save_own_variables(entries)
+        finally:
+            self.lora_enabled = is_enabled
+        return entries
+
+    def _merge(self, update: LowRank) -> None:
+        kernel = kernel_of(self)
+        if self.quantization_mode:
+            codes, scales = update.added_to_int8(kernel, self.kernel_scale)
+            kernel.assign(codes)
+            self.kernel_scale.assign(scales)
+        else:
+            kernel.assign(update.added_to(kernel))
+        self.holds_an_update = True
 
     def quantized_call(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if not (int8.is_faster(self) and len(inputs.shape) == 2):
@@ -44,11 +107,16 @@ class Projection(Recomputable, keras.layers.Dense):
         x = int8.product(self, inputs, self.kernel_scale)
         if self.lora_enabled:
             update = ops.matmul(ops.matmul(inputs, self.lora_kernel_a), self.lora_kernel_b)
-            x = x + self.lora_alpha / self.lora_rank * update
+            x = x + self._update_scale * update
         return self.activation(x if self.bias is None else x + self.bias)
 
     def quantize(self, mode: str | None = None, type_check: bool = True, **options: Any) -> None:
         super().quantize(mode, type_check=False, **options)  # The check refuses subclasses.
+
+
+def kernel_of(projection: keras.layers.Dense) -> keras.Variable:
+    """`projection.kernel` would be a sum with the LoRA update, not a variable."""
+    return next(weight for weight in projection.weights if weight.name == "kernel")
 
 
 def new_projection(
@@ -101,8 +169,7 @@ class ProjectionVariable:
             return projection.bias
         if projection.quantization_mode:
             raise _Unavailable(f"{self.name} holds integer codes, since the layer is quantized.")
-        # `projection.kernel` would be a sum with the LoRA update, not a variable.
-        return next(weight for weight in projection.weights if weight.name == "kernel")
+        return kernel_of(projection)
 
     def __set__(self, layer: Any, value: Tensor) -> None:
         variable = self.__get__(layer)

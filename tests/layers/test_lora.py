@@ -134,7 +134,7 @@ def test_both_in_either_order(name, int8_first, tmp_path):
     assert len(model.trainable_weights) == 2 * MODELS[name][1]
     randomize(model.trainable_weights)
     again = reloaded(model, tmp_path)
-    assert_near(again(inputs), model(inputs), 0.05)  # Saving rounds the update into the codes.
+    np.testing.assert_array_equal(to_numpy(again(inputs)), to_numpy(model(inputs)))
     assert layout(again.trainable_weights) == layout(model.trainable_weights)
 
 
@@ -170,22 +170,116 @@ def test_gradients_pass_through_int8_heads_whether_tied_or_not(name):
     assert_near(gradient(), expected, 0.15)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_training_moves_only_the_updates_and_goes_on_after_loading(int8, tmp_path):
-    def train(model):
-        frozen = [to_numpy(weight) for weight in model.non_trainable_weights]
-        losses = [model.train_on_batch(TOKENS[:, :-1], TOKENS[:, 1:])[0] for _ in range(5)]
-        assert losses[-1] < losses[0] - 0.01
-        for weight, value in zip(model.non_trainable_weights, frozen, strict=True):
-            np.testing.assert_array_equal(to_numpy(weight), value)
-
-    model, _ = made("language model")
+def compiled_with_lora(int8):
+    model = ka.LanguageModel(11, 8, 2, 1, seed=0)
+    model.build()
+    keras.utils.set_random_seed(0)
+    randomize(model.weights)
     if int8:
         model.quantize("int8")
+    ka.enable_lora(model, 2, alpha=3)
+    model.compile(keras.optimizers.Adam(0.01), run_eagerly=keras.backend.backend() != "jax")
+    return model
+
+
+def trained(model, epochs, *callbacks):
+    options = {"epochs": epochs, "callbacks": [*callbacks], "shuffle": False, "verbose": 0}
+    model.fit(TOKENS[:, :-1], TOKENS[:, 1:], **options)
+    return model
+
+
+class Interrupt(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 1:
+            raise InterruptedError
+
+
+@pytest.mark.parametrize("int8", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_resumed_run_goes_on_as_if_unbroken_and_moves_only_the_updates(int8, tmp_path):
+    def backup():
+        return keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+
+    model = compiled_with_lora(int8)
+    frozen = [*map(to_numpy, model.non_trainable_weights)]
+    with pytest.raises(InterruptedError):
+        trained(model, 2, backup(), Interrupt())
+    model.save_weights(tmp_path / "run.weights.h5")
+    from_weights = compiled_with_lora(int8)
+    from_weights.optimizer.build(from_weights.trainable_weights)
+    from_weights.load_weights(tmp_path / "run.weights.h5")
+    resumed = [trained(x, 1) for x in (from_weights, reloaded(model, tmp_path))]
+    resumed.append(trained(compiled_with_lora(int8), 2, backup()))
+
+    halfway = [*map(to_numpy, model.trainable_weights)]
+    unbroken = [*map(to_numpy, trained(model, 1).trainable_weights)]
+    assert all(np.abs(x - y).max() > 1e-4 for x, y in zip(halfway, unbroken, strict=True))
+    for other in resumed:
+        for found, expected in zip(other.trainable_weights, unbroken, strict=True):
+            np.testing.assert_allclose(to_numpy(found), expected, atol=1e-5)
+        for found, expected in zip(other.non_trainable_weights, frozen, strict=True):
+            np.testing.assert_array_equal(to_numpy(found), expected)
+
+
+@pytest.mark.parametrize("options", [{"rank": 2, "alpha": 7}, {"rank": 3}, None], ids=str)
+def test_weights_bring_their_update_into_a_model_with_any_lora_or_none(options, tmp_path):
+    (tuned, inputs), (other, _) = made("attention"), made("attention")
+    ka.enable_lora(tuned, 2, alpha=3)
+    randomize(tuned.trainable_weights)
+    if options:
+        ka.enable_lora(other, **options)
+    tuned.save_weights(tmp_path / "tuned.weights.json", max_shard_size=3e-7)
+    other.load_weights(tmp_path / "tuned.weights.json")
+    assert_near(other(inputs), tuned(inputs), 1e-5)
+    assert all(to_numpy(x).any() for x in other.weights if x.name == "lora_kernel_a")
+
+
+def wide_attention(**options):
+    x = keras.Input((None, 64))
+    return keras.Model(x, ka.MultiHeadAttention(2, 32, **options)(x))
+
+
+@pytest.mark.parametrize("by_loading", [False, True])
+def test_an_update_far_below_one_step_of_int8_is_not_rounded_away(by_loading, tmp_path):
+    def kernel(model):
+        projection = model.layers[-1].value_projection
+        return to_numpy(projection.kernel) / to_numpy(projection.kernel_scale)
+
+    model, merged = wide_attention(), wide_attention()
+    model.quantize("int8"), merged.quantize("int8")
+    before = kernel(model)
+    ka.enable_lora(model, 2, projections=["value"])
+    a, b = model.trainable_weights
+    b.assign(np.random.normal(scale=2e-4, size=b.shape))
+    update, step = to_numpy(a) @ to_numpy(b), np.abs(before).max(axis=0) / 127
+    assert np.mean(np.abs(update) < step / 2) > 0.95
+    model.save_weights(tmp_path / "tuned.weights.h5")
+    merged.load_weights(tmp_path / "tuned.weights.h5")
+
+    change = kernel(merged if by_loading else ka.merge_lora(model)) - before
+    assert np.sum(change * update) / np.sum(update**2) == pytest.approx(1, abs=0.15)
+    assert (np.abs(change - update) < 1.02 * step).all()
+
+
+def test_mixed_precision_rounds_no_weight_that_is_merged():
+    model = wide_attention(dtype="mixed_bfloat16")
+    ka.enable_lora(model, 2, projections=["value"])
+    randomize(model.trainable_weights)
+    a, b = map(to_numpy, model.trainable_weights)
+    weight = model.layers[-1].value_weight
+    expected = to_numpy(weight) + a @ b
+    ka.merge_lora(model)
+    np.testing.assert_allclose(to_numpy(weight), expected, atol=1e-6)
+
+
+def test_int4_keeps_its_update_in_a_file_and_refuses_to_merge_it(tmp_path):
+    model, inputs = made("attention")
+    model.quantize("int4")
     ka.enable_lora(model, 2)
-    model.compile(keras.optimizers.SGD(0.3), run_eagerly=keras.backend.backend() != "jax")
-    train(model)
-    train(reloaded(model, tmp_path))
+    randomize(model.trainable_weights)
+    with pytest.raises(ValueError, match="cannot be added into int4"):
+        ka.merge_lora(model)
+    assert len(model.trainable_weights) == 6
+    assert_near(reloaded(model, tmp_path)(inputs), model(inputs), 1e-6)
 
 
 def test_predict_and_generate_see_the_update_and_weights_load_merged(tmp_path):
