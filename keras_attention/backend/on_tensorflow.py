@@ -1,5 +1,6 @@
 """The backend functions on TensorFlow. None emits an op that only XLA can run."""
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
@@ -12,6 +13,8 @@ from keras_attention.backend.types import Tensor
 # TensorFlow keeps int32 arithmetic on the host, even beside a GPU.
 HASH_DTYPE = "uint32"
 GPU_INTEGER = "int64"
+
+_DRAW = re.compile("Random|Rng|Normal$|NormalV|Multinomial|Uniform")  # in the name of an op
 
 softmax = tf.nn.softmax
 untransformed = tf.autograph.experimental.do_not_convert
@@ -183,17 +186,48 @@ def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
-    extras = []
+    first_run: list[Any] = []
 
     def differentiable_part(*tensors: Tensor) -> list[Tensor]:
         # TensorFlow finds the variables among the inputs by watching them being read.
         given = iter(tensors)
         outputs, extra = function(*(x if _is_variable(x) else next(given) for x in inputs))
-        extras.append(extra)
+        if not first_run:
+            first_run.extend((outputs, extra))
+        elif not _repeats(first_run[0], outputs):
+            raise ValueError(
+                "A recomputed layer must give the same numbers the second time, or its gradient is "
+                "wrong, and tf.random draws others. Draw from keras.random, with a SeedGenerator "
+                "that the layer holds."
+            )
         return outputs
 
     wrap = tf.recompute_grad if tf.executing_eagerly() else _recomputed_in_a_branch
-    return wrap(differentiable_part)(*(x for x in inputs if not _is_variable(x))), extras[0]
+    return wrap(differentiable_part)(*(x for x in inputs if not _is_variable(x))), first_run[1]
+
+
+def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether a second run is as the first. In a graph, it is all that the current branch holds."""
+    if not tf.executing_eagerly():
+        return not _draws_from_a_state(tf.compat.v1.get_default_graph())
+
+    def size(x: Tensor) -> Tensor:
+        return tf.reduce_sum(tf.abs(tf.cast(x, tf.float32)))
+
+    # A GPU may add in another order each time.
+    return not any(size(x - y) > 1e-5 * size(x) for x, y in zip(first, second, strict=True))
+
+
+def _draws_from_a_state(graph: Any) -> bool:
+    for op in graph.get_operations():
+        if op.op_def.is_stateful and _DRAW.search(op.type):
+            return True
+        if op.op_def.is_stateful:  # A loop, a branch or a call is so if anything in it is.
+            values = op.node_def.attr.values()
+            names = [f.name for x in values for f in (x.func, *x.list.func) if f.name]
+            if any(_draws_from_a_state(graph._get_function(name).graph) for name in names):
+                return True
+    return False
 
 
 def _recomputed_in_a_branch(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:

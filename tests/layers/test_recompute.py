@@ -222,6 +222,38 @@ def test_a_draw_from_the_global_seed_is_refused():
         ka.TransformerEncoderLayer(D, N, H, feed_forward=template, recompute=True)(X)
 
 
+def noisy_block(noisy):
+    template = ka.FeedForward(D, activation=noisy)
+    block = ka.TransformerEncoderLayer(D, N, H, feed_forward=template, recompute=True)
+    block.build()
+    return block
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("mode", ["eager", "xla", "inner function"])
+def test_a_gradient_through_a_draw_from_tf_random_is_refused(mode):
+    import tensorflow as tf
+
+    def drop(x):
+        return tf.nn.dropout(x, 0.5)
+
+    block = noisy_block(tf.function(drop) if mode == "inner function" else drop)
+    assert np.isfinite(to_numpy(block(X))).all()
+    with pytest.raises(ValueError, match=r"tf\.random.*SeedGenerator"):
+        gradients(lambda x: ops.sum(ops.sin(block(x))), [X], xla=mode != "eager")
+
+
+@pytest.mark.torch
+def test_a_draw_from_torch_repeats():
+    import torch
+
+    block, found = noisy_block(lambda x: x * torch.rand_like(x)), []
+    for block.recompute in (True, False):
+        torch.manual_seed(0)
+        found.append(gradients(lambda x: ops.sum(ops.sin(block(x))), [X], block.weights))
+    assert_same(*found)
+
+
 def test_nothing_made_in_one_recomputed_block_is_used_in_the_next():
     """The blocks of a stack share the scope of their cross-attention, too."""
 
