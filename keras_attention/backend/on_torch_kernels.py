@@ -95,7 +95,9 @@ def _seeded(function: Callable[[], Tensor], seed: Tensor, device: Any) -> Tensor
 
 # FlexAttention. It compiles functions of (row, head, query, key) into its kernel.
 
-_KEPT_KERNEL_COUNT = 256  # Past torch's default of 8, FlexAttention would build all scores.
+# Past the number of kernels that torch keeps, FlexAttention would build all scores. It may compile
+# more than once for what is one kernel to us, so we stop well before.
+_KEPT_KERNEL_COUNT, _TRIED_KERNEL_COUNT = 256, 128
 
 
 def flex_objection(query: Tensor, *others: Tensor) -> str | None:
@@ -123,6 +125,8 @@ def trial_failure(kernel: Hashable, run: Callable[..., Tensor], *inputs: Tensor)
     sources = [x for x in leaves if x.requires_grad and torch.is_grad_enabled()]
     kernel = kernel, len(sources)
     if kernel not in _FAILURES:
+        if len(_FAILURES) >= _TRIED_KERNEL_COUNT:
+            return f"{_TRIED_KERNEL_COUNT} kernels are compiled already; pad to fewer shapes"
         try:
             # Hooks of its own hide the trial from a recomputed block, which counts what is saved.
             with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
@@ -214,7 +218,8 @@ def flex(
 ) -> Tensor:
     if not query.is_cuda:  # It refuses inputs that could have a gradient, even if none is wanted.
         query, key, value = (x.detach() for x in (query, key, value))
-    with torch._dynamo.config.patch(recompile_limit=_KEPT_KERNEL_COUNT):
+    limit = {"recompile_limit": _KEPT_KERNEL_COUNT, "fail_on_recompile_limit_hit": True}
+    with torch._dynamo.config.patch(**limit):
         return _compiled_flex(query.is_cuda)(query, key, value, change_score, blocks, scale)
 
 

@@ -121,6 +121,15 @@ def test_new_data_compiles_nothing_new():
         attend(3)
 
 
+def test_past_the_kernels_that_are_kept_a_new_shape_takes_another_path(monkeypatch, paths_run):
+    monkeypatch.setattr(backend.kernels, "_FAILURES", {})
+    monkeypatch.setattr(backend.kernels, "_TRIED_KERNEL_COUNT", 1)
+    monkeypatch.setattr(backend.kernels, "flex", lambda query, *_, **__: query)
+    for length in (6, 8, 6):
+        ka.attend(*normal(5, *[(1, length, 1, 4)] * 3), mask=Every(2))
+    assert paths_run == ["flex", "dense", "flex"]
+
+
 def test_a_gradient_on_a_cpu_takes_another_path(paths_run):
     gradients(lambda x: ops.sum(ka.attend(x, x, x, mask=Every(2))), normal(5, (1, 6, 1, 4)))
     assert paths_run == ["dense"]
