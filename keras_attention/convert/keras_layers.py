@@ -32,10 +32,12 @@ def from_keras(layer: keras.Layer, *, causal: bool = False, example: Any = None)
     """Keras's attention on our core, with a copy of its weights. A LoRA update is added into them.
 
     A functional or sequential model gives an uncompiled copy in which each attention layer is the
-    one of `ka.drop_in`. Those that cannot be swapped stay Keras's, and a warning names them.
+    one of `ka.drop_in`. Those that cannot be swapped stay Keras's, and a warning names them. A
+    subclass of such a model that overrides a method, such as `train_step`, is refused.
 
     A layer gives a `ka.MultiHeadAttention`. Keras's `layer(query, value)` stays as it is, and its
-    `layer(query, value, key)` becomes `layer(query, key, value=value)`.
+    `layer(query, value, key)` becomes `layer(query, key, value=value)`. `layer(query, value=value)`
+    is refused, since the two libraries take its keys from different places.
 
     Args:
         layer: a built model, `keras.layers.MultiHeadAttention` or `GroupQueryAttention`.

@@ -20,6 +20,7 @@ _SWAPS: dict[Any, Any] = {
     keras.layers.GroupQueryAttention: drop_in.GroupQueryAttention,
 }
 _GRAPHS: Any = keras.Sequential | keras.Function  # What Keras can clone layer by layer.
+_MAKERS = ("__new__", "__init__", "get_config", "from_config")  # A copy has no need of these.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}  # as shares of the largest output
 _USUAL_TOLERANCE = 2e-3  # A GPU multiplies float32 with 10 bits of precision.
 
@@ -37,6 +38,11 @@ def swapped_copy(model: keras.Model, example: Any) -> keras.Model:
             f"{model.name!r} has no attention layer of Keras that can be swapped."
             + f" It has {listed(left)}. {advice}" * bool(left)
         )
+    if overrides := sorted(set(_overrides(model))):
+        raise ValueError(
+            f"Keras copies a functional or sequential model as a plain one, which would lose "
+            f"{listed(overrides)}. {advice} Or convert keras.Model(model.input, model.output)."
+        )
     copy = keras.models.clone_model(model, clone_function=_clone, recursive=True)
     if not copy.built:
         copy.build(model.input_shape)
@@ -44,13 +50,6 @@ def swapped_copy(model: keras.Model, example: Any) -> keras.Model:
         raise ValueError(
             f"Keras's copy of {model.name!r} has other weights, as when a layer of your own holds "
             f"another layer of the model. {advice}"
-        )
-    own = (x for x in sublayers.all_layers(model) if isinstance(x, _GRAPHS))
-    if kinds := sorted({type(x).__name__ for x in own if not _is_keras_own(x)}):
-        warnings.warn(
-            f"In the copy, plain Keras models stand for your {listed(kinds)}, without methods such "
-            f"as train_step. To keep them: {advice}",
-            stacklevel=3,
         )
     # Unlike `set_weights`, a file lets a layer finish its state, as `Normalization` must.
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -65,8 +64,19 @@ def swapped_copy(model: keras.Model, example: Any) -> keras.Model:
     return copy
 
 
-def _is_keras_own(layer: keras.Layer) -> bool:
-    return type(layer).__module__.startswith("keras.")
+def _overrides(layer: keras.Layer) -> Iterator[str]:
+    """The methods of Keras that a user's class replaces, in the models that are cloned."""
+    if not isinstance(layer, _GRAPHS):
+        return
+    for kind in type(layer).__mro__:
+        if kind.__module__.startswith("keras."):
+            break
+        for name, value in vars(kind).items():
+            is_method = callable(value) or isinstance(value, property)
+            if is_method and name not in _MAKERS and hasattr(keras.Model, name):
+                yield f"{kind.__name__}.{name}"
+    for child in layer.layers:
+        yield from _overrides(child)
 
 
 def _attentions(layer: keras.Layer, path: str) -> Iterator[tuple[str, str | None]]:

@@ -1,7 +1,6 @@
 """torch's attention and Transformer modules as this package's layers."""
 
 import sys
-import warnings
 from typing import Any
 
 import keras
@@ -42,8 +41,9 @@ _STEPS = ("forward", "_sa_block", "_mha_block", "_ff_block")  # The methods that
 def from_torch(module: Any, *, dtype: Any = None, name: str | None = None) -> keras.Layer:
     """A built layer with the options and a copy of the weights of a torch module, on any backend.
 
-    The layer is called in this package's way: the batch comes first, True in a mask means attend,
-    and a decoder is always causal. A stack adds no positions, just as torch's does not.
+    The layer is called in this package's way: the batch comes first whatever `batch_first` was,
+    True in a mask means attend, and a decoder is always causal. A stack adds no positions, just as
+    torch's does not.
 
     Args:
         module: an `nn.MultiheadAttention`, `nn.TransformerEncoderLayer`, `nn.TransformerEncoder`,
@@ -74,12 +74,6 @@ def from_torch(module: Any, *, dtype: Any = None, name: str | None = None) -> ke
         layer.build()
     shapes = {key: tuple(x.shape) for key, x in state.items()}
     weights.fill(layer, sources, shapes, lambda key: state[key].cpu().double().numpy(), kind)
-    if not all(getattr(part, "batch_first", True) for part in module.modules()):
-        warnings.warn(
-            "The module has batch_first=False, but the layer takes [B, L, D]: swap the first two "
-            "axes of its inputs.",
-            stacklevel=2,
-        )
     return layer
 
 

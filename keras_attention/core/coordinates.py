@@ -13,6 +13,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
+from keras_attention.core import lost_digits
 from keras_attention.core.token_positions import take_columns
 from keras_attention.support import checks
 from keras_attention.support.configured import register
@@ -65,6 +66,40 @@ class Coordinates:
             x = ops.cast(x, "int32" if "int" in dtype else "float32")
         return cls(ops.stack([ops.cast(part, "float32") for part in _split(x, ops)], -1))
 
+    @classmethod
+    def read(
+        cls, name: str, x: Any, axes: str, tokens: Shape, real: Tensor | None
+    ) -> "Coordinates":
+        """A call's argument, `checked`. `real` marks the tokens that are no padding."""
+        found = cls.of(name, x).checked(name, axes, tokens)
+        if isinstance(real, keras.KerasTensor) or isinstance(x, keras.KerasTensor):
+            return found
+        if not ops.is_tensor(x) or (is_intact := found._is_intact(x, real)) is None:
+            return found
+        message = (
+            f"{name} have lost digits: they are too large for 32 bits, to which Keras cuts arrays "
+            "in fit, evaluate and predict, and a layer of your own its inputs. Subtract each "
+            "series' start first, and pick a unit in which near tokens are about 1 apart."
+        )
+        return cls(lost_digits.required(is_intact, found.parts, message))
+
+    def _is_intact(self, given: Tensor, real: Tensor | None) -> Tensor | None:
+        """Whether the tensor that they come from shows no sign of a cut; None if it cannot."""
+        dtype, is_in_step = checks.dtype_of(given), lost_digits.is_in_a_keras_step()
+        if dtype not in (("float32", "float64", "int32") if is_in_step else ("float32",)):
+            return None
+        x = ops.stop_gradient(ops.cast(backend.densify(given)[0], "float32"))
+        x = x if len(x.shape) == len(self.parts.shape) - 1 else with_axes(x, -1)
+        if dtype == "int32":
+            return lost_digits.has_no_wrap(x, real)
+        is_intact = lost_digits.keeps_whole_numbers(x, real)
+        if is_in_step:
+            is_intact = is_intact & lost_digits.keeps_fractions(x, real)
+        if dtype == "float64":  # A digit beyond float32's shows that they never were float32.
+            beyond = zero_rows(ops.abs(self.parts - Coordinates.of("", x).parts), real)
+            is_intact = is_intact | ops.any(beyond > 0)
+        return is_intact
+
     def get_config(self) -> dict[str, Any]:
         """Constant ones are saved with a functional model."""
         return {"parts": ops.convert_to_numpy(self.parts).tolist()}
@@ -77,13 +112,14 @@ class Coordinates:
         """For a user's own `call` or `extend`, in the widest floats that the backend has."""
         dtype = "float64" if backend.NAME == "tensorflow" else "float32"
         x = joined(ops.unstack(ops.cast(self.parts, dtype), axis=-1))
-        if dtype == "float32":
-            backend.check(
-                ~(ops.abs(x) > _BASE),
-                f"On {backend.NAME}, a subclass's own call or extend gets coordinates in float32, "
-                "in which these would lose their differences. Subtract each series' start.",
-            )
-        return x
+        if dtype != "float32":
+            return x
+        return lost_digits.required(
+            lost_digits.keeps_whole_numbers(x),
+            x,
+            f"On {backend.NAME}, a subclass's own call or extend gets coordinates in float32, "
+            "in which these would lose their differences. Subtract each series' start.",
+        )
 
     def checked(self, name: str, axes: str, tokens: Shape) -> "Coordinates":
         """With the axis A, for inputs whose shape without the features is `tokens`."""

@@ -63,11 +63,12 @@ def new_scope(
 
     length = ops.shape(source)[1]
     lengths = length, length if target is source else ops.shape(target)[1]
-    extras = checked_extras(target, coordinates, prefix_lengths)
+    extras = checked_extras(target, target_mask, coordinates, prefix_lengths)
     if source_coordinates is not None:
         if coordinates is None:
             raise ValueError("source_coordinates needs coordinates, which are those of target.")
-        own = _coordinates("source_coordinates", source_coordinates, "B, F", source)
+        shape = source.shape[:2]
+        own = Coordinates.read("source_coordinates", source_coordinates, "B, F", shape, mask)
         if own.axis_count != extras["coordinates"].axis_count:
             raise ValueError(
                 "source_coordinates and coordinates must have the same number of axes. Received "
@@ -77,15 +78,15 @@ def new_scope(
     return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross, **extras)
 
 
-def _coordinates(name: str, given: Any, axes: str, x: Tensor) -> Coordinates:
-    return Coordinates.of(name, given).checked(name, axes, x.shape[:2])
-
-
-def checked_extras(x: Tensor, coordinates: Any, prefix_lengths: Any) -> dict[str, Any]:
+def checked_extras(
+    x: Tensor, real: Tensor | None, coordinates: Any, prefix_lengths: Any
+) -> dict[str, Any]:
     """Those of the two that are given, for the tokens of `x`."""
     found: dict[str, Any] = {}
     if coordinates is not None:
-        found["coordinates"] = _coordinates("coordinates", coordinates, "B, T", x)
+        found["coordinates"] = Coordinates.read(
+            "coordinates", coordinates, "B, T", x.shape[:2], real
+        )
     if prefix_lengths is not None:
         found["prefix_lengths"] = arguments.checked_prefix_lengths(prefix_lengths, x.shape[0])
     return found

@@ -62,8 +62,8 @@ class _Absolute(PositionScheme):
                     "coordinates need a scheme that takes them, such as Sinusoidal, an input "
                     f"[B, L, D], and no positions. Received {type(self).__name__} and {x.shape}."
                 )
-            places = Coordinates.of("coordinates", coordinates)
-            places = places.checked("coordinates", "B, L", x.shape[:2]).without_padding(mask)
+            places = Coordinates.read("coordinates", coordinates, "B, L", x.shape[:2], mask)
+            places = places.without_padding(mask)
             return self._add_in(ops.cast(x, self.compute_dtype), places, mask)
         if positions is not None:
             positions = checks.integers("positions", positions)

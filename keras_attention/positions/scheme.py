@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core import lost_digits
 from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
@@ -66,7 +67,7 @@ class PositionScheme(Configured):
     def _handed(self, places: Any, method: str) -> Any:
         """A user's own method gets a tensor."""
         is_rounded = isinstance(places, Coordinates) and not keeps_our(self, method)
-        return places.rounded() if is_rounded else places
+        return _in_float32(places.rounded()) if is_rounded else places
 
     def _add_in(self, x: Tensor, places: Any, real: Tensor | None) -> Tensor:
         places = places if isinstance(places, Coordinates) else zero_rows(places, real)
@@ -106,7 +107,16 @@ def _from_first_key(scope: Scope) -> Places:
     assert queries and keys
     first = ops.zeros((1,), "int32") if real is None else backend.argmax(ops.cast(real, "float32"))
     origin = keys.at(with_axes(ops.cast(first, "int32"), 1))
-    return queries.rounded(origin), keys.rounded(origin)
+    return queries.rounded(origin), _in_float32(keys.rounded(origin), real)
+
+
+def _in_float32(x: Tensor, real: Tensor | None = None) -> Tensor:
+    return lost_digits.required(
+        lost_digits.keeps_whole_numbers(x, real),
+        x,
+        "A position scheme of your own gets coordinates in float32, in which these would lose "
+        "their differences. Subtract the start of each series, and of each packed document.",
+    )
 
 
 def as_coordinates(scheme: Any, places: Any) -> Coordinates | None:

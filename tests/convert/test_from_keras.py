@@ -91,10 +91,14 @@ def test_other_mistakes_are_named():
             ka.from_keras(layer)
 
 
-def test_a_value_without_a_key_keeps_its_result_and_warns():
+def test_a_value_needs_a_target_since_keras_would_take_the_keys_from_it():
     original, value = trained(MultiHeadAttention(2, 3), QUERY, QUERY), QUERY[::-1].copy()
-    with pytest.warns(UserWarning, match="Keras's .* takes v as the key too"):
-        actual = ka.from_keras(original)(QUERY, value=value)
+    layer = ka.from_keras(original)
+    with pytest.raises(ValueError, match=r"value needs a target.*layer\(query, v\)"):
+        layer(QUERY, value=value)
+    assert_agree(layer(QUERY, value), original(QUERY, value=value))
+    x, v = (keras.Input(QUERY.shape[1:]) for _ in range(2))
+    actual = keras.Model([x, v], layer(x, x, value=v))([QUERY, value])
     assert_agree(actual, original(QUERY, value, QUERY))
 
 
@@ -179,8 +183,17 @@ def test_a_model_with_operators_a_frozen_weight_and_a_class_of_its_own():
 
     model, x = Block(), np.random.default_rng(0).normal(size=(2, 5, 8)).astype("float32")
     model.weights[3].trainable = False
-    with pytest.warns(UserWarning, match="plain Keras models stand for your Block"):
-        copy = ka.from_keras(model)
+    copy = ka.from_keras(model)
     assert isinstance(copy.layers[1], ka.drop_in.MultiHeadAttention)
     np.testing.assert_allclose(to_numpy(copy(x)), to_numpy(model(x)), atol=1e-5)
     assert [x.trainable for x in copy.weights] == [x.trainable for x in model.weights]
+
+
+@pytest.mark.parametrize("method", ["call", "train_step"])
+def test_a_model_whose_copy_would_lose_a_method_is_refused(method):
+    kind = type("Own", (keras.Sequential,), {method: lambda self, inputs: inputs})
+    x = keras.Input((5, 8))
+    own = kind([keras.Model(x, keras.layers.MultiHeadAttention(2, 4)(x, x))])
+    own.build(x.shape)
+    with pytest.raises(ValueError, match=f"would lose Own.{method}"):
+        ka.from_keras(own)

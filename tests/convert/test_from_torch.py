@@ -54,10 +54,9 @@ def test_attention(options):
     assert layer.attention_dropout_probability == module.dropout
 
 
-def test_time_first_is_named_and_the_dtype_is_kept():
+def test_a_time_first_module_gives_a_batch_first_layer_and_the_dtype_is_kept():
     module, x = trained(nn.MultiheadAttention(12, 4)), sequence(5)
-    with pytest.warns(UserWarning, match="batch_first=False"):
-        layer = ka.from_torch(module)
+    layer = ka.from_torch(module)
     output = to_numpy(layer(x)).swapaxes(0, 1)
     assert_agree(output, module, *[x.swapaxes(0, 1)] * 3, real=SOURCE_REAL.T)
     halved = nn.MultiheadAttention(12, 4, batch_first=True, dtype=torch.bfloat16)

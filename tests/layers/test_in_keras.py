@@ -307,22 +307,12 @@ def test_a_sequential_template_leaves_the_blocks_dtype_alone():
 
 
 @pytest.mark.parametrize("copied", [False, True])
-def test_a_source_mask_beside_the_same_tokens_as_target_asks_for_target_mask(copied):
+def test_a_source_mask_hides_keys_only_if_the_target_is_the_source_itself(copied):
     layer, target = attention(), X.copy() if copied else X
-    with pytest.warns(UserWarning, match="target_mask"):
-        found = layer(X, target, source_mask=REAL)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        stated = layer(X, target, source_mask=REAL, target_mask=REAL | copied)
-        layer(X, X[::-1], source_mask=REAL)
-    assert_close(found, stated, 0)
+    found = layer(X, target, source_mask=REAL)
+    assert_close(found, layer(X, target, source_mask=REAL, target_mask=REAL | copied), 0)
 
 
-def test_a_bias_that_could_be_for_heads_or_for_a_leading_axis_warns():
+def test_the_rank_of_a_bias_tells_a_leading_axis_from_the_heads():
     block, x, bias = ka.TransformerEncoderLayer(D, N, H), normal(2, N, F, D), normal(1, N, F, F)
-    with pytest.warns(UserWarning, match="attention_bias.*heads"):
-        found = block(x, attention_bias=bias)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        assert_close(found, block(x, attention_bias=bias[..., None, :, :]))
-        block(x[:, :2], attention_bias=bias[:, :2])
+    assert_close(block(x, attention_bias=bias), block(x, attention_bias=bias[..., None, :, :]))

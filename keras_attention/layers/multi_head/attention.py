@@ -1,6 +1,5 @@
 """`MultiHeadAttention`: its weights, and the mechanism that uses them."""
 
-import warnings
 from typing import Any
 
 import keras
@@ -15,7 +14,7 @@ from keras_attention.core.recording import attending, record
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Score
 from keras_attention.layers.multi_head.arguments import CheckedAttention
-from keras_attention.layers.multi_head.attention_input import unbundled
+from keras_attention.layers.multi_head.attention_input import AttentionInput, unbundled
 from keras_attention.layers.multi_head.caching import CachingAttention
 from keras_attention.layers.multi_head.matrix_forms import InputForm
 from keras_attention.layers.projection import NamedProjections, new_projection, project
@@ -68,7 +67,8 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
 
     Call arguments:
         source: `[B,F,D]`, or an `AttentionInput`. `[1,F,D]` serves every row of `target`.
-        target: `[B,T,D]`; by default `source`.
+        target: `[B,T,D]`; by default `source`. Any other tensor, even a copy of `source`, has a
+            padding mask of its own.
         value: `[B,T,D]`, to project the values from; by default `target`.
         attention_mask: `[B,F,T]` or `[B,N,F,T]`, where any axis may be 1. True means attend.
         attention_bias: added to the scores; shaped like `attention_mask`.
@@ -353,14 +353,16 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
         return output if self.output_projection is None else project(self.output_projection, output)
 
     def _normalize(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict]:
-        args, kwargs = unbundled(args, kwargs)
-        has_target = len(args) > 1 or kwargs.get("target") is not None
-        if self._is_from_keras and kwargs.get("value") is not None and not has_target:
-            warnings.warn(
-                "Keras's layer(query, value=v) takes v as the key too, but here the keys come from "
-                "target, which is by default the query. For Keras's result, call layer(query, v).",
-                stacklevel=3,
+        has_value = self._is_from_keras and kwargs.get("value") is not None
+        is_bundled = isinstance(args[0] if args else kwargs.get("source"), AttentionInput)
+        if has_value and not (len(args) > 1 or "target" in kwargs or is_bundled):
+            raise ValueError(
+                "Keras's layer(query, value=v) takes the keys from v, and this layer takes them "
+                "from target, so value needs a target. For Keras's result, call layer(query, v)."
             )
+        args, kwargs = unbundled(args, kwargs)
+        if has_value and len(args) == 1:  # A functional model repeats the call as it is left here.
+            kwargs["target"] = None
         return super()._normalize(args, kwargs)
 
     @property

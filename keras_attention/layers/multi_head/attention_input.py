@@ -1,16 +1,12 @@
 """`AttentionInput`, and the other ways to pass the inputs of `MultiHeadAttention`."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
-from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.support import checks
-from keras_attention.support.keras_masks import padding_of
 
 
 class _Fields(NamedTuple):
@@ -91,35 +87,8 @@ def unbundled(args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[
             f"as in value=. Received {len(args)} positional arguments."
         )
     target = args.pop() if len(args) == 2 else kwargs.pop("target", None)
-    if target is not None:
-        _warn_of_unstated_target_mask(args[0], target, kwargs)
     if target is not None and target is not args[0]:
         args.append(target)
     if kwargs.get("batch_size") is not None:
         kwargs["batch_size"] = known_batch_size(kwargs["batch_size"])
     return args, kwargs
-
-
-def _warn_of_unstated_target_mask(source: Any, target: Any, kwargs: dict[str, Any]) -> None:
-    """The source's padding covers a target that is the same object, but not an equal copy."""
-    has_source_mask = kwargs.get("source_mask") is not None or kwargs.get("mask") is not None
-    others = "target_mask", "value_mask", "attention_mask", "flat_mask"
-    if not has_source_mask or any(kwargs.get(name) is not None for name in others):
-        return
-    if target is source or (
-        _are_equal(source, target) and padding_of(checks.as_tensor(target)) is None
-    ):
-        warnings.warn(
-            "source_mask also hides the padding of target only if target is the very same object "
-            "as source, not a copy. Pass target_mask too, or leave target out for self-attention.",
-            stacklevel=2,
-        )
-
-
-def _are_equal(a: Any, b: Any) -> bool:
-    is_known = all(
-        isinstance(x, np.ndarray) or (ops.is_tensor(x) and backend.is_concrete(x)) for x in (a, b)
-    )
-    if not is_known or tuple(a.shape) != tuple(b.shape) or None in tuple(a.shape):
-        return False
-    return bool(ops.all(ops.equal(a, b) | (ops.isnan(a) & ops.isnan(b))))

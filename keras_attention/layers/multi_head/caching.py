@@ -70,7 +70,7 @@ class CachingAttention(Attention):
         if not self.built:
             self.build(tuple(x.shape))
         positions = checked_positions(positions, *x.shape[:2])
-        extras = checked_extras(x, coordinates, prefix_lengths)
+        extras = checked_extras(x, mask, coordinates, prefix_lengths)
         refuse_idle_extras(self, extras)
         cache = window.ready_for(cache, positions, coordinates)
         return self._extend(x, cache, self._new_step(cache, x, mask, positions, **extras))

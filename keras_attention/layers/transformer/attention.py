@@ -110,7 +110,7 @@ class _QueryKeyValue(Attention):
         checks.shape("key", key, f"..., T, {self.size_name}", (*query.shape[:-2], None, size))
         checks.shape("value", value, f"..., T, {self.size_name}", tuple(key.shape))
         head_count = self.head_axes[0] if self.head_axes else 1
-        leading = LeadingAxes(query, head_count)
+        leading = LeadingAxes(query)
         inputs: list[Tensor] = [leading.fold("inputs", x, 2) for x in (query, key, value)]
         scope = new_scope(
             inputs[0],

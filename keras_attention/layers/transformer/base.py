@@ -85,7 +85,7 @@ class TransformerBase(Layer):
     ) -> Tensor:
         if scope is None:
             mask, x = padding_of(x, mask), for_each_row(x, encoder_output)
-        leading, given_mask, mask = LeadingAxes(x, self.head_count), mask, for_each_row(mask, x)
+        leading, given_mask, mask = LeadingAxes(x), mask, for_each_row(mask, x)
         if scope is None:
             x, encoder_output, scope = self._checked(
                 x,
@@ -127,9 +127,10 @@ class TransformerBase(Layer):
         self._check_positions(given.get("positions"))
         refuse_idle_extras(self, given)
         if "coordinates" in given:
-            places = Coordinates.of("coordinates", given["coordinates"])
-            given["coordinates"] = places.checked("coordinates", "..., L", x.shape[:-1])
-        given = LeadingAxes(x, self.head_count).fold_arguments(given)
+            given["coordinates"] = Coordinates.read(
+                "coordinates", given["coordinates"], "..., L", x.shape[:-1], given.get("mask")
+            )
+        given = LeadingAxes(x).fold_arguments(given)
         x, encoder_output, mask = (
             given.pop("x"),
             given.pop("encoder_output", None),
@@ -170,7 +171,7 @@ class TransformerBase(Layer):
         x, mask = self.sequence(x, mask)
         checks.shape("x", x, "B, F, model_size", (None, None, self.model_size))
         check_padding("mask", mask, "B, F", x.shape[:2])
-        given = checked_extras(x, *extras)
+        given = checked_extras(x, mask, *extras)
         refuse_idle_extras(self, given)
         return x, mask, checked_positions(positions, *x.shape[:2]), given
 

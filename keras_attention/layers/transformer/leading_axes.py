@@ -1,7 +1,6 @@
 """Any number of leading batch axes, folded into the one that attention takes."""
 
 import math
-import warnings
 from typing import Any
 
 import keras
@@ -22,8 +21,7 @@ def for_each_row(x: Tensor, sequences: Tensor | None) -> Tensor:
 class LeadingAxes:
     """The axes of `x` before its last two. With exactly one, every method changes nothing."""
 
-    def __init__(self, x: Tensor, head_count: int) -> None:
-        self._head_count = head_count
+    def __init__(self, x: Tensor) -> None:
         self.static = tuple(x.shape[:-2])
         self.sizes = self.static if isinstance(x, keras.KerasTensor) else ops.shape(x)[:-2]
 
@@ -49,15 +47,7 @@ class LeadingAxes:
         if (len(x.shape) == 3 and x.shape[0] == 1) or (len(x.shape) == 2 and self.static):
             return x  # The attention layer refuses rank 2, and says why.
         has_heads = len(x.shape) == len(self.static) + 3
-        folded = self.fold(name, x, 3 if has_heads else 2)
-        if not has_heads and len(x.shape) > 3 and x.shape[-3] == self._head_count > 1:
-            warnings.warn(
-                f"{name}.shape={tuple(x.shape)} is read as [..., F, T], but its axis -3 is also "
-                f"as long as head_count. Say which it is with one more axis: {name}[..., None, :, "
-                f":] for the input's last leading axis, or {name}[..., None, :, :, :] for heads.",
-                stacklevel=2,
-            )
-        return folded
+        return self.fold(name, x, 3 if has_heads else 2)
 
     def fold_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The tensor arguments of a block or a stack, each folded by what its name says it is."""
