@@ -15,24 +15,56 @@ import tensorflow as tf
 import keras_attention as ka
 
 QUERIES = ["Where is my package?", "I can't log in.", "You took too much money from me."]
+DELIMITERS = ",;\t|"
 
 
-def read_rows(path: Path, columns: list[str], delimiter: str) -> list[tuple[str, str]]:
-    """Each row's text and label, from the two `columns` that the first line names."""
+def find_header(lines: list[str], columns: list[str], delimiters: str) -> tuple[int, str]:
+    """The index of the first line that names the `columns`, and the delimiter between them."""
+    wanted = {name.casefold() for name in columns}
+    for index, line in enumerate(lines):
+        for delimiter in delimiters:
+            row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            if wanted <= {name.strip().casefold() for name in row}:
+                return index, delimiter
+    first = next((line.strip() for line in lines if line.strip()), "")
+    raise ValueError(
+        f"no line names the columns {columns}, and the first is {first[:80]!r}. "
+        "Add a header, or pass --columns or --delimiter"
+    )
+
+
+def column_of(name: str, header: list[str]) -> int:
+    """By the exact name, or else in any case."""
+    found = [i for i, x in enumerate(header) if x == name] or [
+        i for i, x in enumerate(header) if x.casefold() == name.casefold()
+    ]
+    if len(found) != 1:
+        raise ValueError(f"it needs one column named {name!r}, but has {header}")
+    return found[0]
+
+
+def read_rows(path: Path, columns: list[str], delimiter: str | None) -> list[tuple[str, str]]:
+    """Each row's text and label, from the two `columns`. Lines above the header are a title."""
     csv.field_size_limit(2**31 - 1)  # A text may be a whole document.
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        lines = [(reader.line_num, row) for row in reader if "".join(row).strip()]
-    header = [name.strip() for name in lines[0][1]] if lines else []
-    for name in columns:
-        if header.count(name) != 1:
-            raise ValueError(f"it needs one column named {name!r}, but has {header}")
-    text, label = map(header.index, columns)
+        raw = file.readlines()
+    start, delimiter = find_header(raw, columns, delimiter or DELIMITERS)
+    reader = csv.reader(raw[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        lines = [(start + reader.line_num, row) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise ValueError(
+            f"the quotes do not match, at or before line {start + reader.line_num} ({error})"
+        ) from error
+    header = [name.strip() for name in lines[0][1]]
+    text, label = (column_of(name, header) for name in columns)
     for number, row in lines[1:]:
         if len(row) != len(header):
             raise ValueError(f"line {number} has {len(row)} fields, and the header {len(header)}")
         if not row[label].strip():
             raise ValueError(f"line {number} has no label")
+        if [name.strip() for name in row] == header:
+            raise ValueError(f"line {number} repeats the header")
     rows = [(row[text], row[label].strip()) for _, row in lines[1:]]
     if len({name for _, name in rows}) < 2:
         raise ValueError("it needs at least two different labels")
@@ -72,7 +104,7 @@ def main(argv: list[str] | None = None) -> None:
         "--csv", type=Path, default=Path(__file__).with_name("support_requests.csv")
     )
     parser.add_argument("--columns", nargs=2, default=["text", "label"], metavar=("TEXT", "LABEL"))
-    parser.add_argument("--delimiter", default=",")
+    parser.add_argument("--delimiter", help="by default a comma, semicolon, tab or bar")
     parser.add_argument("--checkpoint", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--max-length", type=int, default=128, help="in tokens; the rest is cut")
     parser.add_argument("--epochs", type=int, default=6)
