@@ -1,7 +1,6 @@
 """A checkpoint's head and labels, as a task model around its backbone."""
 
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ import numpy as np
 from keras_attention.convert import sentence_transformers, weights
 from keras_attention.convert.config import Config
 from keras_attention.convert.families.family import Family, Head
+from keras_attention.convert.origin import Origin
 from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
+from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support import checks
 from keras_attention.support.hub import Folder
 
@@ -54,9 +55,11 @@ def checked_options(
     """Those of `options` that are for the task model."""
     checks.choice("task", task, None, *TASKS)
     own = () if task is None else TASKS[task].options
-    if checks.optional_count("class_count", class_count) and "class_names" not in own:
+    is_classes = "class_names" in own or (task == "span" and class_count == 2)
+    if checks.optional_count("class_count", class_count) and not is_classes:
         raise ValueError(
-            f'class_count needs task="classification" or "token_classification". Received {task=}.'
+            'class_count needs task="classification" or "token_classification", or must be 2 for '
+            f'the start and the end of a "span". Received {task=} and {class_count=}.'
         )
     for option in options:
         checks.choice(f"With {task=}, a further option of from_huggingface", option, *general, *own)
@@ -78,10 +81,12 @@ def task_model(
     present = {x: y for x, y in modules.items() if f"{y}.weight" in stored.heads}
     is_new = class_count is not None or not ("head" in present and _is_for_task(stored))
     if is_new and class_count is None:
-        if task != "span":
-            raise ValueError(f"{name} has no head for {task=}. To start one, pass class_count.")
-        warnings.warn(f"{name} has no head for {task=}, so a new one is started.", stacklevel=3)
+        advice = "class_count=2" if task == "span" else "class_count"
+        raise ValueError(f"{name} has no head for {task=}. To start one, pass {advice}.")
     arguments = dict(head.arguments)
+    is_last = (arguments | options).get("pooling") == "last"
+    if is_last and isinstance(backbone, TokenEncoder) and head.arguments.get("pooling") == "last":
+        arguments |= _ignored_token(backbone)
     if task != "span":
         arguments |= {"class_count": class_count} if is_new else _classes(stored, modules["head"])
     model = TASKS[task].model(backbone, **arguments | options)
@@ -93,6 +98,17 @@ def task_model(
     origin = f"the checkpoint {name}"
     weights.fill(model, weights.table(loaded), shapes, stored.read, origin, whole=False)
     return model
+
+
+def _ignored_token(backbone: keras.Model) -> dict[str, int]:
+    """A causal classifier reads the last token other than its pad token, whatever the mask says."""
+    origin = Origin.of(backbone)
+    config = origin.config if origin else {}
+    token = config.get("pad_token_id")
+    ends = keras.tree.flatten(config.get("eos_token_id"))
+    if backbone.pad_token is not None and (token is None or token not in ends):
+        token = backbone.pad_token
+    return {"ignore_token": token} if isinstance(token, int) and token >= 0 else {}
 
 
 def _is_for_task(stored: Stored) -> bool:
@@ -115,6 +131,7 @@ def _classes(stored: Stored, head: str) -> dict[str, Any]:
         arguments["class_names"] = [str(names[str(index)]) for index in range(count)]
     if config.task == "classification":
         stated = config.choice("problem_type", None, None, *PROBLEM_TYPES)
-        # transformers trains a lone output as a regression.
-        arguments["problem"] = PROBLEM_TYPES.get(stated, "regression" if count == 1 else None)
+        # Where none is stated, a lone output is a reranker's: sentence-transformers trains it with
+        # binary cross-entropy, and transformers' pipeline gives its sigmoid.
+        arguments["problem"] = PROBLEM_TYPES.get(stated)
     return arguments

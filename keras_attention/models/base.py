@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention import backend
@@ -20,6 +21,7 @@ from keras_attention.support.configured import checked_seed, derive_seed
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import on_device
+from keras_attention.support.tensors import both
 
 
 class TokenModel(TokenObjective):
@@ -27,6 +29,7 @@ class TokenModel(TokenObjective):
 
     prefixes: ClassVar[tuple[str, ...]] = ("",)  # Of the token inputs' names, the output's last.
     optional_inputs: ClassVar[tuple[str, ...]] = ("document_ids", "positions")
+    _settable: ClassVar[tuple[str, ...]] = ("pad_token", "start_token", "end_token", "logit_scale")
     _reads_tokens = True  # False if the first input is images or sound.
     _origin: str | None = None  # JSON from `from_huggingface`, by which the model is written back.
 
@@ -36,9 +39,29 @@ class TokenModel(TokenObjective):
         super().__init__(**kwargs)
         self.model_size = checks.count("model_size", model_size)
         self.seed = checked_seed(seed)
-        if isinstance(pad_token, bool) or not isinstance(pad_token, numbers.Integral | None):
-            raise ValueError(f"pad_token must be an integer or None. Received {pad_token!r}.")
-        self.pad_token = pad_token
+        self.pad_token = self._checked_attribute("pad_token", pad_token)
+
+    def _checked_attribute(self, name: str, value: Any) -> Any:
+        if name == "pad_token":
+            if isinstance(value, bool) or not isinstance(value, numbers.Integral | None):
+                raise ValueError(f"pad_token must be an integer or None. Received {value!r}.")
+            return None if value is None else int(value)
+        if name == "logit_scale":
+            return checks.positive(name, value)
+        if name == "end_token" and np.ndim(value) == 1:
+            return tuple(self._checked_output_token(name, token) for token in value)
+        if name == "start_token" or (name == "end_token" and value is not None):
+            return self._checked_output_token(name, value)
+        return value
+
+    def _checked_output_token(self, name: str, token: Any) -> int:
+        size = self._output_spec((None, None)).shape[-1]
+        if checks.count(name, token, minimum=0) >= size:
+            raise ValueError(f"{name} must be in the vocabulary of {size}. Received {token}.")
+        return int(token)
+
+    def _attribute_changed(self) -> None:
+        self.train_function = self.test_function = self.predict_function = None
 
     def _new_stack(self, kind: Any, name: str, *sizes: Any, **options: Any) -> Any:
         own = {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
@@ -91,7 +114,10 @@ class TokenModel(TokenObjective):
 
     @backend.untransformed
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().__call__(self._named(inputs), *args, **kwargs)
+        inputs = self._named(inputs)
+        output = super().__call__(inputs, *args, **kwargs)
+        self._note_inputs(output, inputs)
+        return output
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
         """`inputs` as a dict of dense tensors. `call` repeats this, as JAX skips `__call__`."""
@@ -117,12 +143,6 @@ class TokenModel(TokenObjective):
                 if real is not None and name in required and inputs.get(mask_name) is None:
                     named[mask_name] = real
         return named
-
-    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().fit(for_batching(x), *args, **kwargs)
-
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(for_batching(x), *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return super().predict(for_batching(x), *args, **kwargs)
@@ -186,6 +206,41 @@ class TokenModel(TokenObjective):
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         return self.compute_mask(x)
+
+    def _counted_without_inputs(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
+        if not self._has_a_label_per_token or len(y_pred.shape) < 3:
+            return None
+        real, pad = padding_of(y_pred), self.pad_token
+        if self._problem is None or len(y.shape) != 2:  # The labels say nothing about padding.
+            if real is None and pad is not None:
+                raise ValueError(self._lacks_inputs)
+            return real
+        counted = y >= 0
+        if pad is not None and self._predicts_tokens:
+            if pad in keras.tree.flatten(self.end_token):
+                raise ValueError(self._lacks_inputs)
+            is_pad = ops.equal(y, pad)
+            if real is None:  # The label of the last padding on the left is a real token.
+                backend.check(~is_pad[:, :1] | is_pad | ~counted, self._lacks_inputs)
+            counted = counted & ~is_pad
+        elif pad is not None and real is None:
+            raise ValueError(self._lacks_inputs)
+        return both(counted, real)
+
+    @property
+    def _lacks_inputs(self) -> str:
+        return (
+            f"{type(self).__name__} cannot tell the padding, since y_pred is not the very tensor "
+            "that it gave. Pass the inputs as x to compute_loss and compute_metrics."
+        )
+
+    @property
+    def _predicts_tokens(self) -> bool:
+        return hasattr(self, "end_token")
+
+    @property
+    def _problem(self) -> str | None:
+        return "single_label" if self._predicts_tokens else None
 
     @property
     def _has_a_label_per_token(self) -> bool:

@@ -1,12 +1,17 @@
-"""The dicts that a model takes besides its own: a Hugging Face tokenizer's."""
+"""A model's inputs: a Hugging Face tokenizer's dict, batching, and those behind an output."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_attention import backend
+from keras_attention.backend.types import Tensor
 from keras_attention.support import checks
+
+_BEHIND = "_keras_attention_inputs"
+_behind_by_id: dict[int, Any] = {}  # For JAX, whose arrays take no attributes.
 
 
 def with_our_names(inputs: Mapping[str, Any], prefix: str, has_types: bool) -> dict[str, Any]:
@@ -35,11 +40,31 @@ def for_batching(x: Any) -> Any:
         name: _as_array(name, rows) if isinstance(rows, list) else rows for name, rows in x.items()
     }
     for name, ids in x.items():
-        # Beyond TensorFlow, Keras cuts arrays to 32 bits as it makes batches.
-        is_wide = name.endswith("document_ids") and str(getattr(ids, "dtype", "")).endswith("int64")
-        if is_wide and backend.NAME != "tensorflow":
-            checks.fits_in_32_bits(name, ids)
+        if name.endswith("document_ids"):
+            check_survives_batching(name, ids)
     return x
+
+
+def check_survives_batching(name: str, x: Any) -> None:
+    """Beyond TensorFlow, Keras cuts arrays to 32 bits as it makes batches."""
+    if str(getattr(x, "dtype", "")).endswith("int64") and backend.NAME != "tensorflow":
+        checks.fits_in_32_bits(name, x if checks.is_tensor(x) else np.asarray(x))
+
+
+def put_behind(output: Tensor, x: Any) -> None:
+    """Keep the inputs `x` for as long as `output` lives, as Keras keeps its mask."""
+    if backend.NAME == "jax":
+        _behind_by_id[id(output)] = x
+        weakref.finalize(output, _behind_by_id.pop, id(output), None)
+    else:
+        setattr(output, _BEHIND, x)
+
+
+def behind(output: Tensor) -> Any:
+    """The inputs from which a compiled model made this very tensor, or else None."""
+    return (
+        _behind_by_id.get(id(output)) if backend.NAME == "jax" else getattr(output, _BEHIND, None)
+    )
 
 
 def _as_array(name: str, rows: list[Any]) -> np.ndarray:

@@ -42,6 +42,12 @@ def directions(x: Tensor) -> Tensor:
     return x * ops.rsqrt(ops.maximum(ops.sum(x * x, axis=-1, keepdims=True), 1e-24))
 
 
+def partners(groups: Tensor) -> Tensor:
+    """`[B,B]`: which other rows are of each row's group."""
+    rows = indices(ops.shape(groups)[0])
+    return ops.equal(groups[:, None], groups) & ops.not_equal(rows[:, None], rows)
+
+
 def _neighbours(groups: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The logits `[B,B]` of each row's choice of another, the right choices, and who has any."""
     groups = ops.convert_to_tensor(groups)
@@ -49,7 +55,7 @@ def _neighbours(groups: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor, Ten
     checks.shape("y", groups, "B", (embeddings.shape[0],))
     x, rows = directions(widen(embeddings)), indices(ops.shape(embeddings)[0])
     is_other = ops.not_equal(rows[:, None], rows)
-    is_partner = ops.cast(ops.equal(groups[:, None], groups) & is_other, x.dtype)
+    is_partner = ops.cast(partners(groups), x.dtype)
     logits = fill(is_other, _SHARPNESS * backend.matmul(x, x, transpose_b=True), -1e9)
     return logits, is_partner, ops.max(is_partner, axis=1)
 

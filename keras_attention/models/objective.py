@@ -1,29 +1,46 @@
 """Loss and metrics over the tokens that count, however the rows are padded and batched."""
 
 import inspect
-import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import keras
 from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.models import token_metrics
+from keras_attention.models import inputs, labels
+from keras_attention.models.accumulation import Accumulation, weigh_by_labels
+from keras_attention.models.labels import LossKind
+from keras_attention.models.token_metrics import LossPerToken, Updater
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured
 from keras_attention.support.keras_masks import with_mask
 from keras_attention.support.subclasses import keeps_our
-from keras_attention.support.tensors import fill, zero_rows
+from keras_attention.support.tensors import both, fill, zero_rows
+
+_IS_STATELESS = ContextVar("is_stateless", default=False)
 
 
 @dataclass(frozen=True)
 class _Compiled:
     """What `compile` adds. In an object of its own, since a built model takes no new metric."""
 
-    loss: token_metrics.LossPerToken
-    unweighted_metric_count: int
+    loss: LossPerToken
+    loss_kind: LossKind
+    updaters: list[Updater]  # one for each compiled metric
+    accumulations: list[Accumulation]
+
+
+class Batch(NamedTuple):
+    """The labels of one batch, as the loss and the metrics get them."""
+
+    y: Tensor | None  # dense, and 0 where it does not count
+    weight: Tensor | None
+    counted: Tensor | None
+    is_valid: Tensor | None = None  # Compiled code cannot raise, so there the loss turns to NaN.
 
 
 def _by_name(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -35,14 +52,28 @@ class TokenObjective(Configured, keras.Model):
     """Keras's training methods for a model whose labels are `[B,L,...]`, one for each token."""
 
     _compiled: _Compiled | None = None
+    pad_token: int | None
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         """`[B,L]`: the positions that count in the loss and the metrics; None for all."""
         raise NotImplementedError
 
+    def _counted_without_inputs(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
+        """The same, where `y_pred` is all that is left of the inputs."""
+        raise NotImplementedError
+
     @property
     def _has_a_label_per_token(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def _problem(self) -> str | None:
+        """`"single_label"` or `"multi_label"`, if the outputs are such logits under any loss."""
+        raise NotImplementedError
+
+    @property
+    def _loss_kind(self) -> LossKind:
+        return LossKind() if self._compiled is None else self._compiled.loss_kind
 
     @property
     def distribute_strategy(self) -> Any:
@@ -52,24 +83,22 @@ class TokenObjective(Configured, keras.Model):
         """Keras's `compile`. Padding counts in neither the loss nor the metrics."""
         super().compile(*args, **kwargs)
         given = _by_name(keras.Model.compile, args, kwargs)
-        unweighted = [x for x in keras.tree.flatten(given.get("metrics")) if x is not None]
-        loss = token_metrics.LossPerToken(super().metrics[0])
-        object.__setattr__(self, "_compiled", _Compiled(loss, len(unweighted)))
-
-        if own := [x.name for x in unweighted if token_metrics.is_users_own(x)]:
-            warnings.warn(
-                f"The metrics {own} are of classes of your own, and see padding like any token. "
-                "Pass them as weighted_metrics to get a sample_weight [B, L] that is 0 at padding.",
-                stacklevel=2,
-            )
-        optimizer = getattr(self.optimizer, "inner_optimizer", self.optimizer)
-        if getattr(optimizer, "gradient_accumulation_steps", None) and self._loss_is_a_mean:
-            warnings.warn(
-                "gradient_accumulation_steps averages each batch's mean loss, so the tokens of a "
-                "batch with few labels weigh more than in one large batch. To weigh all alike, "
-                'give the loss reduction="sum" and pass loss_weights=1 / (labels in a mean batch).',
-                stacklevel=2,
-            )
+        updaters = [
+            Updater(metric, is_weighted=name == "weighted_metrics")
+            for name in ("metrics", "weighted_metrics")
+            for metric in keras.tree.flatten(given.get(name))
+            if metric is not None
+        ]
+        if self._compiled is not None and not updaters:  # Keras keeps the earlier metrics.
+            updaters = self._compiled.updaters
+        loss, kind = LossPerToken(super().metrics[0]), LossKind.of(self.loss)
+        compiled = _Compiled(loss, kind, updaters, weigh_by_labels(self.optimizer))
+        object.__setattr__(self, "_compiled", compiled)
+        for accumulation in compiled.accumulations:
+            accumulation.model_variables = lambda: self.trainable_variables
+        if (metrics := self._compiled_metrics) is not None:
+            # A `train_step` of one's own may update each of `self.metrics` itself.
+            metrics.update_state = partial(self._update_metrics, None)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras would load a model that has its own `compile` uncompiled, with no optimizer."""
@@ -86,13 +115,39 @@ class TokenObjective(Configured, keras.Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`."""
-        self._check_class_weight(_by_name(keras.Model.fit, args, kwargs))
-        return super().fit(*args, **kwargs)
+        return super().fit(**self._prepared(keras.Model.fit, args, kwargs))
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `evaluate`."""
+        return super().evaluate(**self._prepared(keras.Model.evaluate, args, kwargs))
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `train_on_batch`."""
-        self._check_class_weight(_by_name(keras.Model.train_on_batch, args, kwargs))
-        return super().train_on_batch(*args, **kwargs)
+        return super().train_on_batch(**self._prepared(keras.Model.train_on_batch, args, kwargs))
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `test_on_batch`."""
+        return super().test_on_batch(**self._prepared(keras.Model.test_on_batch, args, kwargs))
+
+    def _prepared(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The arguments by name, with data that Keras cuts into batches without loss."""
+        given = {**_by_name(method, args, kwargs)}
+        given |= given.pop("kwargs", {})
+        del given["self"]
+        self._check_class_weight(given)
+        for name, prepare in ("x", inputs.for_batching), ("y", self._labels_for_batching):
+            if given.get(name) is not None:
+                given[name] = prepare(given[name])
+        data = given.get("validation_data")
+        if isinstance(data, list | tuple) and len(data) > 1:
+            prepared = inputs.for_batching(data[0]), self._labels_for_batching(data[1])
+            given["validation_data"] = (*prepared, *data[2:])
+        return given
+
+    def _labels_for_batching(self, y: Any) -> Any:
+        if self._loss_kind.form == "classes":
+            inputs.check_survives_batching("y", y)
+        return y
 
     def _check_class_weight(self, given: dict[str, Any]) -> None:
         """Keras weighs tokens by their class only in a `tf.data.Dataset` with labels `[B,L,·]`."""
@@ -112,22 +167,62 @@ class TokenObjective(Configured, keras.Model):
         return metrics if self._compiled is None else [self._compiled.loss, *metrics[1:]]
 
     @property
-    def _loss_is_a_mean(self) -> bool:
-        loss = keras.tree.flatten(getattr(self, "loss", None))[0]
-        return getattr(loss, "reduction", "mean") not in ("sum", "none", None)
+    def _compiled_metrics(self) -> Any:
+        """The one metric in which Keras holds those of `compile`; None if there are none."""
+        return next((m for m in super().metrics if m.name == "compile_metrics"), None)
 
-    def _labels(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> tuple[Any, ...]:
-        """The dense labels, the weight of each token, and which of them count."""
+    def _batch(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> Batch:
         y, weight = (None if z is None else backend.densify(z)[0] for z in (y, weight))
-        y = None if y is None else ops.convert_to_tensor(y)
-        counted = self._counted(x, y)
-        if counted is not None and y is not None:
-            checks.shape("y", y, "B, L, ...", (*counted.shape, *y.shape[2:]))
-            y = zero_rows(y, counted)  # A label that does not count may be anything, such as -100.
+        weight = None if weight is None else ops.convert_to_tensor(weight)
         if weight is not None and len(weight.shape) == 1 and len(y_pred.shape) > 2:
-            weight = ops.convert_to_tensor(weight)
             weight = weight[:, None] * ops.ones_like(y_pred[..., 0], weight.dtype)
-        return y, weight, counted
+        x = inputs.behind(y_pred) if x is None else x
+        if y is None or isinstance(y, dict):
+            return Batch(y, weight, None if x is None else self._counted(x, None))
+
+        kind = self._loss_kind
+        y = labels.shaped(ops.convert_to_tensor(y), y_pred, kind)
+        classes = self._classes(y, y_pred)
+        counted = (
+            self._counted_without_inputs(classes, y_pred)
+            if x is None
+            else self._counted(x, classes)
+        )
+        if counted is not None:
+            checks.shape("y", y, "B, L, ...", (*counted.shape, *y.shape[2:]))
+        is_valid = None
+        if kind.form == "classes" and "float" in checks.dtype_of(y):
+            is_valid = labels.checked_integers(y, counted if x is None else self._counted(x, None))
+        if kind.ignore_class is not None:
+            counted = both(counted, ops.not_equal(y, kind.ignore_class))
+        y = zero_rows(y, counted)  # A label that does not count may be anything, such as -100.
+        return Batch(y, weight, counted, both(is_valid, labels.checked_range(y, y_pred, kind)))
+
+    def _classes(self, y: Tensor, y_pred: Tensor) -> Tensor:
+        """The labels as `_counted` reads them, whichever way they are coded."""
+        return labels.classes_of(y, y_pred, self._loss_kind, self.pad_token)
+
+    def stateless_call(
+        self, trainable_variables: Any, non_trainable_variables: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Keras's `stateless_call`, whose output `compute_loss` can take without the inputs."""
+        found = super().stateless_call(
+            trainable_variables, non_trainable_variables, *args, **kwargs
+        )
+        self._note_inputs(found[0], args[0] if args else kwargs.get("inputs"))
+        return found
+
+    def _note_inputs(self, y_pred: Any, x: Any) -> None:
+        if self._compiled is not None and self._has_a_label_per_token and ops.is_tensor(y_pred):
+            inputs.put_behind(y_pred, x)
+
+    def stateless_compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `stateless_compute_loss`."""
+        token = _IS_STATELESS.set(True)
+        try:
+            return super().stateless_compute_loss(*args, **kwargs)
+        finally:
+            _IS_STATELESS.reset(token)
 
     def compute_loss(
         self,
@@ -137,68 +232,68 @@ class TokenObjective(Configured, keras.Model):
         sample_weight: Tensor | None = None,
         training: bool = True,
     ) -> Tensor:
-        """The compiled loss, averaged over the tokens that count in the global batch."""
-        weight, counted = sample_weight, None
-        if x is not None:
-            y, weight, counted = self._labels(x, y, y_pred, sample_weight)
-            # On JAX a model's own mask does not reach the loss.
-            y_pred = with_mask(y_pred, counted)
-        are_labels = None if x is None or y is None else self._checked_range(y, y_pred)
-        loss = super().compute_loss(x, y, y_pred, weight, training)
-        if are_labels is not None:  # Compiled code cannot raise.
-            loss = fill(are_labels, loss, float("nan"))
-        has_tokens = counted is not None or len(getattr(y_pred, "shape", ())) > 2
-        if x is None or not (has_tokens and self._loss_is_a_mean):
+        """The compiled loss, averaged over the tokens that count in the global batch.
+
+        Without `x`, the padding is that of the inputs from which the model made `y_pred`.
+        """
+        if y_pred is None or keras.tree.is_nested(y_pred):  # A subclass with several outputs.
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        y_pred = checks.as_tensor(y_pred)
+        batch = self._batch(x, y, y_pred, sample_weight)
+        # On JAX a model's own mask does not reach the loss.
+        masked = with_mask(y_pred, batch.counted)
+        loss = super().compute_loss(x, batch.y, masked, batch.weight, training)
+        if batch.is_valid is not None:
+            loss = fill(batch.is_valid, loss, float("nan"))
+        if not (self._loss_kind.is_a_mean and len(y_pred.shape)):
             return loss
-        own, replicas = self._divisor(y_pred, counted, weight, loss.dtype), backend.replica_count()
+        own, replicas = self._divisor(y_pred, batch, loss.dtype), backend.replica_count()
         average = backend.replica_sum(own) / replicas
         if replicas > 1:
             # Keras averages each replica, then the replicas, as if all held as many tokens.
             penalty = sum(ops.sum(ops.cast(z, loss.dtype)) for z in self.losses) / replicas
             loss = (loss - penalty) * ops.divide_no_nan(own, average) + penalty
-        if self._compiled is not None:
+        if self._compiled is None:
+            return loss
+        if training:
+            for accumulation in self._compiled.accumulations:
+                accumulation.note_batch(ops.stop_gradient(average))
+        if backend.NAME != "jax" or _IS_STATELESS.get():  # Or else its variables are out of reach.
             # Under `tf.distribute`, Keras has divided the loss by the number of replicas.
             whole = ops.stop_gradient(loss) * replicas
             self._compiled.loss.note_batch(whole, ops.shape(y_pred)[0], average)
         return loss
 
-    def _checked_range(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
-        if (most := self._highest_label(y_pred)) is None:
-            return None
-        y = ops.cast(y, "float32")
-        holds = ops.all((y >= 0) & (y <= most))
-        backend.check(holds, f"The labels must be from 0 to {most}, but some are not.")
-        return holds
-
-    def _highest_label(self, y_pred: Tensor) -> int | None:
-        """Where the loss has one. On JAX, Keras would give any other label a loss of 0."""
-        is_sparse = type(self.loss) is keras.losses.SparseCategoricalCrossentropy
-        if not (is_sparse and self.loss.get_config().get("ignore_class") is None):
-            return None
-        size = y_pred.shape[self.loss.get_config().get("axis", -1)]
-        return None if size is None else size - 1
-
-    def _divisor(
-        self, y_pred: Tensor, counted: Tensor | None, weight: Tensor | None, dtype: Any
-    ) -> Tensor:
-        """What this replica's mean loss was divided by, in tokens."""
-        sizes = ops.cast(ops.ones_like(y_pred[..., 0]) if counted is None else counted, dtype)
-        reduction = getattr(getattr(self, "loss", None), "reduction", None)
-        if reduction == "mean_with_sample_weight" and weight is not None:
-            sizes = sizes * ops.cast(ops.reshape(weight, ops.shape(weight)[:2]), dtype)
+    def _divisor(self, y_pred: Tensor, batch: Batch, dtype: Any) -> Tensor:
+        """What this replica's mean loss was divided by, in tokens, or else in rows."""
+        if batch.counted is not None:
+            sizes = ops.cast(batch.counted, dtype)
+        else:
+            sizes = ops.ones(ops.shape(y_pred)[: 2 if len(y_pred.shape) > 2 else 1], dtype)
+        if self._loss_kind.reduction == "mean_with_sample_weight" and batch.weight is not None:
+            weight = ops.reshape(batch.weight, ops.shape(batch.weight)[: len(sizes.shape)])
+            sizes = sizes * ops.cast(weight, dtype)
         return ops.sum(sizes)
 
     def compute_metrics(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Tensor | None = None
     ) -> dict[str, Tensor]:
-        y, weight, counted = self._labels(x, y, y_pred, sample_weight)
-        # Keras holds the compiled metrics in one, after the loss, and weighs only some of them.
-        compiled = next((m for m in self.metrics if m.name == "compile_metrics"), None)
-        if counted is None or compiled is None or self._compiled is None:
-            return super().compute_metrics(x, y, y_pred, weight)
-        if not compiled.built:
-            compiled.build(y, y_pred)
-        for index, metric in enumerate(compiled.metrics):
-            is_weighted = index >= self._compiled.unweighted_metric_count
-            token_metrics.update(metric, y, y_pred, counted, weight, is_weighted)
+        if self._compiled_metrics is not None:
+            self._update_metrics(x, y, y_pred, sample_weight)
         return self.get_metrics_result()
+
+    def _update_metrics(
+        self, x: Any, y_true: Any, y_pred: Any, sample_weight: Tensor | None = None
+    ) -> None:
+        metrics, kind = self._compiled_metrics, self._loss_kind
+        if self._compiled is None or y_true is None or keras.tree.is_nested(y_pred):
+            type(metrics).update_state(metrics, y_true, y_pred, sample_weight)
+            return
+        y_pred = checks.as_tensor(y_pred)
+        y, weight, counted, _ = self._batch(x, y_true, y_pred, sample_weight)
+        if not metrics.built:
+            metrics.build(y, y_pred)
+        by_loss = "multi_label" if kind.form == "binary" else "single_label"
+        problem = by_loss if kind.from_logits else self._problem
+        for update, metric in zip(self._compiled.updaters, metrics.metrics, strict=True):
+            update(metric, y, y_pred, counted, weight, problem)

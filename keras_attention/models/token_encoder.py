@@ -1,14 +1,11 @@
 """A Transformer encoder from tokens to states."""
 
-import warnings
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core.token_positions import restarts
 from keras_attention.layers.transformer.stacks import TransformerEncoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.base import TokenModel
@@ -39,6 +36,7 @@ class TokenEncoder(TokenModel):
     Call arguments:
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
             `pad_token`), `document_ids`, `positions` and `token_types` (else 0), each `[B,L]`.
+            Unless the attention is causal, only `document_ids` keep packed documents apart.
         training: whether dropout acts.
 
     Example:
@@ -118,27 +116,10 @@ class TokenEncoder(TokenModel):
             raise ValueError("Received token_types, but this model has no token_type_count.")
         placing = {name: inputs.get(name) for name in TokenModel.optional_inputs}
         states = self.encoder(x, mask=real, training=training, **placing)
-        if placing["positions"] is not None and placing["document_ids"] is None:
-            self._warn_of_packing(checks.integers("positions", placing["positions"]), real)
         return ops.cast(states, self.compute_dtype)  # The stack may have a wider policy.
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
         return self(inputs, training=training)
-
-    def _warn_of_packing(self, positions: Tensor, real: Tensor | None) -> None:
-        """Without a causal pattern, positions that start again may well be meant for one text."""
-        patterns = [block.attention.pattern for block in self.encoder.blocks]
-        if all(x is not None and x.is_causal for x in patterns) or not backend.is_concrete(
-            positions
-        ):
-            return
-        start_again = ops.any(restarts(positions, real))
-        if backend.is_concrete(start_again) and start_again:
-            warnings.warn(
-                "positions start again, but an encoder's tokens all see each other. If these are "
-                "packed documents, pass document_ids; if not, pass document_ids of zeros.",
-                stacklevel=2,
-            )
 
     @property
     def _has_token_types(self) -> bool:

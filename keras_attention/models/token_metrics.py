@@ -1,5 +1,7 @@
 """Metrics over the tokens that count, and no others."""
 
+import dis
+import inspect
 from typing import Any
 
 import keras
@@ -7,6 +9,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.models import metric_inputs
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import with_mask
 
@@ -27,16 +30,22 @@ class LossPerToken(keras.Metric):
             keras.metrics.Mean("by_rows"),
             keras.metrics.Mean("by_tokens"),
         )
+        self.latest_rows = self.add_variable((), "zeros", name="latest_rows")
 
-    def update_state(self, *args: Any, **kwargs: Any) -> None:
-        self.tracker.update_state(*args, **kwargs)
+    def update_state(self, values: Tensor, sample_weight: Tensor | None = None) -> None:
+        """For a `train_step` of one's own. It weighs the batch as Keras's step does."""
+        given = ops.cast(1 if sample_weight is None else sample_weight, self.dtype)
+        is_noted = self.by_rows.count.value > 0
+        self.tracker.update_state(values, ops.where(is_noted, self.latest_rows, given))
 
     def note_batch(self, loss: Tensor, row_count: Tensor, token_count: Tensor) -> None:
+        self.latest_rows.assign(ops.cast(row_count, self.dtype))
         self.by_rows.update_state(loss, row_count)
         self.by_tokens.update_state(loss, token_count)
 
     def result(self) -> Tensor:
-        return self.tracker.result() - self.by_rows.result() + self.by_tokens.result()
+        added = self.tracker.result() - self.by_rows.result()
+        return ops.where(ops.greater(self.tracker.count, 0), added, 0) + self.by_tokens.result()
 
 
 @register
@@ -64,40 +73,105 @@ class TokenAccuracy(keras.metrics.SparseCategoricalAccuracy, _MeanOfTokenAccurac
     """
 
 
-def is_users_own(metric: object) -> bool:
-    """Whether `metric` is of a class whose treatment of tokens and weights we cannot know."""
+def _is_users_own(metric: object) -> bool:
+    """Whether `metric` has an `update_state` whose treatment of tokens we cannot know."""
     if not isinstance(metric, keras.Metric):
         return False  # A name or a function, which Keras wraps.
-    is_mean = isinstance(metric, keras.metrics.MeanMetricWrapper)
-    return not (is_mean or type(metric).update_state.__module__.startswith(_KNOWN_PACKAGES))
+    return not type(metric).update_state.__module__.startswith(_KNOWN_PACKAGES)
 
 
-def update(
-    metric: keras.Metric,
-    y: Tensor,
-    y_pred: Tensor,
-    counted: Tensor,
-    weight: Tensor | None,
-    is_weighted: bool,
-) -> None:
-    """Add a batch to `metric`. `counted` is `[B,L]`, and so is `weight` in its first two axes."""
-    weight = weight if is_weighted else None
-    counted = ops.cast(counted, "float32")
-    is_own = is_users_own(metric)
-    if is_own or isinstance(metric, keras.metrics.MeanMetricWrapper):
-        if is_own and is_weighted:
-            weight = _token_weights(counted, weight)
-        if not is_own and len(y.shape) == 3 and y.shape[-1] == y_pred.shape[-1] != 1:
-            y, y_pred = (_harmless_padding(x, counted) for x in (y, y_pred))
-        # A mean weighs by the Keras mask and averages each row, so that a token would count for
-        # less in a batch that is padded longer. The length as its weight undoes that.
-        y_pred = with_mask(y_pred, counted * ops.cast(ops.shape(counted)[1], "float32"))
+def _ignores_weights(metric: keras.Metric) -> bool:
+    """Whether the code of `update_state` surely never reads a `sample_weight`."""
+    code = getattr(inspect.unwrap(type(metric).update_state), "__code__", None)
+    if code is None:
+        return False
+    takers = code.co_varnames[3 : code.co_argcount + code.co_kwonlyargcount]
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) and not takers:
+        return False
+    reads = (x.argval for x in dis.get_instructions(code) if "LOAD" in x.opname)
+    return set(takers).isdisjoint(x for x in keras.tree.flatten([*reads]) if isinstance(x, str))
+
+
+class Updater:
+    """Updates one compiled metric with the tokens that count, in the form that it reads."""
+
+    def __init__(self, given: Any, is_weighted: bool) -> None:
+        self.given, self.is_weighted, self.is_own = given, is_weighted, _is_users_own(given)
+        self.ignores_weights = self.is_own and _ignores_weights(given)
+
+    def __call__(
+        self,
+        metric: keras.Metric,
+        y: Tensor,
+        y_pred: Tensor,
+        counted: Tensor | None,
+        weight: Tensor | None,
+        problem: str | None,
+    ) -> None:
+        """`counted` is `[B,L]` or `[B]`. With a `problem`, `y_pred` holds logits of that kind."""
+        weight = weight if self.is_weighted else None
+        if problem is not None and not self.is_own:
+            y, y_pred = metric_inputs.from_logits(metric, self.given, y, y_pred, problem)
+            if counted is None and weight is not None:  # Keras would lay it along the classes.
+                counted = ops.ones(ops.shape(y_pred)[: len(weight.shape)], "bool")
+        if counted is None:
+            metric.update_state(y, y_pred, sample_weight=weight)
+            return
+        if self.ignores_weights:
+            raise ValueError(
+                f"{type(metric).__name__}.update_state never reads sample_weight, so it would "
+                "count padding. Weigh its values by sample_weight, which is 0 where a label does "
+                "not count."
+            )
+        counted = ops.cast(counted, "float32")
+        if self.is_own:
+            _update_own(metric, y, y_pred, _token_weights(counted, weight))
+        elif isinstance(metric, keras.metrics.MeanMetricWrapper):
+            _update_mean(metric, y, y_pred, counted, weight)
+        else:
+            _update_by_token(metric, y, y_pred, counted, weight)
+
+
+def _length(x: Tensor) -> Tensor:
+    return ops.cast(ops.shape(x)[1] if len(x.shape) > 1 else 1, "float32")
+
+
+def _update_own(metric: keras.Metric, y: Tensor, y_pred: Tensor, weight: Tensor) -> None:
+    if not isinstance(metric, keras.metrics.Mean):
         metric.update_state(y, y_pred, sample_weight=weight)
         return
+    # Given a value and a weight for each token, a `Mean` adds both divided by the padded length.
+    # Take the batch's sums alone, and undo that if its count shows that it did so.
+    sums = metric.total, metric.count
+    before = [ops.copy(backend.read_variable(x)) for x in sums]
+    for x in sums:
+        x.assign(ops.zeros_like(x))
+    metric.update_state(y, y_pred, sample_weight=weight)
+    whole, length = ops.sum(weight), _length(weight)
+    is_divided = ops.abs(ops.cast(metric.count, "float32") * length - whole) <= 1e-4 * whole
+    for x, old in zip(sums, before, strict=True):
+        x.assign(old + ops.multiply(x, ops.cast(ops.where(is_divided, length, 1.0), x.dtype)))
 
-    # Keras's other metrics read no mask, and some take only matrices. Make each token a sample.
-    y, y_pred = _by_token(y), _by_token(y_pred)
-    weight = _by_token(_token_weights(counted, weight))
+
+def _update_mean(
+    metric: keras.Metric, y: Tensor, y_pred: Tensor, counted: Tensor, weight: Tensor | None
+) -> None:
+    if len(y.shape) == len(y_pred.shape) == 3 and y.shape[-1] == y_pred.shape[-1] != 1:
+        y, y_pred = (_harmless_padding(x, counted) for x in (y, y_pred))
+    # A mean weighs by the Keras mask and averages each row, so that a token would count for less
+    # in a batch that is padded longer. The length as its weight undoes that.
+    y_pred = with_mask(y_pred, counted * _length(counted))
+    metric.update_state(y, y_pred, sample_weight=weight)
+
+
+def _update_by_token(
+    metric: keras.Metric, y: Tensor, y_pred: Tensor, counted: Tensor, weight: Tensor | None
+) -> None:
+    """Keras's other metrics read no mask, and some take only matrices. Make each token a sample."""
+    y, y_pred, weight = (
+        ops.reshape(x, (-1, 1 if len(x.shape) == len(counted.shape) else ops.shape(x)[-1]))
+        for x in (y, y_pred, _token_weights(counted, weight))
+    )
     if isinstance(metric, keras.metrics.FBetaScore):
         weight = ops.reshape(weight, (-1,))
     elif isinstance(metric, keras.metrics.IoU | keras.metrics.MeanIoU) and metric.sparse_y_true:
@@ -114,9 +188,5 @@ def _harmless_padding(x: Tensor, counted: Tensor) -> Tensor:
 def _token_weights(counted: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
         return counted
-    return (counted if len(weight.shape) == 2 else counted[..., None]) * ops.cast(weight, "float32")
-
-
-def _by_token(x: Tensor) -> Tensor:
-    """`[B,L]` or `[B,L,C]` as `[B*L,1]` or `[B*L,C]`."""
-    return ops.reshape(x, (-1, 1 if len(x.shape) == 2 else ops.shape(x)[-1]))
+    is_alike = len(weight.shape) == len(counted.shape)
+    return (counted if is_alike else counted[..., None]) * ops.cast(weight, "float32")

@@ -152,7 +152,7 @@ def test_the_arguments_of_a_task(originals):
     folder = originals / "bert"
     assert_refused(folder, "^task must be one of", task="sentiment")
     assert_refused(folder, "class_count needs task", class_count=2)
-    assert_refused(folder, "class_count needs task", task="span", class_count=2)
+    assert_refused(folder, "class_count needs task", task="span", class_count=3)
     assert_refused(folder, "has no head .* pass class_count", task="classification")
     assert_refused(folder, "task='span'.* Received 'pooling'", task="span", pooling="mean")
     assert_refused(folder, "end_token has no effect", end_token=2)

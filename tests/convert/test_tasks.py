@@ -2,6 +2,7 @@
 
 import json
 
+import keras
 import numpy as np
 import pytest
 
@@ -32,8 +33,9 @@ def test_another_tasks_head_of_the_same_name_is_not_taken(tmp_path):
     peer = random_peer("BertForSequenceClassification")
     with pytest.raises(ValueError, match="no head for task='token_classification'"):
         load(peer, tmp_path, task="token_classification")
-    with pytest.warns(UserWarning, match="a new one is started"):
-        assert type(ka.from_huggingface(tmp_path, task="span")) is ka.SpanExtractor
+    with pytest.raises(ValueError, match="no head for task='span'.*class_count=2"):
+        ka.from_huggingface(tmp_path, task="span")
+    assert type(ka.from_huggingface(tmp_path, task="span", class_count=2)) is ka.SpanExtractor
     fresh = ka.from_huggingface(tmp_path, task="classification", class_count=2)
     assert task_error(fresh, peer) > 0.1 and fresh.class_names is None
 
@@ -41,8 +43,8 @@ def test_another_tasks_head_of_the_same_name_is_not_taken(tmp_path):
 @pytest.mark.parametrize(
     ("config", "problem"),
     [
-        ({"num_labels": 1}, "regression"),
-        ({"num_labels": 1, "problem_type": "multi_label_classification"}, "multi_label"),
+        ({"num_labels": 1}, "multi_label"),
+        ({"num_labels": 1, "problem_type": "regression"}, "regression"),
         ({"problem_type": "multi_label_classification"}, "multi_label"),
     ],
 )
@@ -52,6 +54,46 @@ def test_the_problem_type_is_followed_and_written(config, problem, tmp_path):
     )
     ka.to_huggingface(model, tmp_path)
     assert model.problem == ka.from_huggingface(tmp_path, task="classification").problem == problem
+
+
+@pytest.mark.download
+def test_a_reranker_has_the_loss_of_sentence_transformers():
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.cross_encoder.losses import BinaryCrossEntropyLoss
+
+    name, labels = "cross-encoder/ms-marco-MiniLM-L6-v2", np.array([1, 0, 1], "float32")
+    queries = ["Where is Berlin?"] * 3
+    passages = ["Berlin is in Germany.", "Bake the bread well.", "Paris has many museums."]
+    peer = CrossEncoder(name, device="cpu").eval()
+    expected = BinaryCrossEntropyLoss(peer)([queries, passages], peers.torch.tensor(labels))
+    model = ka.from_huggingface(name, task="classification")
+    model.compile()
+    inputs = peer.tokenizer(queries, passages, padding=True, return_tensors="np")
+    found = to_numpy(model.compute_loss(inputs, labels, model(inputs)))
+    assert found == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_a_causal_classifier_passes_over_an_end_token_that_pads(family, tmp_path):
+    peer = random_peer(f"{family}ForSequenceClassification", pad_token_id=2, eos_token_id=2)
+    tokens = np.array([[5, 2, 7, 8, 2], [6, 9, 2, 2, 2], [2, 2, 2, 2, 2]], "int32")
+    load(peer, tmp_path / "base", task="classification").save(tmp_path / "model.keras")
+    model = keras.saving.load_model(tmp_path / "model.keras")
+    ka.to_huggingface(model, tmp_path / "again")
+    lengths = np.array([5, 3, 1], "int32")
+    for mask in (np.ones_like(tokens), np.arange(5) < lengths[:, None]):
+        inputs = {"input_ids": tokens, "attention_mask": mask}
+        found = to_numpy(model(inputs))
+        for each in (peer, peers.reloaded(peer, tmp_path / "again")):
+            expected = each(**{k: peers.torch.tensor(x).long() for k, x in inputs.items()}).logits
+            np.testing.assert_allclose(found, expected.detach().numpy(), atol=1e-5)
+    if keras.backend.backend() == "tensorflow" and family == "Llama":
+        import tensorflow as tf
+
+        served = tf.saved_model.load(ka.export_saved_model(model, tmp_path / "served"))
+        request = {"tokens": tf.constant(tokens), "lengths": tf.constant(lengths)}
+        answer = served.signatures["serving_default"](**request)
+        np.testing.assert_allclose(answer["logits"], found, atol=1e-5)
 
 
 def with_modules(folder, steps, pooling):

@@ -1,7 +1,6 @@
 """Each argument of `compile` and `fit`, and each callback, works or is refused by name."""
 
 import inspect
-import warnings
 
 import keras
 import numpy as np
@@ -70,18 +69,9 @@ def test_auto_scale_loss_is_followed(scale):
     assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) == scale
 
 
-@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
-def test_accumulating_mean_losses_warns(dtype):
-    model = ka.LanguageModel(13, 8, 2, 1, dtype=dtype)
-    with pytest.warns(UserWarning, match='gradient_accumulation_steps.*reduction="sum"'):
-        model.compile(keras.optimizers.SGD(gradient_accumulation_steps=2))
-
-
-def test_the_recipe_for_accumulating_gives_the_step_of_the_whole_batch():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "gradient_accumulation_steps")
-        recipe = {"loss": logits_loss(reduction="sum"), "loss_weights": 2 / (Y != 0).sum()}
-        found = step_of(keras.optimizers.SGD(1.0, gradient_accumulation_steps=2), 2, **recipe)
+def test_a_summed_loss_accumulates_as_in_keras():
+    summed = {"loss": logits_loss(reduction="sum"), "loss_weights": 2 / (Y != 0).sum()}
+    found = step_of(keras.optimizers.SGD(1.0, gradient_accumulation_steps=2), 2, **summed)
     assert_close(found, step_of(keras.optimizers.SGD(1.0), 4))
 
 

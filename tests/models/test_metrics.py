@@ -137,9 +137,93 @@ class TokenCount(keras.Metric):
         return self.count.value
 
 
-def test_a_metric_of_a_users_class_gets_padding_as_weights_or_a_warning():
+class Share(keras.metrics.Mean):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(y_true[..., 1], sample_weight)
+
+
+class Length(keras.metrics.Mean):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        super().update_state(ops.sum(sample_weight, axis=1))
+
+
+def test_a_metric_of_a_users_class_counts_real_tokens_however_they_are_padded():
     model, _ = tagger()
-    with pytest.warns(UserWarning, match="tokens.*weighted_metrics"):
-        model.compile(loss="mse", metrics=[TokenCount()])
-    model.compile(loss="mse", weighted_metrics=[TokenCount()], run_eagerly=True)
-    assert model.evaluate(TOKENS, ONE_HOT, verbose=0)[1] == REAL.sum()
+    own = [TokenCount(), Share("share"), Length("length")]
+    model.compile(loss="mse", metrics=own, weighted_metrics=[Share("weighted")])
+    batches = [
+        tuple(x[rows, :end] for x in (TOKENS, ONE_HOT, WEIGHTS))
+        for rows, end in (([0, 2, 3], 7), ([1, 4], 4))
+    ]
+    for batch in batches:
+        logs = model.compute_metrics(*batch[:2], model(batch[0]), batch[2])
+    is_one = CLASSES[REAL] == 1
+    expected = {
+        "tokens": REAL.sum(),
+        "share": is_one.mean(),
+        "length": REAL.sum(1).mean(),
+        "weighted": np.average(is_one, weights=WEIGHTS[REAL]),
+    }
+    assert {name: float(to_numpy(logs[name])) for name in expected} == pytest.approx(expected)
+
+
+def test_a_metric_that_cannot_leave_out_padding_is_refused():
+    class Careless(keras.metrics.Mean):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            super().update_state(y_true)
+
+    model, _ = tagger()
+    model.compile(loss="mse", metrics=[Careless()])
+    with pytest.raises(ValueError, match="Careless.update_state never reads sample_weight"):
+        model.compute_metrics(TOKENS, ONE_HOT, model(TOKENS))
+
+
+def logs_of(model, labels, logits, metrics, loss=None, tokens=None):
+    model.compile(loss=loss, metrics=metrics)
+    tokens = np.ones((len(labels), 1), "int32") if tokens is None else tokens
+    logs = model.compute_metrics(tokens, labels, ops.convert_to_tensor(logits))
+    return [to_numpy(x) for name, x in logs.items() if name != "loss"]
+
+
+LOGITS = np.array([0.3, 0.2, -0.1, 3.0, -2.0, -0.4, 0.1, 0.4], "float32")
+IS_POSITIVE = np.array([1, 0, 1, 1, 0, 0, 1, 1])
+
+
+@pytest.mark.parametrize("coding", ["one logit", "two classes", "two classes, one-hot"])
+def test_keras_metrics_of_yes_and_no_read_probabilities(coding):
+    count, labels, loss = 1 if coding == "one logit" else 2, IS_POSITIVE, None
+    logits = LOGITS[:, None] if count == 1 else np.stack([0 * LOGITS, LOGITS], 1) - 7
+    if coding.endswith("one-hot"):
+        labels, loss = np.eye(2)[labels], keras.losses.CategoricalCrossentropy(from_logits=True)
+    for_logits = [keras.metrics.Recall(thresholds=0), keras.metrics.AUC(from_logits=True)]
+    metrics = ["recall", "precision", "auc", keras.metrics.binary_accuracy, *for_logits]
+    model = ka.Classifier(ka.TokenEncoder(9, 4, 2, 1), count)
+    *found, f1 = logs_of(model, labels, logits, [*metrics, keras.metrics.F1Score()], loss)
+    auc = (LOGITS[IS_POSITIVE == 1, None] > LOGITS[IS_POSITIVE == 0]).mean()
+    assert found == pytest.approx([4 / 5, 4 / 5, auc, 6 / 8, 4 / 5, auc], rel=1e-4)
+    assert np.ravel(f1)[-1] == pytest.approx(4 / 5)
+
+
+@pytest.mark.parametrize("kind", ["tagger", "language model"])
+def test_keras_metrics_of_classes_read_the_probabilities_of_real_tokens(kind):
+    is_tagger = kind == "tagger"
+    encoder = ka.TokenEncoder(9, 4, 2, 1)
+    model = ka.TokenClassifier(encoder, C) if is_tagger else ka.LanguageModel(C, 4, 2, 1)
+    logits = np.random.default_rng(1).normal(size=ONE_HOT.shape).astype("float32")
+    metrics = [
+        "sparse_categorical_crossentropy",
+        keras.metrics.Recall(class_id=2, thresholds=0.2),
+        keras.metrics.F1Score(average="micro"),
+        keras.metrics.Accuracy(),
+    ]
+    counted = REAL if is_tagger else REAL & (CLASSES != 0)
+    chances, labels = np.exp(logits[counted]), CLASSES[counted]
+    chances /= chances.sum(-1, keepdims=True)
+    accuracy = (chances.argmax(-1) == labels).mean()
+    expected = [
+        -np.log(chances[np.arange(len(labels)), labels]).mean(),
+        (chances[labels == 2, 2] > 0.2).mean(),
+        *(accuracy, accuracy),
+    ]
+    found = logs_of(model, CLASSES, logits, metrics, tokens=TOKENS)
+    assert found == pytest.approx(expected, rel=1e-4)

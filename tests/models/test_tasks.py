@@ -177,8 +177,14 @@ def test_mistakes_are_named():
     }.items():
         with pytest.raises(ValueError, match=message):
             make()
-    with pytest.warns(UserWarning, match='causal, so pooling="first"'):
+
+
+def test_a_causal_backbone_refuses_first_pooling_unless_a_file_has_it():
+    with pytest.raises(ValueError, match='causal, so pooling="first"'):
         ka.Classifier(BACKBONES["language"](), 2)
+    config = ka.Classifier(BACKBONES["language"](), 2, pooling="last").get_config()
+    del config["pooling"]
+    assert ka.Classifier.from_config(config).pooling == "first"
 
 
 @sweep("case", ["class", "binary", "token"], on_jax=["class", "token"])

@@ -1,8 +1,8 @@
 """What the task models share: holding a backbone, and a head that gives logits."""
 
-import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
@@ -21,12 +21,14 @@ from keras_attention.support.configured import clone
 from keras_attention.support.tensors import widen, zero_rows
 
 _DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids"}
+_IS_LOADING = ContextVar("is_loading", default=False)
 
 
 class TaskModel(TokenModel):
     """A model that takes its backbone's inputs. A `Seq2SeqTransformer` may also get one text."""
 
     _compile_takes_keras_arguments = True
+    _poolings: ClassVar[tuple[str, ...]] = POOLINGS
 
     def __init__(self, backbone: TokenModel, seed: int | None, kwargs: dict[str, Any]) -> None:
         if not isinstance(backbone, TokenModel) or isinstance(backbone, TaskModel | SpeechToText):
@@ -44,6 +46,33 @@ class TaskModel(TokenModel):
         if not self.trainable:
             backbone.trainable = False
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        token = _IS_LOADING.set(True)
+        try:
+            return super().from_config(config)
+        finally:
+            _IS_LOADING.reset(token)
+
+    @property
+    def pad_token(self) -> int | None:
+        """The backbone's."""
+        return self.backbone.pad_token
+
+    @pad_token.setter
+    def pad_token(self, token: int | None) -> None:
+        if hasattr(self, "backbone"):  # The constructor has taken it from there.
+            self._set_pad_token(token)
+
+    def _set_pad_token(self, token: int | None) -> None:
+        self.backbone.pad_token = token
+        self._attribute_changed()
+
+    def _checked_attribute(self, name: str, value: Any) -> Any:
+        if name == "pooling":
+            return self._checked_pooling(value)
+        return super()._checked_attribute(name, value)
+
     @property
     def optional_inputs(self) -> tuple[str, ...]:  # type: ignore[override]
         is_pair = isinstance(self.backbone, Seq2SeqTransformer)
@@ -58,17 +87,17 @@ class TaskModel(TokenModel):
         if not self.backbone.built:
             self.backbone.build()
 
-    def _checked_pooling(self, pooling: str, *others: str) -> str:
+    def _checked_pooling(self, pooling: str) -> str:
         stack = getattr(self.backbone, "decoder", None) or self.backbone.encoder
         patterns = [block.attention.pattern for block in stack.blocks]
         is_causal = all(x is not None and x.is_causal for x in patterns)
-        if pooling == "first" and is_causal and not stack.has_cross_attention:
-            warnings.warn(
-                'The backbone is causal, so pooling="first" reads one token and none after it. '
-                'Pass pooling="last" or "mean".',
-                stacklevel=3,
+        is_blind = pooling == "first" and is_causal and not stack.has_cross_attention
+        if is_blind and not _IS_LOADING.get():  # A saved model keeps its results.
+            raise ValueError(
+                'The backbone is causal, so pooling="first" would read one token and none after '
+                'it. Pass pooling="last" or "mean".'
             )
-        return checks.choice("pooling", pooling, *POOLINGS, *others)
+        return checks.choice("pooling", pooling, *self._poolings)
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
         is_pair = isinstance(inputs, Mapping) and not _DECODER_INPUTS.isdisjoint(inputs)
@@ -117,14 +146,18 @@ class TaskModel(TokenModel):
             loss, metric = self._default_objective()
             if len(args) < 2 and kwargs.get("metrics") is None:
                 kwargs["metrics"] = [metric]
-        if getattr(self, "problem", None) == "multi_label":  # Keras's would cut logits at 0.5.
-            for name in {"metrics", "weighted_metrics"} & set(kwargs):
-                kwargs[name] = keras.tree.map_structure(self._for_logits, kwargs[name])
+        if self._problem == "multi_label":  # By the labels' shape, Keras would take the argmax.
+            args = tuple(map(_with_binary_accuracy, args))
+            kwargs = {name: _with_binary_accuracy(value) for name, value in kwargs.items()}
         super().compile(optimizer, loss, *args, **kwargs)
 
-    def _for_logits(self, metric: Any) -> Any:
-        is_accuracy = isinstance(metric, str) and metric in ("accuracy", "acc", "binary_accuracy")
-        return keras.metrics.BinaryAccuracy(metric, threshold=0.0) if is_accuracy else metric
+
+def _with_binary_accuracy(metrics: Any) -> Any:
+    def replace(x: Any) -> Any:
+        is_accuracy = isinstance(x, str) and x.lower() in ("accuracy", "acc")
+        return keras.metrics.BinaryAccuracy(x, threshold=0.0) if is_accuracy else x
+
+    return keras.tree.map_structure(replace, metrics)
 
 
 class HeadedTask(TaskModel):

@@ -1,16 +1,17 @@
 """Models that give a class to each text, or to each token."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core.token_positions import token_positions
 from keras_attention.models.base import TokenModel
 from keras_attention.models.tasks.base import HeadedTask
-from keras_attention.models.tasks.pooling import pool
+from keras_attention.models.tasks.pooling import POOLINGS, pool
 from keras_attention.models.token_metrics import TokenAccuracy
 from keras_attention.support import checks
 from keras_attention.support.configured import register
@@ -21,29 +22,47 @@ PROBLEMS = ("single_label", "multi_label", "regression")
 
 
 class Classifying(HeadedTask):
+    _settable: ClassVar[tuple[str, ...]] = ("class_names",)
+
     def _set_classes(self, count: int, names: Sequence[str] | None, problem: str | None) -> None:
         self.class_count = checks.count("class_count", count)
-        problem = problem or ("multi_label" if count == 1 else "single_label")
-        self.problem = checks.choice("problem", problem, *PROBLEMS)
-        if problem == "single_label" and count == 1:
-            raise ValueError('problem="single_label" needs a class_count of 2 or more. Received 1.')
-        is_list = hasattr(names, "__len__") and not isinstance(names, str | dict | set)
-        if names is not None and not (
-            is_list and len(names) == count and all(isinstance(name, str) for name in names)
-        ):
-            raise ValueError(f"class_names must list {count} strings. Received {names!r}.")
-        self.class_names = None if names is None else [str(name) for name in names]
-        if names is not None:  # An array, or a list that changes later, would spoil the config.
-            self._arguments.given["class_names"] = list(self.class_names or ())
+        self.problem = self._checked_attribute("problem", problem)
+        self.class_names = self._checked_attribute("class_names", names)
+        if names is not None and "class_names" in self._arguments.given:
+            # An array, or a list that changes later, would spoil the config.
+            self._arguments.given["class_names"] = list(self.class_names)
+
+    def _checked_attribute(self, name: str, value: Any) -> Any:
+        if name == "problem":
+            count = self.class_count
+            problem = value or ("multi_label" if count == 1 else "single_label")
+            if problem == "single_label" and count == 1:
+                raise ValueError(
+                    'problem="single_label" needs a class_count of 2 or more. Received 1.'
+                )
+            return checks.choice(name, problem, *PROBLEMS)
+        if name == "class_names" and value is not None:
+            count = self.class_count
+            is_list = hasattr(value, "__len__") and not isinstance(value, str | dict | set)
+            if not (is_list and len(value) == count and all(isinstance(x, str) for x in value)):
+                raise ValueError(f"class_names must list {count} strings. Received {value!r}.")
+            return [str(x) for x in value]
+        return super()._checked_attribute(name, value)
+
+    def get_config(self) -> dict[str, Any]:
+        if self.class_names is not None:  # The list may have been changed in place.
+            self._checked_attribute("class_names", self.class_names)
+            self._arguments.assigned.add("class_names")
+        return super().get_config()
+
+    @property
+    def _problem(self) -> str | None:
+        return None if self.problem == "regression" else self.problem
 
     def _scores(self, logits: Tensor) -> Tensor | None:
         """The classes' probabilities; None for a regression."""
         squash = {"single_label": backend.softmax, "multi_label": ops.sigmoid}.get(self.problem)
         return squash and squash(logits)
-
-    def _highest_label(self, y_pred: Tensor) -> int | None:
-        is_binary = type(self.loss) is keras.losses.BinaryCrossentropy
-        return 1 if is_binary else super()._highest_label(y_pred)
 
     def _default_objective(self) -> tuple[Any, Any]:
         losses, metrics = keras.losses, keras.metrics
@@ -64,8 +83,10 @@ class Classifier(Classifying):
             held as it is, built or not, and its dtype policy is the default one.
         class_count: C.
         pooling: the `"first"` or `"last"` real token's state, or the `"mean"` or `"max"` of all.
-            The first token of a causal backbone sees no other, so use `"last"` there.
+            A causal backbone refuses `"first"`, since its first token sees no other.
             `"first_and_mean"` puts the first state beside the mean of the others, as DINOv2 does.
+        ignore_token: a token that the backbone reads but pooling passes over, unless a row has no
+            other. transformers' causal classifiers treat their `pad_token_id` so.
         class_names: C strings, by which an export names its answer.
         problem: `"single_label"`, for labels `[B]` and a softmax; `"multi_label"`, for labels
             `[B,C]` of 0 and 1 and a sigmoid; or `"regression"`. By default the first, or with one
@@ -89,6 +110,8 @@ class Classifier(Classifying):
     """
 
     _has_a_label_per_token = False
+    _poolings = (*POOLINGS, "first_and_mean")
+    _settable = ("class_names", "problem", "pooling", "ignore_token")
 
     def __init__(
         self,
@@ -96,6 +119,7 @@ class Classifier(Classifying):
         class_count: int,
         *,
         pooling: str = "first",
+        ignore_token: int | None = None,
         class_names: Sequence[str] | None = None,
         problem: str | None = None,
         hidden: keras.Layer | None = None,
@@ -106,16 +130,41 @@ class Classifier(Classifying):
         **kwargs: Any,
     ) -> None:
         super().__init__(backbone, seed, kwargs)
-        self.pooling = self._checked_pooling(pooling, "first_and_mean")
+        self.pooling = self._checked_pooling(pooling)
+        self.ignore_token = self._checked_attribute("ignore_token", ignore_token)
         self._set_classes(class_count, class_names, problem)
         self._add_head(class_count, hidden, norm, dropout, use_bias)
+
+    def _checked_attribute(self, name: str, value: Any) -> Any:
+        if name == "ignore_token":
+            if value is not None and not self._reads_tokens:
+                raise ValueError("ignore_token has no effect, since the backbone reads images.")
+            return checks.optional_count(name, value, minimum=0)
+        if name == "pooling" and self.built and "first_and_mean" in {value} ^ {self.pooling}:
+            raise ValueError(
+                f"pooling cannot change from {self.pooling!r} to {value!r}, since the head is "
+                "built for another width."
+            )
+        return super()._checked_attribute(name, value)
+
+    def _set_pad_token(self, token: int | None) -> None:
+        super()._set_pad_token(token)
+        if self.ignore_token is not None:  # transformers has one setting for both.
+            self.ignore_token = token
 
     @property
     def _state_size(self) -> int:
         return self.model_size * (2 if self.pooling == "first_and_mean" else 1)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        return self._logits(pool(*self._read(inputs, training), self.pooling), training)
+        states, real = self._read(inputs, training)
+        if self.ignore_token is not None:
+            tokens = on_device(self._tokens(self._named(inputs))[0])
+            kept = both(ops.not_equal(tokens, self.ignore_token), real)
+            # A row with no other token keeps its first, as in transformers.
+            is_first = both(ops.equal(token_positions(ops.shape(tokens)[1], real), 0), real)
+            real = kept | (is_first & ~ops.any(kept, axis=1, keepdims=True))
+        return self._logits(pool(states, real, self.pooling), training)
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((rows[0], self.class_count), wide_dtype(self.compute_dtype))

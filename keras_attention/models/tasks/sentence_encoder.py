@@ -3,15 +3,21 @@
 from typing import Any
 
 import keras
+import numpy as np
+from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.models.base import TokenModel
-from keras_attention.models.losses import NeighbourAccuracy, contrastive_loss, directions
+from keras_attention.models.losses import NeighbourAccuracy, contrastive_loss, directions, partners
+from keras_attention.models.objective import Batch
 from keras_attention.models.tasks.base import TaskModel
 from keras_attention.models.tasks.pooling import pool
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.tensors import wide_dtype
+from keras_attention.support.tensors import both, wide_dtype
+
+_EXACT = 2**24  # Below this, float32 holds every integer.
 
 
 @register
@@ -37,13 +43,19 @@ class SentenceEncoder(TaskModel):
     """
 
     _has_a_label_per_token = False
+    _settable = ("pooling", "normalize")
 
     def __init__(
         self, backbone: TokenModel, *, pooling: str = "mean", normalize: bool = True, **kwargs: Any
     ) -> None:
         super().__init__(backbone, None, kwargs)
         self.pooling = self._checked_pooling(pooling)
-        self.normalize = checks.choice("normalize", normalize, True, False)
+        self.normalize = self._checked_attribute("normalize", normalize)
+
+    def _checked_attribute(self, name: str, value: Any) -> Any:
+        if name == "normalize":
+            return checks.choice(name, value, True, False)
+        return super()._checked_attribute(name, value)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         pooled = pool(*self._read(inputs, training), self.pooling)
@@ -54,3 +66,51 @@ class SentenceEncoder(TaskModel):
 
     def _default_objective(self) -> tuple[Any, Any]:
         return contrastive_loss, NeighbourAccuracy()
+
+    @property
+    def _is_contrastive(self) -> bool:
+        return self.loss is contrastive_loss
+
+    def _labels_for_batching(self, y: Any) -> Any:
+        """Keras may cut an array to 32 bits, so large ids are replaced by their ranks."""
+        if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
+            return y
+        groups = ops.convert_to_numpy(y) if ops.is_tensor(y) else np.asarray(y)
+        is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")
+        if not (is_id and np.all(groups % 1 == 0) and np.any(np.abs(groups) >= _EXACT)):
+            return y
+        return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
+
+    def _batch(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> Batch:
+        y = self._labels_for_batching(y) if isinstance(y, np.ndarray) else y
+        batch = super()._batch(x, y, y_pred, weight)
+        if not checks.is_tensor(batch.y):
+            return batch
+        groups, dtype = batch.y, checks.dtype_of(batch.y)
+        if self._is_contrastive:
+            groups = groups[:, 0] if tuple(groups.shape[1:]) == (1,) else groups
+            checks.shape("y", groups, "B", (y_pred.shape[0],))
+            if "float" in dtype:
+                is_valid = _checked_floats(groups)
+                return batch._replace(y=groups, is_valid=both(batch.is_valid, is_valid))
+        if "int" not in dtype or len(groups.shape) != 1:
+            return batch
+        # A loss gets its labels as float32. The first row of a group can name it instead.
+        first = backend.argmax(ops.cast(ops.equal(groups[:, None], groups), "float32"))
+        is_large = ops.any(ops.abs(ops.cast(groups, "float32")) >= _EXACT)
+        return batch._replace(y=ops.where(is_large, ops.cast(first, dtype), groups))
+
+    def _divisor(self, y_pred: Tensor, batch: Batch, dtype: Any) -> Tensor:
+        if not self._is_contrastive:
+            return super()._divisor(y_pred, batch, dtype)
+        return ops.sum(ops.cast(ops.any(partners(batch.y), axis=1), dtype))
+
+
+def _checked_floats(groups: Tensor) -> Tensor:
+    holds = ops.all(ops.equal(groups, ops.floor(groups)) & (ops.abs(groups) < _EXACT))
+    backend.check(
+        holds,
+        "The labels must be the integer ids of groups, but some are fractions, or floats of 2**24 "
+        "or more, which may have been rounded. For similarity scores, pass a loss of your own.",
+    )
+    return holds

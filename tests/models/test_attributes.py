@@ -1,0 +1,69 @@
+"""An attribute that is set after construction is checked, takes effect, and is saved."""
+
+import keras
+import numpy as np
+import pytest
+
+import keras_attention as ka
+from tests.helpers import to_numpy
+from tests.models.tiny import shaken, translator
+
+pytestmark = [pytest.mark.tensorflow, pytest.mark.torch]  # torch has a `__setattr__` of its own.
+TOKENS = np.array([[3, 4, 5, 0], [6, 5, 5, 5]])
+
+
+@keras.saving.register_keras_serializable(package="tests")
+class Small(ka.LanguageModel):
+    def __init__(self, **kwargs):
+        super().__init__(13, 8, 2, 1, end_token=2, **kwargs)
+
+
+def copy_of(model):
+    return keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(model))
+
+
+@pytest.mark.parametrize("make", [translator, Small])
+def test_a_models_tokens_are_saved(make):
+    model = make()
+    model.end_token, model.pad_token, model.logit_scale = np.array([3, 4]), np.int64(5), 0.5
+    copy = copy_of(model)
+    assert (copy.end_token, copy.pad_token, copy.logit_scale) == ((3, 4), 5, 0.5)
+    copy.end_token = copy.pad_token = None
+    assert copy_of(copy).end_token is copy_of(copy).pad_token is None
+
+
+def test_a_tasks_settings_and_those_of_its_sublayers_take_effect_and_are_saved(tmp_path):
+    def classifier(pad_token=0, attention=None, **options):
+        encoder = ka.TokenEncoder(13, 8, 2, 1, pad_token=pad_token, attention=attention)
+        return shaken(ka.Classifier(encoder, 2, **options))
+
+    model, window = classifier(class_names=["a", "b"]), ka.masks.Window(1, 1)
+    model.predict(TOKENS, verbose=0)
+    model.backbone.encoder.blocks[0].attention.pattern = window
+    model.pad_token, model.pooling, model.problem = 5, "mean", "multi_label"
+    model.class_names[1] = "c"
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.class_names == ["a", "c"] and loaded.problem == "multi_label"
+    expected = classifier(5, ka.MultiHeadAttention(pattern=window), pooling="mean")(TOKENS)
+    for found in (model.predict(TOKENS, verbose=0), to_numpy(loaded(TOKENS))):
+        np.testing.assert_allclose(found, to_numpy(expected), atol=1e-5)
+
+
+def test_a_config_holds_no_attribute_that_is_as_it_was_made():
+    sizes = {"encoder_vocabulary_size", "decoder_vocabulary_size", "model_size", "head_count"}
+    others = {"layer_count", "tie_embeddings", "name", "trainable", "dtype"}
+    assert set(translator().get_config()) == sizes | others
+
+
+def test_a_bad_value_is_refused():
+    model, task = Small(), shaken(ka.Classifier(ka.TokenEncoder(13, 8, 2, 1), 2))
+    for owner, name, value in [
+        (model, "end_token", 13),
+        (model, "pad_token", "<pad>"),
+        (task, "class_names", ["one"]),
+        (task, "pooling", "cls"),
+        (task, "pooling", "first_and_mean"),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            setattr(owner, name, value)
