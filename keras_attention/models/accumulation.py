@@ -50,7 +50,8 @@ class Accumulation:
         self.noted = None
         earlier = ops.cast(ops.mod(self.iteration, steps), "float32")
         # Batches that were added with no count weigh as much as this one.
-        before = ops.where((earlier > 0) & (self.total.value >= 0), self.total, earlier * count)
+        total = backend.read_variable(self.total)
+        before = ops.where((earlier > 0) & (total >= 0), total, earlier * count)
         share = ops.where(before > 0, ops.divide_no_nan(count, before + count), 1.0)
         self.total.assign(before + count)
 

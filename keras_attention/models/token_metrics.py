@@ -36,7 +36,8 @@ class LossPerToken(keras.Metric):
         """For a `train_step` of one's own. It weighs the batch as Keras's step does."""
         given = ops.cast(1 if sample_weight is None else sample_weight, self.dtype)
         is_noted = self.by_rows.count.value > 0
-        self.tracker.update_state(values, ops.where(is_noted, self.latest_rows, given))
+        rows = backend.read_variable(self.latest_rows)
+        self.tracker.update_state(values, ops.where(is_noted, rows, given))
 
     def note_batch(self, loss: Tensor, row_count: Tensor, token_count: Tensor) -> None:
         self.latest_rows.assign(ops.cast(row_count, self.dtype))
@@ -145,7 +146,7 @@ def _update_own(metric: keras.Metric, y: Tensor, y_pred: Tensor, weight: Tensor)
     sums = metric.total, metric.count
     before = [ops.copy(backend.read_variable(x)) for x in sums]
     for x in sums:
-        x.assign(ops.zeros_like(x))
+        x.assign(ops.zeros((), x.dtype))
     metric.update_state(y, y_pred, sample_weight=weight)
     whole, length = ops.sum(weight), _length(weight)
     is_divided = ops.abs(ops.cast(metric.count, "float32") * length - whole) <= 1e-4 * whole

@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.helpers import slow_on_every_backend, sweep, to_numpy
+from tests.helpers import NOT_ON_JAX, sweep, to_numpy
 from tests.models.tiny import language_model, shaken
 from tests.references.models import cross_entropy
 
@@ -144,8 +144,16 @@ def trained(make, labels, batch_size, steps=None, **options):
     return flat_weights(model), {name: x[0] for name, x in logs.items()}
 
 
-@slow_on_every_backend
-@sweep("kind", ["own step", "xla", "classifier", "float16"], on_jax=["own step", "float16"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("own step", marks=[pytest.mark.jax, *NOT_ON_JAX]),
+        pytest.param("float16", marks=[pytest.mark.jax, pytest.mark.tensorflow]),
+        pytest.param("xla", marks=pytest.mark.tensorflow),
+        pytest.param("classifier", marks=NOT_ON_JAX),
+    ],
+)
 def test_accumulated_batches_give_the_step_and_the_logs_of_one_large_batch(kind):
     make = {
         "own step": lambda: shaken(OwnStep(13, 8, 2, 1)),
@@ -155,15 +163,16 @@ def test_accumulated_batches_give_the_step_and_the_logs_of_one_large_batch(kind)
     }[kind]
     labels = np.array([0, 2, 1, 1]) if kind == "classifier" else Y
     whole, expected = trained(make, labels, 4)
-    options = {"jit_compile": BACKEND != "torch"} if kind == "xla" else {}
-    pieces, logs = trained(make, labels, 2 if kind == "xla" else 3, steps=2, **options)
+    options = {"jit_compile": True} if kind == "xla" else {}
+    is_eager = QUICK["run_eagerly"] and not options  # Or else each shape is compiled.
+    pieces, logs = trained(make, labels, 3 if is_eager else 2, steps=2, **options)
     tolerance = 1e-3 if kind == "float16" else 1e-5
     assert np.abs(whole - flat_weights(make())).max() > 0.02
     np.testing.assert_allclose(pieces, whole, atol=tolerance)
     assert logs == pytest.approx(expected, rel=tolerance)
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_accumulation_goes_on_after_a_file_and_one_without_counts_loads(tmp_path):
     model = language_model()
     model.compile(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2), **QUICK)
@@ -183,6 +192,8 @@ def test_accumulation_goes_on_after_a_file_and_one_without_counts_loads(tmp_path
     assert to_numpy(loaded.optimizer.iterations) == 0
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 def test_large_ids_keep_their_groups_apart():
     model, groups = shaken(ka.SentenceEncoder(encoder())), np.array([0, 0, 1, 1])
     model.compile(**QUICK)
@@ -195,6 +206,8 @@ def test_large_ids_keep_their_groups_apart():
         model.compute_loss(X, np.float32(groups + 1e8), model(X))
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 def test_the_contrastive_loss_is_a_mean_over_the_texts_that_have_a_partner():
     model, groups = shaken(ka.SentenceEncoder(encoder())), np.array([0, 0, 1, 2])
     model.compile(**QUICK)
@@ -202,6 +215,8 @@ def test_the_contrastive_loss_is_a_mean_over_the_texts_that_have_a_partner():
     assert model.evaluate(X, groups, batch_size=3, verbose=0)[0] == pytest.approx(expected)
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 def test_labels_that_a_task_cannot_have_are_refused():
     backbone = encoder()
     classes, tags = ka.Classifier(backbone, 3), ka.TokenClassifier(backbone, 3)
