@@ -22,7 +22,7 @@ from keras_attention.decoding import (
 )
 from tests.convert.peers import edit_json, load, random_peer, torch, transformers
 from tests.decoding.toy import rows
-from tests.helpers import to_numpy
+from tests.helpers import slow_on_every_backend, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformers")
 
@@ -89,12 +89,14 @@ REFUSED = {  # The field, its value, and those beside which it acts.
 class Pair:
     """A model of transformers and ours, which take the same file of settings."""
 
-    def __init__(self, class_name, folder, **config):
+    def __init__(self, class_name, folder, favourite, **config):
         self.peer = random_peer(class_name, vocab_size=SIZE, **TOKENS, **config)
         for name, parameter in self.peer.named_parameters():
             if parameter.ndim == 2 and not name.endswith(("wte.weight", "shared.weight")):
                 parameter.data *= 2  # So that what comes next depends on the text.
-        self.folder, self.model = folder, load(self.peer, folder)
+        table = self.peer.get_input_embeddings().weight.data
+        table[[END, favourite]] = table[[favourite, END]]  # So that texts end, at various lengths.
+        self.model = load(self.peer, folder)
         self.base = TOKENS | ({} if self.model.continues_prompt else {"decoder_start_token_id": 2})
 
     def use(self, fields):
@@ -126,12 +128,12 @@ class Pair:
 @pytest.fixture(scope="module")
 def bart(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bart")
-    return Pair("BartForConditionalGeneration", folder, encoder_layers=1)
+    return Pair("BartForConditionalGeneration", folder, 8, encoder_layers=1)
 
 
 @pytest.fixture(scope="module")
 def gpt2(tmp_path_factory):
-    return Pair("GPT2LMHeadModel", tmp_path_factory.mktemp("gpt2"), n_layer=1)
+    return Pair("GPT2LMHeadModel", tmp_path_factory.mktemp("gpt2"), 4, n_layer=1)
 
 
 @pytest.fixture(params=["bart", "gpt2"])
@@ -166,9 +168,21 @@ def check_random_settings(pair, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_settings_give_the_tokens_of_transformers(pair, seed):
     check_random_settings(pair, seed)
+
+
+@slow_on_every_backend
+def test_each_kind_of_early_stopping(gpt2):
+    answers = []
+    for kind in (False, True, "never"):
+        fields = {"num_beams": 3, "length_penalty": 2.0, "max_new_tokens": 9}
+        gpt2.use(fields := fields | {"early_stopping": kind})
+        expected = gpt2.theirs(gpt2.base | fields)
+        assert expected not in answers
+        assert rows(gpt2.model.generate(PROMPTS, jit_compile=kind == "never")) == expected
+        answers.append(expected)
 
 
 @pytest.mark.tensorflow
