@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from keras_attention.text.strings import Lookup, matches
+from keras_attention.text.strings import Lookup, letters_of, matches, moved, pair_key, texts_of
 
 _SHORT = 6  # bytes
 # What belongs to the grapheme before it: marks, joiners, skin tones, tags and a few vowels.
@@ -20,29 +20,64 @@ _CONTROL = r"[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]"
 
 
 class Charsmap:
+    """It works on code points, since a string for each letter would take ten times the memory."""
+
     def __init__(self, compiled: bytes) -> None:
-        self._rules = Lookup(dict(_short_rules(compiled)), tf.string)
+        numbers, replacements = {}, [""]  # The rule 0 drops a letter.
+        for key, replacement in _short_rules(compiled):
+            codes = [*map(ord, key.decode())]
+            # No rule is for a beginning of three letters but not of fewer, within so few bytes.
+            if len(codes) <= 2:
+                numbers[codes[0] if len(codes) == 1 else pair_key(*codes)] = len(replacements)
+                replacements.append(replacement.decode())
+        self._rules = Lookup(numbers, tf.int64)
+        self._letters = tf.constant([*map(ord, "".join(replacements))], tf.int32)
+        self._lengths = tf.constant([*map(len, replacements)], tf.int32)
 
     def __call__(self, texts: tf.Tensor) -> tf.Tensor:
-        letters = tf.strings.unicode_split(texts, "UTF-8")
-        flat, previous = letters.flat_values, tf.roll(letters.flat_values, 1, 0)
-        joins = matches(flat, _JOINS) & (matches(previous, _JOINS) | ~matches(previous, _CONTROL))
-        joins |= tf.equal(previous, "\r") & tf.equal(flat, "\n")
-        is_first = tf.equal(tf.ragged.range(letters.row_lengths()).flat_values, 0)
-        starts = is_first | ~joins
-        graphemes = tf.RaggedTensor.from_row_starts(flat, tf.where(starts)[:, 0])
+        letters = letters_of(texts)
+        distinct, rules = self._rule_of_each(letters)
+        # After the rules comes one for each distinct letter, which keeps it.
+        splits = tf.cumsum(tf.concat([[0], self._lengths, tf.ones_like(distinct)], 0))
+        spans = tf.ragged.range(tf.gather(splits, rules), tf.gather(splits[1:], rules))
+        replaced = tf.gather(tf.concat([self._letters, distinct], 0), spans.values)
+        return texts_of(replaced, tf.gather(spans.row_splits, letters.row_splits))
 
-        # No rule is for a beginning of three letters but not of fewer, within so few bytes.
-        replaced = tf.strings.reduce_join(graphemes.with_values(self._rules(flat, flat)), axis=1)
-        whole = tf.strings.reduce_join(graphemes, axis=1)
-        by_beginning = replaced
-        for count in (2, 1):
-            by_beginning = self._rules(
-                tf.strings.substr(whole, 0, count, "UTF8_CHAR"), by_beginning
-            )
-        replaced = tf.where(tf.strings.length(whole) < _SHORT, by_beginning, replaced)
-        counts = tf.reduce_sum(letters.with_values(tf.cast(starts, tf.int64)), axis=1)
-        return tf.strings.reduce_join(tf.RaggedTensor.from_row_lengths(replaced, counts), axis=1)
+    def _rule_of_each(self, letters: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The distinct letters, and the number of each letter's rule."""
+        codes, rule_count = letters.values, self._lengths.shape[0]
+        distinct, kinds = tf.unique(codes)
+        own = self._rules(distinct)
+        rules = tf.gather(tf.where(own < 0, rule_count + tf.range(tf.size(own)), own), kinds)
+
+        joins, is_short = _graphemes(letters, distinct, kinds)
+        heads = tf.where(is_short)
+        first, second = (tf.cast(tf.gather_nd(codes, heads + i), tf.int64) for i in (0, 1))
+        by_first = self._rules(first)
+        whole = tf.where(by_first < 0, self._rules(pair_key(first, second)), by_first)
+        whole = tf.tensor_scatter_nd_update(tf.fill(tf.shape(codes), -1), heads, whole)
+        is_dropped = joins & moved(whole >= 0, 1)
+        is_dropped |= joins & moved(is_dropped, 1)
+        return distinct, tf.where(is_dropped, 0, tf.where(whole < 0, rules, whole))
+
+
+def _graphemes(
+    letters: tf.RaggedTensor, distinct: tf.Tensor, kinds: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Which letters join the one before, and which begin a short grapheme of two or three."""
+    codes, texts = letters.values, texts_of(distinct, tf.range(tf.size(distinct, tf.int64) + 1))
+    is_joiner, is_control = (tf.gather(matches(texts, x), kinds) for x in (_JOINS, _CONTROL))
+    joins = is_joiner & moved(is_joiner | ~is_control, 1)
+    joins |= tf.equal(codes, ord("\n")) & moved(tf.equal(codes, ord("\r")), 1)
+    starts = letters.row_starts()[:, None]  # That of an empty last row lies beyond the letters.
+    joins = tf.pad(joins, [[0, 1]])
+    joins = tf.tensor_scatter_nd_update(joins, starts, tf.zeros(tf.shape(starts)[:1], tf.bool))[:-1]
+
+    sizes = tf.gather(tf.cast(tf.strings.length(texts), tf.int8), kinds)
+    has_third = moved(joins, -2)
+    size = sizes + moved(sizes, -1) + moved(sizes, -2) * tf.cast(has_third, tf.int8)
+    has_fourth = has_third & moved(joins, -3)
+    return joins, ~joins & moved(joins, -1) & ~has_fourth & (size < _SHORT)
 
 
 def _short_rules(compiled: bytes) -> Iterator[tuple[bytes, bytes]]:

@@ -6,11 +6,12 @@ from keras_attention.support import checks
 from keras_attention.text.pieces import BYTE
 from keras_attention.text.recipes import SPACE, Recipe, Step
 from keras_attention.text.steps import prepend_scheme
-from keras_attention.text.strings import literal, replace, valid_utf8
+from keras_attention.text.strings import joined, literal, replace, valid_utf8
 
 # English that is written without the spaces which splitting put in.
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _KINDS = ("WordPiece", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip")
+_EVEN_FOR_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
 def _written(step: Step, piece: bytes, is_first: bool) -> bytes:
@@ -57,19 +58,36 @@ class Decoder:
             tf.constant([written(token, is_first) for token in tokens])
             for is_first in (True, False)
         )
-        is_bpe = recipe.vocabulary.kind == "BPE"
-        self._cleans_up = recipe.settings.get("clean_up_tokenization_spaces") and not is_bpe
+        is_cleanable = recipe.vocabulary.kind != "BPE" or recipe.settings.get(_EVEN_FOR_BPE)
+        self._cleans_up = recipe.settings.get("clean_up_tokenization_spaces") and is_cleanable
 
     def __call__(self, tokens: tf.Tensor, lengths: tf.Tensor | None) -> tf.Tensor:
+        return self._texts(self._kept(tokens, lengths))
+
+    def continuation(
+        self, earlier: tuple[tf.Tensor, tf.Tensor], new: tuple[tf.Tensor, tf.Tensor]
+    ) -> tf.Tensor:
+        """What the `new` tokens add to the text of the `earlier` ones. Each comes with lengths."""
+        before = self._kept(*earlier)
+        head, whole = self._texts(before), self._texts(tf.concat([before, self._kept(*new)], 1))
+        size = tf.strings.length(head)
+        # Cleaning up may take a space out of the earlier text's end, as in "it '" before "s".
+        size -= tf.cast(tf.not_equal(tf.strings.substr(whole, size * 0, size), head), tf.int32)
+        return valid_utf8(tf.strings.substr(whole, size, tf.strings.length(whole)))
+
+    def _kept(self, tokens: tf.Tensor, lengths: tf.Tensor | None) -> tf.RaggedTensor:
         # A model may have more tokens than its tokenizer, and labels may be negative.
         kept = (tokens >= 0) & (tokens < self.token_count)
-        tokens = tf.where(kept, tokens, 0)
-        kept &= tf.gather(self._is_written, tokens)
+        kept &= tf.gather(self._is_written, tf.where(kept, tokens, 0))
         if lengths is not None:
             kept &= tf.sequence_mask(lengths, tf.shape(tokens)[1])
-        is_first = tf.equal(tf.cumsum(tf.cast(kept, tf.int32), axis=1), 1)
-        pieces = tf.where(is_first, tf.gather(self._first, tokens), tf.gather(self._later, tokens))
-        texts = valid_utf8(tf.strings.reduce_join(tf.where(kept, pieces, ""), axis=1))
+        counts = tf.math.count_nonzero(kept, axis=1)
+        return tf.RaggedTensor.from_row_lengths(tokens[kept], counts, validate=False)
+
+    def _texts(self, tokens: tf.RaggedTensor) -> tf.Tensor:
+        is_first = tf.equal(tf.ragged.range(tokens.row_lengths()).values, 0)
+        first, later = (tf.gather(x, tokens.values) for x in (self._first, self._later))
+        texts = valid_utf8(joined(tokens.with_values(tf.where(is_first, first, later))))
         for spaced in _JOINED if self._cleans_up else ():
             texts = replace(texts, literal(spaced), spaced.strip())
         return texts

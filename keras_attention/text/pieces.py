@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_attention.support import checks
 from keras_attention.support.extras import import_extra
 from keras_attention.text.recipes import Recipe
-from keras_attention.text.strings import tensorflow_text
+from keras_attention.text.strings import rows_of_values, tensorflow_text
 
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 WordEncoder = Callable[[tf.Tensor], tf.RaggedTensor]
@@ -80,7 +80,8 @@ def _settling_ties(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
 
     def settled(words: tf.Tensor) -> tf.RaggedTensor:
         tokens = encode(words)
-        kinds = tokens.value_rowids() * len(pieces) + tf.gather(roots, tokens.values)
+        rows = rows_of_values(tokens.row_limits())
+        kinds = rows * len(pieces) + tf.gather(roots, tokens.values)
         runs = tf.cumsum(tf.cast(tf.not_equal(kinds, tf.roll(kinds, 1, 0)), tf.int64))
         order = tf.argsort(runs * longest + tf.gather(lengths, tokens.values))
         return tokens.with_values(tf.gather(tokens.values, order))

@@ -7,15 +7,9 @@ import tensorflow as tf
 
 from keras_attention.support import checks
 from keras_attention.text.charsmap import Charsmap
+from keras_attention.text.normal_forms import FORMS, NormalForm
 from keras_attention.text.recipes import SPACE, Step
-from keras_attention.text.strings import (
-    WHITESPACE,
-    literal,
-    matches,
-    replace,
-    split,
-    tensorflow_text,
-)
+from keras_attention.text.strings import WHITESPACE, literal, matches, replace, split
 
 Normalizer = Callable[[tf.Tensor], tf.Tensor]
 Splitter = Callable[[tf.Tensor, tf.Tensor], tf.RaggedTensor]
@@ -33,13 +27,14 @@ def _lower(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.lower(replace(texts, "Σ", "σ"), "utf-8")
 
 
-def _as_bert_does(step: Step, texts: tf.Tensor) -> tf.Tensor:
+def _as_bert_does(step: Step, decompose: Normalizer | None, texts: tf.Tensor) -> tf.Tensor:
     if step.get("clean_text", True):
-        texts = replace(replace(texts, r"[\t\n\r\pZ]", " "), r"[\p{Cc}\p{Cf}\p{Co}\x{fffd}]", "")
+        texts = replace(texts, r"[\t\n\r]|[^\PZ ]", " ")
+        texts = replace(texts, r"[\p{Cc}\p{Cf}\p{Co}\x{fffd}]+", "")
     if step["handle_chinese_chars"]:
         texts = tf.strings.regex_replace(texts, _IDEOGRAPHS, r" \1 ")
-    if step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]:
-        texts = replace(tensorflow_text.normalize_utf8(texts, "NFD"), r"\p{Mn}", "")
+    if decompose is not None:
+        texts = replace(decompose(texts), r"\p{Mn}+", "")
     return _lower(texts) if step["lowercase"] else texts
 
 
@@ -57,22 +52,22 @@ def _strip(step: Step, texts: tf.Tensor) -> tf.Tensor:
     return replace(texts, f"[{WHITESPACE}]+$", "") if step["strip_right"] else texts
 
 
-def _in_normal_form(step: Step, texts: tf.Tensor) -> tf.Tensor:
-    return tensorflow_text.normalize_utf8(texts, step["type"])
-
-
 _NORMALIZERS = {
-    "BertNormalizer": _as_bert_does,
     "Lowercase": lambda step, texts: _lower(texts),
     "Prepend": _prepend,
     "Replace": _replace,
     "Strip": _strip,
-    **dict.fromkeys(("NFC", "NFD", "NFKC", "NFKD"), _in_normal_form),
 }
 
 
 def normalizer(step: Step, charsmap: bytes) -> Normalizer:
-    kind = checks.choice("A normalizer", step["type"], "Precompiled", *_NORMALIZERS)
+    kinds = "BertNormalizer", "Precompiled", *FORMS, *_NORMALIZERS
+    kind = checks.choice("A normalizer", step["type"], *kinds)
+    if kind == "BertNormalizer":
+        strips = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]
+        return partial(_as_bert_does, step, NormalForm("NFD") if strips else None)
+    if kind in FORMS:
+        return NormalForm(kind)
     return Charsmap(charsmap) if kind == "Precompiled" else partial(_NORMALIZERS[kind], step)
 
 

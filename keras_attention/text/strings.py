@@ -33,21 +33,65 @@ def split(texts: tf.Tensor, pattern: str, kept: str = "") -> tf.RaggedTensor:
     return pieces.with_values(replace(pieces.values, r"\x{d800}", "\0"))
 
 
+def rows_of_values(ends: tf.Tensor) -> tf.Tensor:
+    """The row of each value, from where each row ends. `value_rowids` takes far more operations."""
+    size = tf.maximum(tf.reduce_max(ends, keepdims=True), 0) + 1
+    return tf.cumsum(tf.scatter_nd(tf.expand_dims(ends, 1), tf.ones_like(ends), size))[:-1]
+
+
+def joined(pieces: tf.RaggedTensor) -> tf.Tensor:
+    """The strings of each row as one."""
+    rows = rows_of_values(pieces.row_limits())
+    texts = tf.strings.unsorted_segment_join(pieces.values, rows, pieces.nrows())
+    return tf.ensure_shape(texts, [None])
+
+
 def valid_utf8(texts: tf.Tensor) -> tf.Tensor:
     """With U+FFFD for each sequence of bytes that is no UTF-8."""
     return tf.strings.unicode_transcode(texts, "UTF-8", "UTF-8", errors="replace")
 
 
+def letters_of(texts: tf.Tensor) -> tf.RaggedTensor:
+    """The int32 code points `[n, None]` of texts `[n]`."""
+    return tf.strings.unicode_decode(texts, "UTF-8")
+
+
+def texts_of(letters: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
+    """The text of the code points between each two neighbours among `splits`."""
+    return tf.raw_ops.UnicodeEncode(
+        input_values=letters, input_splits=splits, output_encoding="UTF-8"
+    )
+
+
+def cut_at(letters: tf.RaggedTensor, starts: tf.Tensor) -> tf.RaggedTensor:
+    """Each row as strings. `starts` are rising places in all the letters, each row's among them."""
+    parts = texts_of(letters.values, tf.concat([starts, letters.row_splits[-1:]], 0))
+    splits = tf.searchsorted(starts, letters.row_splits, out_type=tf.int64)
+    return tf.RaggedTensor.from_row_splits(parts, splits, validate=False)
+
+
+def moved(x: tf.Tensor, places: int) -> tf.Tensor:
+    """Each value that many places on, with zeros or False where there is none."""
+    if places > 0:
+        return tf.pad(x, [[places, 0]])[:-places]
+    return tf.pad(x, [[0, -places]])[-places:]
+
+
+def pair_key(first: Any, second: Any) -> Any:
+    """One number for two code points, which are integers, or arrays or tensors of int64."""
+    return (first + 1) * 2**21 + second
+
+
 class Lookup:
-    """A table from strings, whose default may differ from key to key."""
+    """A table from strings or int64 to numbers of 0 or more. Any other key gives -1."""
 
-    def __init__(self, entries: Mapping[Any, Any], dtype: tf.DType) -> None:
-        self._values = tf.constant([*entries.values()], dtype)
-        rows = tf.lookup.KeyValueTensorInitializer(
-            tf.constant([*entries], tf.string), tf.range(len(entries), dtype=tf.int64)
+    def __init__(self, entries: Mapping[Any, int], key_dtype: tf.DType) -> None:
+        self._table = tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer(
+                [*entries], [*entries.values()], key_dtype, "int32"
+            ),
+            default_value=-1,
         )
-        self._rows = tf.lookup.StaticHashTable(rows, -1)
 
-    def __call__(self, keys: tf.Tensor, default: Any) -> tf.Tensor:
-        rows = self._rows.lookup(keys)
-        return tf.where(rows < 0, default, tf.gather(self._values, tf.maximum(rows, 0)))
+    def __call__(self, keys: tf.Tensor) -> tf.Tensor:
+        return self._table.lookup(tf.cast(keys, self._table.key_dtype))

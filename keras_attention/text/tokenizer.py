@@ -17,7 +17,8 @@ class Tokenizer:
     model has them, each `[B,L]` and padded on the right. Bytes that are no UTF-8 read as U+FFFD.
 
     Attributes:
-        max_length: the most tokens in a row, special ones included; None for no limit.
+        max_length: the most tokens in a row, special ones included; None for no limit. A text is
+            read only as far as these tokens need.
         pad_token: the checkpoint's, or None if it has none. Rows are then padded with 0.
         vocabulary_size: the number of tokens.
 
@@ -36,6 +37,7 @@ class Tokenizer:
         self._encoder, self._decoder = Encoder(recipe), Decoder(recipe)
         self.max_length, self.pad_token = max_length, recipe.pad_token
         self.vocabulary_size = self._decoder.token_count
+        self._stated_length: int | None = None  # The checkpoint's, unless a user chose another.
 
     @classmethod
     def from_huggingface(
@@ -53,7 +55,9 @@ class Tokenizer:
         Args:
             name_or_directory, revision, subfolder, token, cache_dir: as in `ka.from_huggingface`.
             max_length: longer rows are cut to this, the longer text of a pair first. By default it
-                is the checkpoint's `model_max_length`, if it has one.
+                is the length at which the checkpoint's library cuts: sentence-transformers'
+                `max_seq_length`, or else `model_max_length`. A causal language model's tokenizer
+                cuts nothing by default, since a prompt needs its end.
         """
         max_length = checks.optional_count("max_length", max_length)
         folder = Folder(name_or_directory, revision, subfolder, token, cache_dir)
@@ -65,7 +69,11 @@ class Tokenizer:
             ) from error
         limit = recipe.settings.get("model_max_length", recipe.settings.get("max_len"))
         # transformers writes a huge number for no limit.
-        return cls(recipe, max_length or (int(limit) if limit and limit < 2**31 else None))
+        if max_length is not None or not limit or limit >= 2**31:
+            return cls(recipe, max_length)
+        tokenizer = cls(recipe, None if _reads_prompts(folder, recipe) else int(limit))
+        tokenizer._stated_length = int(limit)
+        return tokenizer
 
     @backend.untransformed
     def __call__(self, texts: Any, pairs: Any = None) -> dict[str, Tensor]:
@@ -83,3 +91,12 @@ class Tokenizer:
         from keras_attention.text import arguments
 
         return arguments.for_the_backend(self._decoder(*arguments.token_rows(tokens, lengths)))
+
+
+def _reads_prompts(folder: Folder, recipe: Recipe) -> bool:
+    """Whether the checkpoint continues texts. Without a model, that is what BPE is used for."""
+    if folder.find("modules.json"):  # sentence-transformers embeds with it.
+        return False
+    if names := folder.json("config.json").get("architectures"):
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+    return recipe.vocabulary.kind == "BPE"
