@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import keras
 
@@ -14,6 +14,8 @@ from keras_attention.support import checks
 from keras_attention.support.inference import inferring
 from keras_attention.support.target_device import tuned_for
 from keras_attention.text import Tokenizer
+
+Limit: TypeAlias = int | Literal["auto"] | None
 
 
 def export_saved_model(
@@ -30,8 +32,9 @@ def export_saved_model(
     rules: Rules = None,
     decoder_prompt: Any = None,
     request_settings: Sequence[str] = (),
-    max_rows: int | None = None,
-    max_tokens: int | None = None,
+    max_rows: Limit = "auto",
+    max_tokens: Limit = "auto",
+    max_length: Limit = "auto",
     preprocess: Callable[[Any], Any] | None = None,
     postprocess: Callable[[Any], Any] | None = None,
     warmup_requests: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
@@ -46,15 +49,17 @@ def export_saved_model(
     - `serving_default`: `tokens [B, T]`, `lengths [B]` -> `logits`, or a `TokenEncoder`'s `states`.
       A `Seq2SeqTransformer` takes `encoder_` and `decoder_` of each. A `SentenceEncoder` gives
       `embeddings`. A classifier adds its probabilities as `scores`, and if it has `class_names`,
-      the likeliest one as `labels`.
+      the likeliest one as `labels`. For a multi-label one, `labels` `[B, C]` names each class
+      whose probability is above 0.5, and holds "" for the others.
     - `generate`, if `max_new_tokens` is given: `tokens`, `lengths` -> `tokens`, `lengths`,
       `scores`.
     - `sample`, if the strategy is `Sample`: the same, with `temperature`, `top_k` (0 keeps all),
       `top_p` and `seed`, each `[B]`, as further inputs.
 
-    A model over an `ImageEncoder` takes `images` `[B, height, width, C]` in place of `tokens` and
-    `lengths`. A `SpeechToText` takes `samples` `[B, S]` at 16 kHz in place of the first `tokens`,
-    and works out its `log_mel` in the graph.
+    A model over an `ImageEncoder` takes `images` `[B, height, width, C]` of its `image_size`
+    in place of `tokens` and `lengths`; `input_signature` may name another size, or leave it free.
+    A `SpeechToText` takes `samples` `[B, S]` at 16 kHz in place of the first `tokens`, and works
+    out its `log_mel` in the graph.
 
     Any other Keras model gets `serving_default`, from its inputs to its outputs, at any batch size.
 
@@ -67,21 +72,26 @@ def export_saved_model(
         base_path: A local folder, which the server gets as `--model_base_path`.
         tokenizer: Makes the signatures that `preprocess` would wrap take `text` `[B]`. Those that
             generate then add `text`, and those that answer for each token `tokens` and `lengths`.
+            A prompt is read whole or refused; any other text is cut to the tokenizer's length.
         pairs: Whether a row has two texts. It adds the input `text_pair`, or without a tokenizer
             `token_types` `[B, T]`.
         input_signature: A `tf.TensorSpec`, or a list or dict of them, for the input of `preprocess`
             if there is one, and otherwise of the model. A key or a spec's name names the input.
             For `preprocess` the default is one string for each row, named `text`. Subclassed
             models other than this library's have no default.
-        max_new_tokens, strategy, stop_tokens, stop_sequences, rules: As in `model.generate`.
+        max_new_tokens, strategy, stop_tokens, stop_sequences, rules: As in `model.generate`, so
+            all but the first come from the model's `generation_defaults` unless they are given.
         decoder_prompt: As in `model.generate`, with one row for all requests.
         request_settings: Names that become inputs `[B]` of `generate` and `sample`, so that each
             row has its own: `"max_new_tokens"`, up to the export's; `Sample`'s `"seed"`,
             `"temperature"`, `"top_k"`, `"top_p"` and `"repetition_penalty"`; `Beam`'s
             `"length_penalty"`; and `"decoder_prompt"`, `[B, P]` with `decoder_prompt_lengths`.
-        max_rows: A request with more rows is refused before any work.
-        max_tokens: So is one whose rows times its width, with the padding, are more. Images and
-            sound count as the encoder's states.
+        max_rows: A request with more rows is refused before any work. `"auto"` is 1,024, and None
+            lifts this limit or one of the next two. An answer is always at most 512 MB.
+        max_tokens: So is one with more real tokens, counting the new ones that it may get. Images
+            and sound count as the encoder's states. `"auto"` is 262,144.
+        max_length: So is one with a longer row, counting its new tokens. `"auto"` is the most
+            positions that the model or its checkpoint states, or else 32,768.
         preprocess: From the request to the model's input. For this library's models it returns
             tokens as a `tf.RaggedTensor`, or a dict of the inputs named above, in which ragged
             tokens need no lengths.
@@ -132,8 +142,7 @@ def export_saved_model(
     if not isinstance(jit_compile, bool):
         raise ValueError(f"jit_compile must be True or False. Received {jit_compile!r}.")
     version = checks.optional_count("version", version, 0)
-    max_rows = checks.optional_count("max_rows", max_rows)
-    limits = Limits(max_rows, checks.optional_count("max_tokens", max_tokens), postprocess is None)
+    limits = Limits.of(model, max_rows, max_tokens, max_length)
     options: dict[str, Any] = {
         "strategy": strategy,
         "stop_tokens": stop_tokens,
@@ -148,7 +157,7 @@ def export_saved_model(
                 raise ValueError(f"{name} needs max_new_tokens. Received max_new_tokens=None.")
     elif isinstance(model, Generative):
         plan = plan_for(model, max_new_tokens, **options)
-        generates = Generating.of(model, plan, request_settings, decoder_prompt)
+        generates = Generating.of(model, plan, request_settings, decoder_prompt, limits)
     else:
         raise ValueError(
             "max_new_tokens needs a model that generates: a LanguageModel, Seq2SeqTransformer or "
@@ -167,10 +176,8 @@ def export_saved_model(
         with inferring(without_xla=not jit_compile, widened=widened):
             functions = signatures.trace(model, generates, limits, *processing)
         saved_model.check_operations(functions, allow_xla=jit_compile)
-        encoder = None if preprocess or input_signature is not None else images.encoder_of(model)
-        if encoder is not None and warmup_requests is None:
-            warmup_requests = {"serving_default": [images.made_up_request(encoder)]}
-        warmup.write(functions, warmup_requests, draft.path)
+        encoder = images.encoder_of(model)
+        warmup.write(functions, warmup_requests, draft.path, encoder.patch_size if encoder else 1)
         tables = resources.used_by(
             functions.values(), [widened, tokenizer, preprocess, postprocess, model]
         )

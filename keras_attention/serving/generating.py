@@ -13,6 +13,7 @@ from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.search import best_candidate
 from keras_attention.decoding.strategy import Settings, Strategy
 from keras_attention.models.generation import read_decoder_prompt
+from keras_attention.models.generation_defaults import checked_defaults
 from keras_attention.models.prompts import (
     Rule,
     after_start_token,
@@ -63,7 +64,9 @@ class Generating(NamedTuple):
     decoder_text: Rows | None  # one row, as NumPy arrays
 
     @classmethod
-    def of(cls, model: Any, plan: Plan, names: Any, decoder_prompt: Any) -> "Generating":
+    def of(
+        cls, model: Any, plan: Plan, names: Any, decoder_prompt: Any, limits: Limits
+    ) -> "Generating":
         if not isinstance(names, list | tuple):
             raise ValueError(f'request_settings must list names, as ("seed",). Received {names!r}.')
         for name in names:
@@ -77,6 +80,9 @@ class Generating(NamedTuple):
             if decoder_prompt is not None:
                 raise ValueError("Pass decoder_prompt, or name it in request_settings, not both.")
             read_decoder_prompt(model, [[0]])  # It names a model that has no use for one.
+        elif decoder_prompt is None:  # Fixed tokens count in the limits, and begin the text.
+            default = checked_defaults(model.generation_defaults).get("decoder_prompt")
+            decoder_prompt = default if isinstance(default, list) else None
         text = None
         if decoder_prompt is not None:
             text = packed(
@@ -91,7 +97,37 @@ class Generating(NamedTuple):
                 model, _NO_PROMPT, text, plan.max_new_tokens
             ):
                 backend.check(bool(holds), f"{expected} Received {received}.")
+        _check_new_tokens(model, plan.max_new_tokens, text, limits)
         return cls(plan, tuple(dict.fromkeys(names)), text)
+
+    def text_for(
+        self, model: Any, asked: Mapping[str, tf.Tensor], batch_size: tf.Tensor, limits: Limits
+    ) -> Rows | None:
+        """Each row's start token and decoder's prompt, if there is a prompt."""
+        if "decoder_prompt" in asked:
+            prompt = requests.read(asked, "decoder_prompt", "decoder_prompt_lengths", limits)
+            return after_start_token(prompt, model.start_token)
+        return self.decoder_text and Rows(*(tf.tile(x, [batch_size, 1]) for x in self.decoder_text))
+
+
+def _check_new_tokens(model: Any, count: int, text: Rows | None, limits: Limits) -> None:
+    """Refuse an export that would refuse even a request of one token."""
+    before = int(model.continues_prompt) if text is None else int(text.real.sum()) - 1
+    first = speech.state_count(model) if hears(model) else int(not model.continues_prompt)
+    for name, most, taken in (
+        ("max_length", limits.max_length, before),
+        ("max_tokens", limits.max_tokens, before + first),
+    ):
+        if most is not None and count + taken > most:
+            raise ValueError(
+                f"max_new_tokens must be at most {most - taken}, since new tokens count towards "
+                f"{name}={most}. Received max_new_tokens={count}. Lower it, or raise {name}."
+            )
+    if limits.answer_bytes is not None and 4 * count + 8 > limits.answer_bytes:
+        raise ValueError(
+            f"An answer must be at most {limits.answer_bytes >> 20} MB, but one row of "
+            f"max_new_tokens={count} tokens has more."
+        )
 
 
 _NO_PROMPT = Rows(np.zeros((1, 1), "int32"), np.zeros((1, 1), bool))
@@ -132,14 +168,22 @@ def generation(
         if hears(model):
             prompts = speech.read(model, request, limits)
         else:
-            prompts = requests.read(requests.as_request(request, [""], limits), "tokens", "lengths")
+            request = requests.as_request(request, [""], limits)
+            prompts = requests.read(request, "tokens", "lengths", limits)
         batch_size, most = tf.shape(prompts.tokens)[0], plan.max_new_tokens
         asked = checked([row_rule(name, x, batch_size) for name, x in asked.items()], asked)
-        text = _decoder_text(model, options.decoder_text, asked, batch_size)
+        text = options.text_for(model, asked, batch_size, limits)
         counts = asked.get("max_new_tokens", tf.fill([batch_size], most))
         expected = f"max_new_tokens must be from 1 to {most}, as exported."
         rules = [Rule(tf.reduce_all((counts >= 1) & (counts <= most)), expected, counts)]
-        rules += _length_rules(model, prompts, text, most, asked) + _range_rules(asked)
+        rules += prompt_rules(model, prompts, text, 1 if "max_new_tokens" in asked else most)
+        counts = checked(rules + _range_rules(asked), counts)
+
+        lengths, before = _lengths(model, prompts, text)
+        ends = tf.cast(before, tf.int64) + tf.cast(counts, tf.int64)
+        rules = limits.length_rules("the prompt", ends, "real and new tokens")
+        encoded = 0 if model.continues_prompt else tf.cast(lengths, tf.int64)
+        rules += limits.token_rules(encoded + ends, "real and new tokens")
 
         settings = _settings(plan.strategy, batch_size)
         for_each_row = {"seed": settings["seed"]} if isinstance(plan.strategy, Sample) else {}
@@ -148,18 +192,25 @@ def generation(
 
         def on_piece(piece: Any) -> dict[str, tf.Tensor]:
             prompts, text, counts, for_each_row = piece
-            return compiled(
-                Inputs(prepared(prompts), text or None, counts, settings | for_each_row)
+            text = requests.narrowed(text) if text else None
+            return compiled(Inputs(prepared(prompts), text, counts, settings | for_each_row))
+
+        def fit_together(indices: tf.Tensor) -> tf.Tensor:
+            """A row that has ended is stepped on beside the others, and must not pass its end."""
+            is_inside = tf.sequence_mask(tf.range(tf.size(indices)) + 1)
+            longest, highest = (
+                tf.reduce_max(tf.where(is_inside, tf.gather(x, indices), 0), axis=1)
+                for x in (before, counts)
             )
+            return tf.reduce_sum(tf.cast(longest + highest <= model.max_length, tf.int32))
 
         size = PIECE._replace(rows=max(PIECE.rows // beam_size, 1))
-        lengths = (
-            tf.fill([batch_size], speech.state_count(model))
-            if hears(model)
-            else requests.lengths_of(rows[0])
-        )
+        lengths += 0 if model.continues_prompt else before
         lengths = (lengths + min(most, size.tokens)) * beam_size
-        return in_pieces(on_piece, rows, lengths, size, limits, most)
+        may_differ = model.max_length is not None and "max_new_tokens" in asked
+        return in_pieces(
+            on_piece, rows, lengths, size, limits, most, fit_together if may_differ else None
+        )
 
     return speech.SPECS if hears(model) else requests.specs_for([""]), run
 
@@ -168,27 +219,15 @@ def _is_strategys(name: str) -> bool:
     return name in _SETTINGS and _SETTINGS[name].strategy is not Strategy
 
 
-def _decoder_text(
-    model: Any, fixed: Rows | None, asked: Mapping[str, tf.Tensor], batch_size: tf.Tensor
-) -> Rows | None:
-    if "decoder_prompt" in asked:
-        prompt = requests.read(asked, "decoder_prompt", "decoder_prompt_lengths")
-        return after_start_token(prompt, model.start_token)
-    return fixed and Rows(*(tf.tile(x, [batch_size, 1]) for x in fixed))
-
-
-def _length_rules(
-    model: Any, prompts: Rows, text: Rows | None, most: int, asked: Mapping[str, tf.Tensor]
-) -> list[Rule]:
-    if not (model.continues_prompt and model.max_length and "max_new_tokens" in asked):
-        return prompt_rules(model, prompts, text, most)
-    # A row that has ended is stepped on beside the others.
-    total = tf.reduce_max(requests.lengths_of(prompts)) + tf.reduce_max(asked["max_new_tokens"])
-    expected = (
-        f"The longest prompt and the most max_new_tokens must fit max_length={model.max_length}."
-    )
-    fits = (total <= model.max_length) | tf.equal(tf.size(prompts.tokens), 0)
-    return [*prompt_rules(model, prompts, text, 1), Rule(fits, expected, total)]
+def _lengths(model: Any, prompts: Rows, text: Rows | None) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each row's real tokens or states, and how many given tokens its new ones follow."""
+    if hears(model):
+        lengths = tf.fill(tf.shape(prompts.real)[:1], speech.state_count(model))
+    else:
+        lengths = requests.lengths_of(prompts)
+    if model.continues_prompt:
+        return lengths, lengths
+    return lengths, tf.zeros_like(lengths) if text is None else requests.lengths_of(text) - 1
 
 
 def _range_rules(asked: Mapping[str, tf.Tensor]) -> list[Rule]:

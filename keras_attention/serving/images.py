@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from keras_attention import backend
@@ -20,12 +19,8 @@ def encoder_of(model: Any) -> ImageEncoder | None:
     return encoder if isinstance(encoder, ImageEncoder) and hasattr(model, "_named") else None
 
 
-def made_up_request(encoder: ImageEncoder) -> dict[str, np.ndarray]:
-    return {"images": np.zeros((1, *encoder.image_size, encoder.channel_count), "float32")}
-
-
 def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Callable[..., Any]]:
-    """Return the inputs and the function of `serving_default`."""
+    """Return the inputs of `serving_default`, and its function, which takes other sizes too."""
     encoder: Any = encoder_of(model)
     size = encoder.patch_size
 
@@ -42,14 +37,15 @@ def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Calla
         fits = tf.reduce_all((sides > 0) & tf.equal(sides % size, 0))
         rules = [Rule(fits, f"The images' sides must be multiples of {size}.", sides)]
         length = tf.reduce_prod(sides // size) + int(encoder.class_token)
-        if limits.max_tokens is not None:
-            count = tf.shape(images, tf.int64)[0] * tf.cast(length, tf.int64)
-            expected = f"The images must have at most max_tokens={limits.max_tokens} states in all."
-            rules.append(Rule(count <= limits.max_tokens, expected, count))
-        images, lengths = checked(rules, (images, tf.fill(tf.shape(images)[:1], length)))
+        lengths = tf.fill(tf.shape(images)[:1], length)
+        rules += limits.length_rules("images", length, "states")
+        rules += limits.token_rules(lengths, "states")
+        images, lengths = checked(rules, (images, lengths))
         most = piece_size(jit_compile)
         return in_pieces(
             lambda x: name_output(model, call(x)), images, lengths, most, limits, length
         )
 
-    return {"images": tf.TensorSpec([None, None, None, encoder.channel_count], tf.float32)}, run
+    # One size, since a server that batches would pad an image to its neighbour's unseen.
+    shape = None, *encoder.image_size, encoder.channel_count
+    return {"images": tf.TensorSpec(shape, tf.float32)}, run

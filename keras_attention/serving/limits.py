@@ -1,56 +1,135 @@
-"""Refusing a request before it costs anything."""
+"""The limits of an export, and refusing a request before it costs anything."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
+from keras_attention.convert.origin import Origin
+from keras_attention.models.base import TokenModel
+from keras_attention.models.generation import Generative
 from keras_attention.models.prompts import Rule
+from keras_attention.support import checks
 
-MOST_ANSWER_BYTES = 2**31 - 1  # protobuf's
+MAX_ROWS, MAX_TOKENS, MAX_LENGTH = 1024, 262_144, 32_768  # What "auto" stands for.
+MOST_ANSWER_BYTES = 512 * 2**20
 BYTES_A_TOKEN = 100  # Far above any tokenizer's mean, since a long text is cut to its first tokens.
+# A text that gives few tokens is read to its end, at some 100 bytes of memory for each of its own.
+BYTES_A_TOKEN_IN_ONE_TEXT = 32
 
 
 class Limits(NamedTuple):
+    """None stands for no limit. Padding counts only in the answer's size."""
+
     max_rows: int | None
     max_tokens: int | None
-    answers_directly: bool  # False if a `postprocess` may shrink the model's outputs.
+    max_length: int | None
+    answer_bytes: int | None = MOST_ANSWER_BYTES
     takes_tokens: bool = True  # False if they are made in the server, which then pads none.
 
-    def rules(self, name: str, x: tf.Tensor | tf.RaggedTensor) -> list[Rule]:
-        """For one input. Only shapes and lengths are read."""
-        if not x.shape.rank:
-            return []
-        is_ragged, rules = isinstance(x, tf.RaggedTensor), []
-        shape = x.bounding_shape(out_type=tf.int64) if is_ragged else tf.shape(x, tf.int64)
-        if self.max_rows is not None:
+    @classmethod
+    def of(cls, model: keras.Layer, max_rows: Any, max_tokens: Any, max_length: Any) -> "Limits":
+        """From the arguments of the export."""
+        positions = model.max_length if isinstance(model, TokenModel | Generative) else None
+        length = _limit("max_length", max_length, positions or _stated_length(model) or MAX_LENGTH)
+        return cls(
+            _limit("max_rows", max_rows, MAX_ROWS),
+            _limit("max_tokens", max_tokens, MAX_TOKENS),
+            least(length, positions),
+        )
+
+    def input_rules(self, name: str, x: tf.Tensor | tf.RaggedTensor) -> list[Rule]:
+        """For the rows of one input, and for its bytes if it holds strings."""
+        rules = []
+        if self.max_rows is not None and x.shape.rank:
+            count = x.nrows() if isinstance(x, tf.RaggedTensor) else tf.shape(x)[0]
             expected = f"{name} must have at most max_rows={self.max_rows} rows."
-            rules.append(Rule(shape[0] <= self.max_rows, expected, shape[0]))
-        if self.max_tokens is not None and x.shape.rank > 1:
-            expected = (
-                f"The rows of {name} times its width must be at most max_tokens={self.max_tokens}."
-            )
-            rules.append(Rule(shape[0] * shape[1] <= self.max_tokens, expected, shape[:2]))
+            rules.append(Rule(count <= self.max_rows, expected, count))
         if self.max_tokens is not None and x.dtype == tf.string:
-            size = tf.reduce_sum(tf.cast(tf.strings.length(x), tf.int64))
-            most = BYTES_A_TOKEN * self.max_tokens
-            expected = f"{name} must have at most {most} bytes, given max_tokens={self.max_tokens}."
-            rules.append(Rule(size <= most, expected, size))
+            sizes, given = tf.cast(tf.strings.length(x), tf.int64), f"max_tokens={self.max_tokens}"
+            for what, size, most in (
+                (name, tf.reduce_sum(sizes), BYTES_A_TOKEN * self.max_tokens),
+                (
+                    f"One string of {name}",
+                    tf.reduce_max(sizes),
+                    BYTES_A_TOKEN_IN_ONE_TEXT * max(self.max_tokens, MAX_TOKENS),
+                ),
+            ):
+                expected = f"{what} must have at most {most} bytes, given {given}."
+                rules.append(Rule(size <= most, expected, size))
         return rules
 
-    def answer_rules(self, outputs: Iterable[Any], row_count: tf.Tensor, width: Any) -> list[Rule]:
-        """`outputs` are symbolic. `width` is the size of each of their axes that is not known."""
-        if not self.answers_directly:
+    def length_rules(self, name: str, lengths: tf.Tensor, unit: str = "real tokens") -> list[Rule]:
+        if self.max_length is None:
             return []
+        longest, most = tf.reduce_max(tf.cast(lengths, tf.int64)), self.max_length
+        expected = f"A row of {name} must have at most {most} {unit}, given max_length={most}."
+        return [Rule(longest <= most, expected, longest)]
+
+    def token_rules(self, lengths: tf.Tensor, unit: str = "real tokens") -> list[Rule]:
+        """`lengths` holds each row's count."""
+        if self.max_tokens is None:
+            return []
+        count = tf.reduce_sum(tf.cast(lengths, tf.int64))
+        expected = f"The {unit} of all rows must be at most max_tokens={self.max_tokens}."
+        return [Rule(count <= self.max_tokens, expected, count)]
+
+    def answer_rules(self, outputs: Iterable[tuple[Any, Sequence[Any]]]) -> list[Rule]:
+        """`outputs` holds each one's dtype and sizes, which are numbers or tensors."""
         size = tf.constant(0, tf.float64)
-        for x in outputs:
-            sizes = [tf.cast(width, tf.float64) if n is None else n for n in x.shape[1:]]
-            dtype = tf.as_dtype(x.dtype)  # Half precision is sent as float32.
-            size += math.prod(sizes) * max(dtype.size, 4 * dtype.is_floating)
-        size *= tf.cast(row_count, tf.float64)
-        expected = "The answer must fit in the 2 GB of a protobuf: send fewer rows or tokens."
-        return [Rule(size <= MOST_ANSWER_BYTES, expected, tf.cast(size, tf.int64))]
+        for dtype, sizes in outputs:
+            size += math.prod(tf.cast(x, tf.float64) for x in sizes) * _item_size(dtype)
+        return self._size_rules(size)
+
+    def response_rules(self, response: Iterable[tf.Tensor]) -> list[Rule]:
+        """The same for tensors that have been computed."""
+        sizes = (
+            tf.reduce_sum(tf.cast(tf.strings.length(x), tf.int64))
+            if x.dtype == tf.string
+            else tf.size(x, tf.int64) * x.dtype.size
+            for x in response
+        )
+        return self._size_rules(tf.cast(sum(sizes), tf.float64))
+
+    def _size_rules(self, size: tf.Tensor) -> list[Rule]:
+        if self.answer_bytes is None:
+            return []
+        expected = (
+            f"The answer, with its padding, must be at most {self.answer_bytes >> 20} MB: send "
+            "fewer or narrower rows."
+        )
+        return [Rule(size <= self.answer_bytes, expected, tf.saturate_cast(size, tf.int64))]
+
+
+def least(*limits: int | None) -> int | None:
+    return min((x for x in limits if x is not None), default=None)
+
+
+def _limit(name: str, value: Any, default: int) -> int | None:
+    if not isinstance(value, str):
+        count = checks.optional_count(name, value)
+        return count and min(count, checks.INT32_MAX)
+    if value != "auto":
+        raise ValueError(f'{name} must be "auto", None or an integer. Received {value!r}.')
+    return default
+
+
+def _stated_length(model: keras.Layer) -> int | None:
+    """The most positions that the model's checkpoint was made for."""
+    config = origin.config if (origin := Origin.of(model)) else {}
+    stated = config.get("max_position_embeddings") or config.get("n_positions")
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if stated and rope.get("rope_type", rope.get("type")) == "yarn":  # It may state the old length.
+        original = rope.get("original_max_position_embeddings") or stated
+        return max(stated, int(original * (rope.get("factor") or 1)))
+    return stated
+
+
+def _item_size(dtype: Any) -> int:
+    dtype = tf.as_dtype(dtype)
+    return max(dtype.size, 4 * dtype.is_floating)  # Half precision is sent as float32.
 
 
 def row_rule(name: str, values: tf.Tensor, batch_size: tf.Tensor) -> Rule:
@@ -58,11 +137,23 @@ def row_rule(name: str, values: tf.Tensor, batch_size: tf.Tensor) -> Rule:
     return Rule(tf.equal(count, batch_size), f"{name} must have one value for each row.", count)
 
 
-def checked(rules: Sequence[Rule], tensors: Any) -> Any:
-    """Return the tensors once the rules hold, so that a rule's message comes before any other."""
-    asserts = [
-        tf.debugging.Assert(holds, [f"{expected} Received", received], summarize=16)
+def shape_rule(name: str, x: tf.Tensor) -> Rule:
+    """A server feeds whatever it is sent."""
+    # As a string, since TensorFlow takes a rank or a fixed size from the signature unseen.
+    sent = tf.strings.reduce_join(tf.strings.as_string(tf.raw_ops.Shape(input=x)), separator=", ")
+    wanted = ", ".join("any" if n is None else str(n) for n in x.shape)
+    holds = tf.strings.regex_full_match(sent, wanted.replace("any", r"\d+"))
+    return Rule(holds, f"{name} must have the shape [{wanted}].", "the shape [" + sent + "]")
+
+
+def asserts(rules: Sequence[Rule]) -> list[tf.Operation]:
+    return [
+        tf.raw_ops.Assert(condition=holds, data=[f"{expected} Received", received], summarize=16)
         for holds, expected, received in rules
     ]
-    with tf.control_dependencies(asserts):
+
+
+def checked(rules: Sequence[Rule], tensors: Any) -> Any:
+    """Return the tensors once the rules hold, so that a rule's message comes before any other."""
+    with tf.control_dependencies(asserts(rules)):
         return tf.nest.map_structure(tf.identity, tensors)

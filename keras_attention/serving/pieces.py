@@ -24,12 +24,20 @@ def in_pieces(
     most: PieceSize,
     limits: Limits,
     answer_width: tf.Tensor,
+    fit_together: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> dict[str, tf.Tensor]:
-    """`function(inputs)`, where all tensors have the rows on axis 0, and rows are independent."""
+    """`function(inputs)`, where all tensors have the rows on axis 0, and rows are independent.
+
+    `fit_together` takes the indices of rows, and says how many from the first may share a piece.
+    """
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), inputs)
     traced = tf.function(function, autograph=False).get_concrete_function(specs)
     outputs, row_count = traced.structured_outputs, tf.size(lengths)
-    lengths = checked(limits.answer_rules(outputs.values(), row_count, answer_width), lengths)
+    sizes = [
+        (x.dtype, [row_count, *(answer_width if n is None else n for n in x.shape[1:])])
+        for x in outputs.values()
+    ]
+    lengths = checked(limits.answer_rules(sizes), lengths)
     order = tf.argsort(lengths, direction="DESCENDING", stable=True)
     lengths = tf.pad(tf.maximum(tf.gather(lengths, order), 1), [[0, 1]], constant_values=1)
 
@@ -38,6 +46,8 @@ def in_pieces(
         if most.padding is not None:
             padding = tf.cumsum(lengths[start] - lengths[start : start + count])
             count = tf.reduce_sum(tf.cast(padding <= most.padding, tf.int32))
+        if fit_together is not None:
+            count = tf.maximum(fit_together(order[start : start + count]), 1)
         rows = order[start : start + count]
         found = traced(tf.nest.map_structure(lambda x: tf.gather(x, rows), inputs))
         return start + count, {name: x.write(x.size(), found[name]) for name, x in answers.items()}

@@ -30,17 +30,17 @@ def as_request(inputs: Any, prefixes: Sequence[str], limits: Limits) -> dict[str
     request = dict(inputs) if isinstance(inputs, Mapping) else {"tokens": inputs}
     for prefix in prefixes:
         name = f"{prefix}tokens"
-        if isinstance(tokens := request.get(name), tf.RaggedTensor | tf.Tensor):
-            rules = limits.rules(name, tokens)
-            if limits.takes_tokens:  # A server pads a row with its first element.
-                width, advice = tf.shape(tokens)[1], "give an empty row a length of 0"
-                rules.append(
-                    Rule(width > 0, f"{name} must have a width of 1 or more: {advice}.", width)
-                )
-            request[name] = tokens = checked(rules, tokens)
-        if isinstance(tokens, tf.RaggedTensor):
-            request.setdefault(f"{prefix}lengths", tokens.row_lengths())
-            request[name] = tokens.to_tensor()
+        tokens = request.get(name)
+        if isinstance(tokens, tf.RaggedTensor):  # Checked first, since padding may multiply it.
+            lengths = tokens.row_lengths()
+            tokens = checked(
+                limits.length_rules(name, lengths) + limits.token_rules(lengths), tokens
+            )
+            request = {f"{prefix}lengths": lengths} | request | {name: tokens.to_tensor()}
+        elif limits.takes_tokens:  # A server pads a row with its first element.
+            width, advice = tf.shape(tokens)[1], "give an empty row a length of 0"
+            rule = Rule(width > 0, f"{name} must have a width of 1 or more: {advice}.", width)
+            request[name] = checked([rule], tokens)
     specs = specs_for(prefixes)
     if set(request) != set(specs) or not all(
         tf.is_tensor(x) and x.dtype.is_integer and specs[name].shape.is_compatible_with(x.shape)
@@ -53,8 +53,13 @@ def as_request(inputs: Any, prefixes: Sequence[str], limits: Limits) -> dict[str
     return {name: tf.saturate_cast(x, tf.int32) for name, x in request.items()}
 
 
-def read(request: Mapping[str, tf.Tensor], name: str, lengths_name: str) -> Rows:
-    """Return tokens and their mask, as wide as the longest row and at least 1."""
+def read(
+    request: Mapping[str, tf.Tensor], name: str, lengths_name: str, limits: Limits | None
+) -> Rows:
+    """Return tokens and their mask, as wide as the longest row and at least 1.
+
+    The samples of a sound are no tokens, and are read without `limits`.
+    """
     tokens, lengths = request[name], request[lengths_name]
     fits = (lengths >= 0) & (lengths <= tf.shape(tokens)[1])
     expected = f"{lengths_name} must be from 0 to the width of {name}."
@@ -63,6 +68,9 @@ def read(request: Mapping[str, tf.Tensor], name: str, lengths_name: str) -> Rows
         Rule(tf.reduce_all(fits), expected, lengths),
     ]
     tokens, lengths = checked(rules, (tokens, lengths))
+    if limits is not None:
+        lengths = checked(limits.length_rules(name, lengths), lengths)
+        tokens, lengths = checked(limits.token_rules(lengths), (tokens, lengths))
     width = tf.maximum(tf.reduce_max(lengths), 1)
     mask = tf.sequence_mask(lengths, width)
     return Rows(zero_rows(fit(tokens, width), mask), mask)
@@ -73,8 +81,9 @@ def lengths_of(rows: Rows) -> tf.Tensor:
 
 
 def narrowed(rows: Rows) -> Rows:
-    """Rows from `read`, without the columns that are padding in all of them."""
-    width = tf.maximum(tf.reduce_max(lengths_of(rows)), 1)
+    """The rows without the last columns that are padding in all of them."""
+    ends = tf.where(tf.reduce_any(rows.real, axis=0), tf.range(tf.shape(rows.real)[1]) + 1, 0)
+    width = tf.maximum(tf.reduce_max(ends), 1)
     return Rows(rows.tokens[:, :width], rows.real[:, :width])
 
 

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from keras_attention.decoding.sample import Sample
 from keras_attention.models.speech_to_text import SpeechToText
-from keras_attention.serving import generating, images, speech, texts, token_models
+from keras_attention.serving import generating, images, other_models, speech, texts, token_models
 from keras_attention.serving.generating import Generating
-from keras_attention.serving.limits import Limits, checked
+from keras_attention.serving.limits import Limits, checked, shape_rule
 from keras_attention.text import Tokenizer
 
 Function = Callable[[Any], Any]
@@ -34,11 +34,15 @@ def trace(
     if preprocess is not None:  # The given specs then describe its input, not the model's.
         text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
 
-    limits = limits._replace(takes_tokens=preprocess is None and tokenizer is None)
+    request_limits, limits = limits, limits._replace(takes_tokens=not (preprocess or tokenizer))
     # Where there is generation, the processing wraps that alone.
-    own_limits = limits._replace(answers_directly=True, takes_tokens=True) if generates else limits
-    if given is None and images.encoder_of(model):
+    own_limits = limits._replace(takes_tokens=True) if generates else limits
+    if postprocess is not None and limits.max_tokens is None:  # It may shrink any outputs.
+        limits = limits._replace(answer_bytes=None)
+        own_limits = own_limits if generates else limits
+    if images.encoder_of(model) and len(tf.nest.flatten(given)) == 1:
         specs, run = images.forward(model, jit_compile, own_limits)
+        specs = specs if given is None else given
     elif given is None and isinstance(model, SpeechToText):
         specs, run = speech.forward(model, jit_compile, own_limits)
     elif given is None and token_models.is_token_model(model):
@@ -46,18 +50,13 @@ def trace(
         specs, run = token_models.forward(model, jit_compile, own_limits, has_types)
     else:
         specs = _model_specs(model) if given is None and preprocess is None else given
-        run = _forward(model, jit_compile, own_limits)
-
-    if token_models.is_token_model(model) and not model._reads_tokens and given is None:
-        request_limits = limits._replace(max_tokens=None)  # Pixels and samples are no tokens.
-    else:
-        request_limits = limits
+        run = other_models.forward(model, jit_compile, own_limits)
 
     def wrapped(specs: Any, run: Function, settings: Mapping[str, Any]) -> Any:
         if preprocess is not None:
             specs, run = text, texts.taking_a_tokenizers_dict(model, run) if given is None else run
         if tokenizer is not None:
-            specs, run = texts.wrapped(model, tokenizer, pairs, run, generates is not None)
+            specs, run = texts.wrapped(model, tokenizer, pairs, run, generates, limits)
         return _trace(specs, settings, request_limits, preprocess, run, postprocess)
 
     if generates is None:
@@ -89,31 +88,18 @@ def _trace(
         )
 
     def serve(**request: tf.Tensor) -> dict[str, tf.Tensor]:
-        rules = [rule for name, x in request.items() for rule in limits.rules(name, x)]
+        request = checked([shape_rule(name, x) for name, x in request.items()], request)
+        rules = [rule for name, x in request.items() for rule in limits.input_rules(name, x)]
         request = checked(rules, request)
         inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
         inputs = inputs if preprocess is None else preprocess(inputs)
         outputs = _widen(run(inputs, **{name: request[name] for name in settings}))
-        return _response(outputs if postprocess is None else _widen(postprocess(outputs)))
+        response = _response(outputs if postprocess is None else _widen(postprocess(outputs)))
+        return checked(limits.response_rules(response.values()), response)
 
     named = {**dict(zip(names, tf.nest.flatten(specs), strict=True)), **settings}
     named = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named.items()}
     return tf.function(serve).get_concrete_function(**named)
-
-
-def _forward(model: keras.Model, jit_compile: bool, limits: Limits) -> Function:
-    def call(inputs: Any) -> Any:
-        return token_models.name_output(model, model(inputs, training=False))
-
-    compiled = tf.function(call, jit_compile=True) if jit_compile else call
-
-    def run(inputs: Any) -> Any:
-        first = tf.nest.flatten(inputs)[0]
-        if isinstance(first, tf.Tensor) and first.shape.rank and getattr(model, "outputs", None):
-            inputs = checked(limits.answer_rules(model.outputs, tf.shape(first)[0], 1), inputs)
-        return compiled(inputs)
-
-    return run
 
 
 def _as_specs(signature: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_attention import backend
-from keras_attention.models.prompts import Rule, length_rule, vocabulary_rule
+from keras_attention.models.prompts import Rule, vocabulary_rule
 from keras_attention.models.stepping import Rows
 from keras_attention.serving import requests
 from keras_attention.serving.limits import Limits, checked, row_rule
@@ -40,13 +40,9 @@ def read(model: Any, request: Any, limits: Limits) -> Rows:
         model._sample_count if rank == 2 else model.max_frame_count,
     )
     rules = [Rule(tf.reduce_all(lengths <= most), f"lengths must be at most {most}.", lengths)]
-    if limits.max_tokens is not None:
-        count = tf.size(lengths, tf.int64) * state_count(model)
-        expected = f"The encoder's states, {state_count(model)} a row, must be at most "
-        rules.append(
-            Rule(count <= limits.max_tokens, f"{expected}max_tokens={limits.max_tokens}.", count)
-        )
-    return requests.read(checked(rules, given), name, "lengths")
+    states = tf.fill(tf.shape(lengths), state_count(model))
+    rules += limits.token_rules(states, f"encoder's states ({state_count(model)} a row)")
+    return requests.read(checked(rules, given), name, "lengths", None)
 
 
 def state_count(model: Any) -> int:
@@ -80,11 +76,10 @@ def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Calla
         sound = read(model, request, limits)
         given = {name: x for name, x in dict(request).items() if name not in (*SPECS, "features")}
         given = requests.as_request(given, ["decoder_"], limits)
-        text = requests.read(given, "decoder_tokens", "decoder_lengths")
+        text = requests.read(given, "decoder_tokens", "decoder_lengths", limits)
         rules = [
             row_rule("decoder_lengths", text.real, tf.shape(sound.real)[0]),
             vocabulary_rule("decoder_tokens", *text, model.vocabulary_size),
-            length_rule("decoder_tokens", text.real, model.max_length),
         ]
         rows, width = checked(rules, (sound, text)), tf.shape(given["decoder_tokens"])[1]
 
@@ -94,6 +89,7 @@ def forward(model: Any, jit_compile: bool, limits: Limits) -> tuple[Specs, Calla
             return {"logits": fit(zero_rows(logits, real), width)}
 
         lengths = requests.lengths_of(rows[1]) + state_count(model)
+        lengths = checked(limits.token_rules(lengths, "states and real tokens"), lengths)
         return in_pieces(on_piece, rows, lengths, piece_size(jit_compile), limits, width)
 
     return SPECS | specs, run

@@ -1,14 +1,17 @@
 """Signatures that take text: a tokenizer before one of this library's models, and after it."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
 from keras_attention import backend
+from keras_attention.models.prompts import Rule
+from keras_attention.serving.generating import Generating
+from keras_attention.serving.limits import Limits, checked, least
 from keras_attention.serving.token_models import is_token_model
 from keras_attention.text import Tokenizer
+from keras_attention.text.arguments import text_columns
 
 
 def check(model: Any, tokenizer: Any, generates: bool, **others: Any) -> None:
@@ -59,23 +62,74 @@ def _as_rows(model: Any, encoded: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
 
 
 def wrapped(
-    model: Any, tokenizer: Tokenizer, pairs: bool, run: Callable[..., Any], generates: bool
+    model: Any,
+    tokenizer: Tokenizer,
+    pairs: bool,
+    run: Callable[..., Any],
+    generates: Generating | None,
+    limits: Limits,
 ) -> tuple[dict[str, tf.TensorSpec], Callable[..., Any]]:
     """The inputs and the function of a signature that took `tokens` and `lengths`."""
-    # One long text must not fail its batch, but a prompt needs its end.
-    if model.max_length is not None and not (generates and model.continues_prompt):
-        tokenizer = copy.copy(tokenizer)
-        tokenizer.max_length = min(tokenizer.max_length or model.max_length, model.max_length)
+    kept, allowed = _lengths(model, tokenizer, generates is not None, limits)
 
     @backend.untransformed
     def on_text(request: dict[str, tf.Tensor], **settings: tf.Tensor) -> Any:
-        rows = _as_rows(model, tokenizer(request["text"], request.get("text_pair")))
+        columns = text_columns(request["text"], request.get("text_pair"))
+        rows = _tokenized(model, tokenizer, columns, kept, allowed, limits)
         outputs = run(rows, **settings)
         if generates:
-            return outputs | {"text": tokenizer.decode(outputs["tokens"], outputs["lengths"])}
+            new, earlier = (
+                (outputs["tokens"], outputs["lengths"]),
+                (rows["tokens"], rows["lengths"]),
+            )
+            if not model.continues_prompt:
+                with tf.control_dependencies(new):  # So `run` names a bad prompt.
+                    text = generates.text_for(model, settings, tf.size(new[1]), limits)
+                if text is None:
+                    return outputs | {"text": tokenizer.decode(*new)}
+                earlier = tf.where(text.real, text.tokens, -1)[:, 1:], None
+            return outputs | {"text": tokenizer._decoder.continuation(earlier, new)}
         if any(x.shape.rank == 3 for x in outputs.values()):  # They are of no use without these.
             return outputs | {name: rows[name] for name in ("tokens", "lengths")}
         return outputs
 
     names = ("text", "text_pair") if pairs else ("text",)
     return {name: tf.TensorSpec([None], tf.string) for name in names}, on_text
+
+
+def _lengths(
+    model: Any, tokenizer: Tokenizer, generates: bool, limits: Limits
+) -> tuple[int | None, dict[str, int]]:
+    """The length to which a text is cut, and by name the limits at which it is refused."""
+    own, stated = tokenizer.max_length, tokenizer._stated_length
+    allowed = {"max_length": limits.max_length, "max_tokens": limits.max_tokens}
+    kept = None
+    if getattr(model, "continues_prompt", False):  # A prompt needs its end.
+        allowed["the tokenizer's max_length"] = None if own == stated else own
+    elif not generates or own not in (None, stated):  # A text to translate is cut only if asked.
+        kept = least(own or stated, model.max_length)
+    return kept, {name: x for name, x in allowed.items() if x is not None}
+
+
+def _tokenized(
+    model: Any,
+    tokenizer: Tokenizer,
+    columns: list[tf.Tensor],
+    kept: int | None,
+    allowed: dict[str, int],
+    limits: Limits,
+) -> dict[str, tf.Tensor]:
+    """The texts as inputs. Tokenizing stops as soon as a limit is passed."""
+    name = min(allowed, key=allowed.__getitem__, default=None)
+    most = None if name is None else allowed[name]
+    rows = tokenizer._encoder.rows(columns, least(kept, most and most + 1), limits.max_tokens)
+    lengths, rules = rows["tokens"].row_lengths(), []
+    if most is not None:
+        expected = f"A row of text must have at most {most} tokens, given {name}={most}."
+        rules.append(Rule(tf.reduce_all(lengths <= most), expected, "more"))
+    lengths = checked(rules, lengths)
+    rows = checked([x._replace(received="more") for x in limits.token_rules(lengths)] + rules, rows)
+    names = rows.keys() - (set() if model._has_token_types else {"token_types"})
+    return {name: rows[name].to_tensor() for name in names} | {
+        "lengths": tf.cast(lengths, tf.int32)
+    }

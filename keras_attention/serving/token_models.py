@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_attention import backend
 from keras_attention.models.base import TokenModel
 from keras_attention.models.generation import Generative
-from keras_attention.models.prompts import Rule, length_rule, vocabulary_rule
+from keras_attention.models.prompts import Rule, vocabulary_rule
 from keras_attention.models.tasks import SentenceEncoder, SpanExtractor
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.models.tasks.classifiers import Classifying
@@ -47,7 +47,9 @@ def name_output(model: Any, output: Any, real: tf.Tensor | None = None) -> Any:
     if not isinstance(model, Classifying) or (scores := model._scores(output)) is None:
         return named
     named["scores"] = scores if real is None else tf.where(real[:, :, None], scores, 0.0)
-    if model.class_names is not None:
+    if model.class_names is not None and model.problem == "multi_label":
+        named["labels"] = tf.where(output > 0, model.class_names, "")
+    elif model.class_names is not None:
         labels = tf.gather(model.class_names, tf.argmax(output, axis=-1))
         named["labels"] = labels if real is None else tf.where(real, labels, "")
     return named
@@ -86,12 +88,10 @@ def forward(
         if types is not None:
             request = {name: x for name, x in request.items() if name != "token_types"}
         request, rules = requests.as_request(request, prefixes, limits), []
-        texts = [requests.read(request, f"{x}tokens", f"{x}lengths") for x in prefixes]
+        texts = [requests.read(request, f"{x}tokens", f"{x}lengths", limits) for x in prefixes]
         for prefix, (tokens, mask) in zip(prefixes, texts, strict=True):
             name = f"{prefix}tokens"
             rules.append(vocabulary_rule(name, tokens, mask, sizes[name]))
-            if model.max_length is not None:
-                rules.append(length_rule(name, mask, model.max_length))
         if len(texts) > 1:  # Unchecked, one row would be broadcast against many.
             rules.append(row_rule("decoder_lengths", mask, tf.shape(texts[0].tokens)[0]))
         extras = {}
@@ -112,6 +112,7 @@ def forward(
 
         rows = checked(rules, (texts, extras))
         lengths = tf.add_n([*map(requests.lengths_of, rows[0])])
+        lengths = checked(limits.token_rules(lengths), lengths)
         most = piece_size(jit_compile)
         # A subclass may make its sequences longer than its tokens.
         is_bounded = most is CPU_PIECE and keeps_our(model, "call")

@@ -17,9 +17,16 @@ def write(
     functions: Mapping[str, Any],
     requests: Mapping[str, Sequence[Mapping[str, Any]]] | None,
     path: Path,
+    least_size: int,
 ) -> None:
-    """Run each request, since one that fails would stop the version loading, then write them."""
-    records = _made_up_records(functions) if requests is None else _records(functions, requests)
+    """Run each request, since one that fails would stop the version loading, then write them.
+
+    A made-up request has one row, and `least_size` on each other axis whose size is free.
+    """
+    if requests is None:
+        records = _made_up_records(functions, least_size)
+    else:
+        records = _records(functions, requests)
     if records:
         (path / FILE).parent.mkdir()
         with tf.io.TFRecordWriter(str(path / FILE)) as writer:
@@ -53,10 +60,10 @@ def _in_pieces(request: Any) -> list[Any]:
     return [{name: x[i : i + MOST_ROWS] for name, x in request.items()} for i in starts]
 
 
-def _made_up_records(functions: Mapping[str, Any]) -> list[bytes]:
+def _made_up_records(functions: Mapping[str, Any], least_size: int) -> list[bytes]:
     records = []
     for name, function in functions.items():
-        request = {key: _made_up(spec) for key, spec in _specs(function).items()}
+        request = {key: _made_up(spec, least_size) for key, spec in _specs(function).items()}
         try:
             records.append(_record(name, function, request))
         except ValueError as error:
@@ -68,9 +75,9 @@ def _made_up_records(functions: Mapping[str, Any]) -> list[bytes]:
     return records
 
 
-def _made_up(spec: tf.TensorSpec) -> np.ndarray:
+def _made_up(spec: tf.TensorSpec, least_size: int) -> np.ndarray:
     """Ones are valid as tokens, lengths and sampling settings alike."""
-    shape = [1 if size is None else size for size in spec.shape]
+    shape = [(least_size if axis else 1) if n is None else n for axis, n in enumerate(spec.shape)]
     return np.full(shape, "a") if spec.dtype == tf.string else tf.ones(shape, spec.dtype).numpy()
 
 

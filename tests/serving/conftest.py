@@ -4,6 +4,7 @@ import keras
 if keras.backend.backend() != "tensorflow":
     collect_ignore = [
         "test_export.py",
+        "test_limits.py",
         "test_requests.py",
         "test_server.py",
         "test_tasks.py",

@@ -12,7 +12,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 
 def disable_xla():
@@ -28,9 +30,19 @@ def load(directory):
     return session, graph.signature_def
 
 
+def run_unchecked(session, signature, feeds):
+    """Python's `run` refuses a feed of the wrong shape, but the server's does not."""
+    options = CallableOptions(feed=feeds, fetch=[x.name for x in signature.outputs.values()])
+    dtypes = [session.graph.get_tensor_by_name(name).dtype.as_numpy_dtype for name in feeds]
+    return session._make_callable_from_options(options)(*map(np.asarray, feeds.values(), dtypes))
+
+
 def predict(session, signature, inputs):
     feeds = {signature.inputs[name].name: value for name, value in inputs.items()}
+    specs = {x.name: tf.TensorShape(x.tensor_shape) for x in signature.inputs.values()}
     try:
+        if not all(specs[name].is_compatible_with(np.shape(x)) for name, x in feeds.items()):
+            return run_unchecked(session, signature, feeds)
         return session.run({name: info.name for name, info in signature.outputs.items()}, feeds)
     except tf.errors.OpError as error:
         return error.message

@@ -30,7 +30,8 @@ SEARCHED = {
 }
 REFUSED = {
     "at most max_rows=20 rows. Received] [50000]": ("generate", batched([[3]] * 50_000)),
-    "at most max_tokens=5000. Received] [1 5001]": ("serving_default", batched([[3] * 5001])),
+    "at most max_tokens=100. Received] [108]": ("serving_default", batched([[3] * 12] * 9)),
+    "max_length=12. Received] [5001]": ("serving_default", batched([[3] * 5001])),
     "a width of 1 or more": (
         "serving_default",
         {"tokens": np.zeros((1, 0), "int32"), "lengths": [0]},
@@ -40,7 +41,15 @@ REFUSED = {
         "generate",
         batched(PROMPTS) | {"repetition_penalty": [1, 0, 1]},
     ),
-    "must fit max_length=12. Received] [16]": ("generate", batched([[3] * 10] * 3)),
+    "new tokens, given max_length=12. Received] [16]": ("generate", batched([[3] * 10] * 3)),
+    "new tokens of all rows must be at most max_tokens=100. Received] [105]": (
+        "generate",
+        batched([[3]] * 15) | {name: np.full(15, 6, x.dtype) for name, x in SAMPLED.items()},
+    ),
+    "tokens must have the shape [any, any]. Received] [the shape [2]]": (
+        "serving_default",
+        {"tokens": [3, 4], "lengths": [2]},
+    ),
     "seed must have one value for each row": ("generate", batched(PROMPTS) | {"seed": [1]}),
 }
 served_here = pytest.mark.skipif(sys.platform != "linux", reason="names a Linux library")
@@ -55,7 +64,7 @@ def served(tmp_path_factory):
         patch.setattr(generating, "PIECE", pieces.PieceSize(tokens=99, rows=2))
         patch.setattr(token_models, "CPU_PIECE", pieces.PieceSize(tokens=99, rows=9, padding=2))
         options = {"max_new_tokens": NEW, "warmup_requests": {}, **RULES}
-        limited = {"request_settings": [*SAMPLED], "max_rows": 20, "max_tokens": 5000}
+        limited = {"request_settings": [*SAMPLED], "max_rows": 20, "max_tokens": 100}
         sampled = ka.export_saved_model(writer, base, strategy=Sample(), **options, **limited)
         options |= {"strategy": Beam(2, finished="set_aside"), "request_settings": [*SEARCHED][:3]}
         searched = ka.export_saved_model(pair, base, **options)
@@ -70,6 +79,12 @@ def served(tmp_path_factory):
             "generate",
             batched([[3] * 10] * 3) | SAMPLED | {"max_new_tokens": [2, 1, 2]},
         ),
+        "neighbours": (
+            sampled,
+            "generate",
+            batched([[3] * 10, *PROMPTS[:2]]) | SAMPLED | {"max_new_tokens": [2, 6, 6]},
+        ),
+        "padded": (sampled, "serving_default", batched([[3] * 12] + [[4]] * 19)),
         "no rows": (
             sampled,
             "serving_default",
@@ -134,7 +149,20 @@ def test_a_refusal_names_the_limit(served):
     answers = served[2]
     for message in REFUSED:
         assert all(message in answer for answer in answers[message]), answers[message][0]
-    assert all("2 GB" in x and "[2400000000]" in x for x in answers["too large"])
+    assert all("512 MB" in x and "[2400000000]" in x for x in answers["too large"])
+
+
+@served_here
+@pytest.mark.slow
+def test_valid_requests_do_not_fail_each_other(served):
+    """The longest prompt and the most new tokens, or rows times width, are above the limits."""
+    writer, _, answers = served
+    assert answers["padded"][0]["logits"].shape == (20, 12, 13)
+    rows = [[3] * 10, *PROMPTS[:2]], [2, 6, 6], SAMPLED["seed"], SAMPLED["repetition_penalty"]
+    for row, (prompt, new, seed, penalty) in enumerate(zip(*rows, strict=True)):
+        strategy = Sample(repetition_penalty=penalty + 1e-7, seed=seed)
+        options = {"max_new_tokens": new, "strategy": strategy, "jit_compile": False, **RULES}
+        assert_row(answers["neighbours"], row, writer.generate([prompt], **options))
 
 
 @served_here
@@ -152,7 +180,7 @@ def test_a_piece_holds_rows_of_like_length():
         return {"size": tf.fill([tf.size(rows)], tf.size(rows)), "own": rows}
 
     lengths, most = tf.constant([1, 50, 9, 50, 8, 200, 0, 50]), pieces.PieceSize(100, 9, padding=3)
-    found = pieces.in_pieces(sizes, lengths, lengths, most, Limits(None, None, True), 1)
+    found = pieces.in_pieces(sizes, lengths, lengths, most, Limits(None, None, None), 1)
     assert found["size"].numpy().tolist() == [2, 2, 2, 2, 2, 1, 2, 1]
     np.testing.assert_array_equal(found["own"], lengths)
 
@@ -217,6 +245,10 @@ def test_an_unseeded_sample_draws_anew_after_a_restart(tmp_path):
         ({"decoder_prompt": [[3], [4]]}, "must have one row"),
         ({"decoder_prompt": [[7]]}, "decoder_prompt must be in the vocabulary"),
         ({"max_rows": 0}, "max_rows must"),
+        ({"max_length": "long"}, 'max_length must be "auto", None or an integer'),
+        ({"max_new_tokens": 10**7}, "at most 32768, since new tokens count towards max_length"),
+        ({"max_new_tokens": 10**7, "max_length": None}, "count towards max_tokens=262144"),
+        ({"max_new_tokens": 2**27, "max_length": None, "max_tokens": None}, "at most 512 MB"),
         ({"max_new_tokens": None, "rules": [MinLength(1)]}, "rules needs max_new_tokens"),
     ],
 )

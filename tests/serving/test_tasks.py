@@ -45,6 +45,10 @@ def served(tmp_path_factory):
     folders.append(write_sentencepiece(tmp_path_factory.mktemp("unigram"), "T5Tokenizer"))
     words, pieces = (ka.text.Tokenizer.from_huggingface(x, max_length=40) for x in folders)
     size = pieces.vocabulary_size
+    write_wordpiece(prompts := tmp_path_factory.mktemp("prompts"), model_max_length=4)
+    writer = built(ka.LanguageModel(len(PIECES), 8, 2, 1))
+    writing = {"max_new_tokens": 3, "max_length": 20, "max_tokens": 40}
+    writing |= {"rules": [ka.decoding.Suppress(range(5))]}  # No text comes of special tokens.
     classifier = built(ka.Classifier(encoder(), 3, class_names=NAMES))
     short = encoder(position=ka.positions.Learned(6))  # The export has to cut the texts to it.
     types = {"token_types": np.int32([[0, 0, 1, 1, 1], [0, 1, 7, 7, 7], [1, 0, 0, 9, 9]])}
@@ -54,6 +58,7 @@ def served(tmp_path_factory):
         "tags": (built(ka.TokenClassifier(short, 3, class_names=NAMES)), {"tokenizer": words}),
         "span": (built(ka.SpanExtractor(encoder())), {}),
         "embeddings": (built(ka.SentenceEncoder(encoder())), {"preprocess": words}),
+        "prompts": (writer, {"tokenizer": ka.text.Tokenizer.from_huggingface(prompts), **writing}),
         "text": (
             built(ka.Seq2SeqTransformer(size, size, 8, 2, 1, start_token=0, end_token=1)),
             {"tokenizer": pieces, "max_new_tokens": 4},
@@ -69,6 +74,8 @@ def served(tmp_path_factory):
     }
     jobs = {name: (paths[name], "serving_default", x) for name, x in requests.items()}
     jobs["text"] = paths["text"], "generate", {"text": TEXTS}
+    prompts = {"prompts": TEXTS, "long": ["a " * 500], "many": ["a b c"] * 9, "scalar": "a"}
+    jobs |= {name: (paths["prompts"], "generate", {"text": x}) for name, x in prompts.items()}
     jobs["unpaired"] = paths["pairs"], "serving_default", {"text": TEXTS, "text_pair": PAIRS[:1]}
     found = {
         name: (exports.get(name, [None])[0], answers[0])
@@ -127,6 +134,20 @@ def test_generation_goes_from_text_to_text(served):
         expected = model.generate([tokens], max_new_tokens=4, jit_compile=False).tokens.numpy()[0]
         assert found.decode() == peer.decode(expected, skip_special_tokens=True)
     assert any(answer["text"])
+
+
+def test_a_prompt_is_read_whole_or_refused_and_its_answer_continues_it(served):
+    (model, answer), peer = served["prompts"], served["peers"][0]
+    prompts = peer(TEXTS)["input_ids"]  # The first is longer than the checkpoint's 4 tokens.
+    rules = [ka.decoding.Suppress(range(5))]
+    expected = model.generate(prompts, max_new_tokens=3, rules=rules, jit_compile=False)
+    np.testing.assert_allclose(answer["scores"], expected.scores, atol=1e-5)
+    for prompt, new, text in zip(prompts, expected.tokens.numpy(), answer["text"], strict=True):
+        head, whole = (peer.decode(x, skip_special_tokens=True) for x in (prompt, [*prompt, *new]))
+        assert head + text.decode() == whole
+    assert "at most 20 tokens, given max_length=20" in served["long"][1]
+    assert "at most max_tokens=40" in served["many"][1]
+    assert "text must have the shape [any]. Received] [the shape []]" in served["scalar"][1]
 
 
 def test_mistakes_are_named_and_nothing_is_written(tmp_path):

@@ -1,0 +1,94 @@
+"""What `serving_default` computes for a model that is called on its own inputs as they come.
+
+Nothing says which of its inputs are padding, so the limits count them all.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_attention import backend
+from keras_attention.models.prompts import Rule
+from keras_attention.serving.limits import Limits, asserts
+from keras_attention.serving.token_models import name_output
+
+_PROBE = 256  # A length, at which to ask a model for the shapes of its outputs.
+
+
+def forward(model: keras.Model, jit_compile: bool, limits: Limits) -> Callable[[Any], Any]:
+    def call(inputs: Any) -> Any:
+        return name_output(model, model(inputs, training=False))
+
+    compiled = tf.function(call, jit_compile=True) if jit_compile else call
+
+    def run(inputs: Any) -> Any:
+        with tf.control_dependencies(asserts(_rules(model, inputs, limits))):
+            return compiled(inputs)
+
+    return run
+
+
+@backend.untransformed
+def _rules(model: keras.Model, inputs: Any, limits: Limits) -> list[Rule]:
+    rules, free_sizes, row_counts = [], {}, []
+    for index, (path, x) in enumerate(keras.tree.flatten_with_path(inputs)):
+        if not (isinstance(x, tf.Tensor | tf.RaggedTensor) and x.shape.rank):
+            continue
+        name = "_".join(map(str, path)) if path and isinstance(path[0], str) else "an input"
+        is_ragged = isinstance(x, tf.RaggedTensor)
+        shape = x.bounding_shape(out_type=tf.int64) if is_ragged else tf.shape(x, tf.int64)
+        free = {(index, i): shape[i] for i in range(1, x.shape.rank) if x.shape[i] is None}
+        rules += limits.input_rules(name, x)
+        if free:
+            length = tf.reduce_max([*free.values()])
+            rules += limits.length_rules(name, length, "tokens")
+            rules += limits.token_rules(shape[0] * length, "tokens and padding")
+        elif x.shape.rank > 2 or (x.shape.rank == 2 and not x.dtype.is_floating):  # No features.
+            rules += limits.token_rules(shape[0] * shape[1], "tokens and padding")
+        free_sizes |= free
+        row_counts.append(shape[0])
+    if row_counts:
+        rules += limits.answer_rules(_output_sizes(model, inputs, row_counts[0], free_sizes))
+    return rules
+
+
+def _output_sizes(
+    model: keras.Model, inputs: Any, row_count: tf.Tensor, free_sizes: dict[tuple[int, int], Any]
+) -> list[tuple[Any, list[Any]]]:
+    """Each output's dtype and sizes. `free_sizes` are those of inputs, by the input and its axis.
+
+    An output's free axis grows in proportion to the input's axis that fixes it.
+    """
+    outputs = getattr(model, "outputs", None) or _output_specs(model, inputs, None)
+    sizes = [[row_count, *x.shape[1:]] for x in outputs]
+    for axis, size in free_sizes.items():
+        if any(n is None for row in sizes for n in row):
+            for row, probed in zip(sizes, _output_specs(model, inputs, axis), strict=False):
+                for i, n in enumerate(probed.shape[: len(row)]):
+                    if row[i] is None and n is not None:
+                        row[i] = size * n // _PROBE
+    # Where no single axis fixes it, it may be as long as any. The answer itself is checked too.
+    longest = tf.reduce_max([*free_sizes.values()]) if free_sizes else 1
+    return [
+        (x.dtype, [longest if n is None else n for n in row])
+        for x, row in zip(outputs, sizes, strict=True)
+    ]
+
+
+def _output_specs(model: keras.Model, inputs: Any, probed: tuple[int, int] | None) -> list[Any]:
+    """The symbolic outputs, if one axis of one input has the size `_PROBE`; none if unknown."""
+
+    def symbolic(index: int, x: Any) -> Any:
+        if not isinstance(x, tf.Tensor | tf.RaggedTensor):
+            return x
+        shape = [_PROBE if (index, axis) == probed else n for axis, n in enumerate(x.shape)]
+        return keras.KerasTensor(shape, x.dtype.name, ragged=isinstance(x, tf.RaggedTensor))
+
+    try:
+        specs = [symbolic(*each) for each in enumerate(keras.tree.flatten(inputs))]
+        outputs = model.compute_output_spec(keras.tree.pack_sequence_as(inputs, specs))
+    except Exception:  # A model may refuse that size in any way, and still serve others.
+        return []
+    return [x for x in keras.tree.flatten(outputs) if isinstance(x, keras.KerasTensor)]
