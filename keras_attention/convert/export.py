@@ -56,13 +56,13 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
             f"{directory} holds an adapter, which transformers would load on top of the weights. "
             "Write the model to a folder of its own."
         )
-    backbone, task = getattr(model, "backbone", model), task_of(model)
+    task = task_of(model)
     if task == "classification":
         pooling = origin.family.poolings.get(model.pooling, {})
         origin = dataclasses.replace(origin, config=origin.config | pooling)
     names = Names.of(model, origin)
     check_maths(model, origin, names)
-    origin = special_tokens.updated(origin, backbone, task)
+    origin = special_tokens.updated(origin, model, task)
     sources = names.body | names.head
     written = {id(x) for child, _ in weights.sublayers_in(model, sources) for x in child.weights}
     if others := [weight.path for weight in model.weights if id(weight) not in written]:

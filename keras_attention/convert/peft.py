@@ -171,8 +171,9 @@ def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
         )
     if any(x.holds_an_update for parts in modules.projections.values() for x, _ in parts):
         raise ValueError(
-            "This model's weights hold an earlier LoRA update, which an adapter would leave out. "
-            "Save the whole model, with model.save or to_huggingface."
+            "This model's weights may hold an earlier LoRA update, from merge_lora or from a file "
+            "that kept none apart, and an adapter would leave it out. Save the whole model, with "
+            "model.save or to_huggingface."
         )
 
 

@@ -9,10 +9,12 @@ import numpy as np
 from keras_attention.convert.families.family import OWN_PADDING
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.origin import Origin
+from keras_attention.models.seq2seq import Seq2SeqTransformer
 
 
-def updated(origin: Origin, backbone: keras.Model, task: str | None) -> Origin:
-    """`origin` with the tokens of `backbone`."""
+def updated(origin: Origin, model: keras.Model, task: str | None) -> Origin:
+    """`origin` with the tokens of `model`."""
+    backbone = getattr(model, "backbone", model)
     config = origin.read_config(task, dropout=0.0).changed(**{OWN_PADDING: None})
     _, stated, _ = origin.family.recipe(config, Tensors())
     if "pad_token" not in stated:  # It reads images.
@@ -31,8 +33,10 @@ def updated(origin: Origin, backbone: keras.Model, task: str | None) -> Origin:
                 f"pad_token={pad} cannot be written: transformers counts this model's positions "
                 f"from its pad_token_id, which must stay {stated['pad_token']}."
             )
-    elif pad is not None or (stated["pad_token"] is not None and task != "classification"):
-        changes["pad_token_id"] = pad  # Without one, a causal classifier takes no batches.
+    elif pad is not None or stated["pad_token"] is not None:
+        changes["pad_token_id"] = pad
+    if task == "classification":
+        changes |= _for_pooling(model, (origin.config | changes).get("eos_token_id"))
 
     generation = origin.generation_config and origin.generation_config | changes
     written = dataclasses.replace(
@@ -41,6 +45,24 @@ def updated(origin: Origin, backbone: keras.Model, task: str | None) -> Origin:
     pad_token_id = written.read_config(task).get("pad_token_id")
     written.config[OWN_PADDING] = {"pad_token_id": pad_token_id, "pad_token": pad}
     return written
+
+
+def _for_pooling(model: keras.Model, ends: Any) -> dict[str, int | None]:
+    """In transformers, a causal classifier skips `pad_token_id` whatever the mask says."""
+    ignored, pad = model.ignore_token, model.pad_token
+    if model.pooling != "last" or isinstance(model.backbone, Seq2SeqTransformer):
+        if ignored is not None:
+            raise ValueError(
+                f"ignore_token={ignored} cannot be written: in transformers, only a causal "
+                "classifier skips a token."
+            )
+        return {}
+    if ignored is None and pad is not None and pad in keras.tree.flatten(ends):
+        raise ValueError(
+            f"pad_token={pad} also ends a text, where transformers would skip it and this model "
+            f"reads it. Set ignore_token={pad}, or another pad_token."
+        )
+    return {"pad_token_id": pad if ignored is None else ignored}
 
 
 def _plain(tokens: Any) -> int | list[int] | None:

@@ -2,6 +2,7 @@
 
 import sys
 
+import keras
 import numpy as np
 import pytest
 
@@ -104,7 +105,7 @@ def test_an_update_is_never_lost_or_applied_twice(tmp_path):
     with pytest.raises(ValueError, match="holds an adapter"):
         ka.to_huggingface(model, tmp_path / "base")
     ka.enable_lora(ka.merge_lora(model), rank=1, projections=["hidden"])
-    with pytest.raises(ValueError, match="hold an earlier LoRA update"):
+    with pytest.raises(ValueError, match="may hold an earlier LoRA update"):
         ka.save_lora(model, tmp_path / "second")
 
 
@@ -129,7 +130,8 @@ def test_a_model_of_ones_own_has_adapters_too(tmp_path):
         model.build()
     ka.enable_lora(tuned, rank=2, projections=["key", "feed_forward"])
     peers.shake_lora(tuned)
-    ka.save_lora(tuned, tmp_path)
+    tuned.save(tmp_path / "model.keras")
+    ka.save_lora(keras.saving.load_model(tmp_path / "model.keras"), tmp_path)
     ka.load_lora(other, tmp_path)
     np.testing.assert_allclose(to_numpy(other(TOKENS)), to_numpy(tuned(TOKENS)), atol=1e-6)
 

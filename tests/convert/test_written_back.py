@@ -69,6 +69,21 @@ def test_modernberts_pooling_and_class_names_are_written_as_they_are_now(stored,
     assert again.config.id2label == {0: "no", 1: "yes"}
 
 
+def test_a_causal_classifier_is_written_with_the_token_that_it_skips(tmp_path):
+    peer = random_peer("LlamaForSequenceClassification", pad_token_id=2, eos_token_id=2)
+    model = load(peer, tmp_path, task="classification")
+    for pad in (None, 5):  # With the second, it reads the end token.
+        if pad:
+            model.pad_token = pad
+        ka.to_huggingface(model, tmp_path)
+        again = peers.reloaded(peer, tmp_path)
+        assert again.config.pad_token_id == (pad or 2) and task_error(model, again) < 1e-5
+        assert task_error(ka.from_huggingface(tmp_path, task="classification"), again) < 1e-5
+    model.pad_token, model.ignore_token = 2, None
+    with pytest.raises(ValueError, match="pad_token=2 also ends a text"):
+        ka.to_huggingface(model, tmp_path)
+
+
 def test_what_transformers_would_compute_otherwise_is_refused(tmp_path):
     class Doubled(ka.SentenceEncoder):
         def call(self, inputs, training=None):
