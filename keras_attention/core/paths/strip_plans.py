@@ -83,7 +83,8 @@ def _plan(reach: Reach, query_count: int, key_count: int) -> Plan:
     height, width = sizes.in_blocks(query_count), sizes.in_blocks(key_count)
     size = sizes.in_blocks(-(-height // (2 * STRIP_COUNT)))
     is_narrow = None not in reach and sum(reach) < key_count // 2  # type: ignore[arg-type]
-    size = size if is_narrow else 2 * size
+    # A strip of one block would cost as much to compile as any other, and save little.
+    size = max(size, 2 * sizes.BLOCK) if is_narrow else 2 * size
     offset = key_count - query_count  # The queries are the last of the keys.
     strips = []
     for start in range(0, height, size):
