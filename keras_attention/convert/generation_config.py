@@ -35,8 +35,7 @@ def read(model: keras.Model, origin: Origin) -> None:
     if fields.get("eos_token_id") is None and model.end_token is not None:
         defaults["stop_tokens"] = ()  # transformers does not fall back on the model's config.
     if not model.continues_prompt and _start_of(fields) not in (None, model.start_token):
-        unmet = Unsupported({"decoder_start_token_id": None, "bos_token_id": _start_of(fields)})
-        defaults["rules"] = [*defaults.get("rules", ()), unmet]
+        model.start_token = _start_of(fields)  # Nor does it for this one.
     model.generation_defaults = defaults
 
 

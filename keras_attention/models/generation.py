@@ -242,9 +242,9 @@ def _longest_text(model: Any, prompts: Rows, decoder_text: Rows | None) -> int |
     text = prompts if model.continues_prompt else decoder_text
     if text is None:
         rows = checked_defaults(model.generation_defaults).get("decoder_prompt")
-        if not isinstance(rows, list):
-            return 1
-        text = after_start_token(read_decoder_prompt(model, rows), model.start_token)
+        rows = [x for x in rows if isinstance(x, list)] if isinstance(rows, list) else []
+        real = [[x for x in row if x != model.pad_token] for row in rows]
+        return 1 + max((len(x) - (x[:1] == [model.start_token]) for x in real), default=0)
     return int(text.real.sum(axis=1).max()) if isinstance(text.real, np.ndarray) else None
 
 

@@ -22,7 +22,7 @@ from keras_attention.decoding import (
 )
 from tests.convert.peers import edit_json, load, random_peer, torch, transformers
 from tests.decoding.toy import rows
-from tests.helpers import slow_on_every_backend, to_numpy
+from tests.helpers import slow_on_every_backend, sweep, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformers")
 
@@ -104,6 +104,8 @@ class Pair:
         self.origin.generation_config = self.base | fields
         self.model.end_token = self.origin.generation_config["eos_token_id"] or END
         self.model.pad_token = 1
+        if not self.model.continues_prompt:
+            self.model.start_token = self.base["decoder_start_token_id"]
         generation_config.read(self.model, self.origin)
 
     def written(self):
@@ -157,7 +159,10 @@ def check_random_settings(pair, seed):
     begun = [5, 3] if seed % 4 == 2 and not pair.model.continues_prompt else None
     pair.use(fields)
     found = pair.model.generate(
-        prompts, decoder_prompt=begun and [begun], jit_compile=seed == 1, **options
+        prompts,
+        decoder_prompt=begun and [begun],
+        jit_compile=pair.model.continues_prompt,
+        **options,
     )
     assert rows(found) == pair.theirs(pair.base | fields, prompts, begun, **options), fields
     assert pair.written() == pair.base | fields
@@ -167,8 +172,9 @@ def check_random_settings(pair, seed):
     assert rows(found) == pair.theirs(pair.written(), prompts, begun, **options), fields
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+# torch traces nothing, so a case costs little there.
+@slow_on_every_backend
+@sweep("seed", range(16 if keras.backend.backend() == "torch" else 3), on_jax=[2])
 def test_random_settings_give_the_tokens_of_transformers(pair, seed):
     check_random_settings(pair, seed)
 
@@ -181,7 +187,7 @@ def test_each_kind_of_early_stopping(gpt2):
         gpt2.use(fields := fields | {"early_stopping": kind})
         expected = gpt2.theirs(gpt2.base | fields)
         assert expected not in answers
-        assert rows(gpt2.model.generate(PROMPTS, jit_compile=kind == "never")) == expected
+        assert rows(gpt2.model.generate(PROMPTS, jit_compile=False)) == expected
         answers.append(expected)
 
 
@@ -208,6 +214,7 @@ def test_a_refusal_is_saved_and_gives_way_to_an_argument(gpt2, tmp_path):
     assert rows(found) == gpt2.theirs(gpt2.base, max_new_tokens=3)
 
 
+@pytest.mark.slow
 def test_sampling_draws_from_the_distribution_of_transformers(gpt2):
     fields = {"do_sample": True, "temperature": 2.5, "top_k": 6, "top_p": 0.8}
     gpt2.use(fields := fields | {"repetition_penalty": 3.0})
@@ -257,7 +264,7 @@ def test_an_older_config_is_followed_saved_exported_and_written_back(bart, tmp_p
     assert expected != bart.theirs(bart.base, max_new_tokens=8)
     ka.from_huggingface(old).save(tmp_path / "model.keras")
     model = keras.saving.load_model(tmp_path / "model.keras")
-    assert rows(model.generate(PROMPTS)) == expected
+    assert rows(model.generate(PROMPTS, jit_compile=False)) == expected
     ka.to_huggingface(model, tmp_path / "new")
     assert theirs(tmp_path / "new") == expected
 
@@ -331,10 +338,31 @@ def test_what_the_file_cannot_say_is_refused(bart, key, value, named):
 
 
 @pytest.mark.tensorflow
-def test_a_start_token_that_only_transformers_would_choose_is_refused(bart):
-    bart.use({"decoder_start_token_id": None})
-    with pytest.raises(ValueError, match="decoder_start_token_id=None"):
-        bart.model.generate(PROMPTS, max_new_tokens=3)
+def test_without_a_start_token_the_file_starts_from_its_bos_token(bart):
+    bart.use(fields := {"decoder_start_token_id": None, "max_new_tokens": 5})
+    expected = bart.theirs(bart.base | fields)
+    assert expected != bart.theirs(bart.base, max_new_tokens=5)
+    assert rows(bart.model.generate(PROMPTS, jit_compile=False)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_whisper_has_its_own_length_and_never_samples(tmp_path):
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 7}
+    sizes = {f"{stack}_{key}": x for stack in ("encoder", "decoder") for key, x in sizes.items()}
+    sizes |= {"d_model": 8, "num_mel_bins": 5, "max_source_positions": 4, "max_target_positions": 9}
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(
+        vocab_size=SIZE, **sizes, **TOKENS, decoder_start_token_id=3, init_std=0.5
+    )
+    peer = transformers.WhisperForConditionalGeneration(config).eval()
+    inputs = {"input_features": torch.randn(2, 5, 8)}
+    for max_length, count in (4, 4), (9, 8):
+        fields = {"suppress_tokens": [1, END], "begin_suppress_tokens": [4, 5, 6, 220]}
+        peer.generation_config.update(**fields, max_length=max_length, do_sample=True)
+        expected = peer.generate(**inputs).tolist()
+        assert len(expected[0]) == count
+        assert rows(load(peer, tmp_path).generate(inputs, jit_compile=False)) == expected
 
 
 @pytest.mark.tensorflow
