@@ -6,6 +6,7 @@ Needs the `huggingface` and `text` extras. The default file holds made-up, model
 import argparse
 import csv
 import sys
+import unicodedata
 from pathlib import Path
 
 import keras
@@ -56,8 +57,9 @@ def read_rows(path: Path, columns: list[str], delimiter: str | None) -> list[tup
         raise ValueError(
             f"the quotes do not match, at or before line {start + reader.line_num} ({error})"
         ) from error
-    header = [name.strip() for name in lines[0][1]]
+    header = [x.strip() for x in lines[0][1]]
     text, label = (column_of(name, header) for name in columns)
+    spellings: dict[str, str] = {}
     for number, row in lines[1:]:
         if len(row) != len(header):
             raise ValueError(f"line {number} has {len(row)} fields, and the header {len(header)}")
@@ -65,6 +67,12 @@ def read_rows(path: Path, columns: list[str], delimiter: str | None) -> list[tup
             raise ValueError(f"line {number} has no label")
         if [name.strip() for name in row] == header:
             raise ValueError(f"line {number} repeats the header")
+        name = row[label].strip()
+        folded = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (earlier := spellings.setdefault(folded, name)) != name:
+            raise ValueError(
+                f"line {number} has the label {name!r}, and another {earlier!r}: spell them alike"
+            )
     rows = [(row[text], row[label].strip()) for _, row in lines[1:]]
     if len({name for _, name in rows}) < 2:
         raise ValueError("it needs at least two different labels")

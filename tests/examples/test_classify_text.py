@@ -35,6 +35,7 @@ def test_every_form_gives_the_same_rows(saved, tmp_path):
         (b"Text,TEXT,label\na,b,c\n", "one column named 'text'"),
         (b"Title\ntext,label\na,b\ntext,label\n", "line 4 repeats the header"),
         (b"text,label\na,b\nwell, no,c\n", "line 3 has 3 fields"),
+        (b"text,label\na,bill\nc,Bill.\n", "line 3 has the label 'Bill.'.*'bill'"),
         (b"text,label\na,b\nc,\n", "line 3 has no label"),
         (b'text,label\n"a,b\nc,d\n', "quotes do not match, at or before line 3"),
         (b"text,label\na,b\nc,b\n", "two different labels"),
