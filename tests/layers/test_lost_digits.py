@@ -30,13 +30,11 @@ def refused():
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_unix_times_are_refused_by_predict_evaluate_and_fit(dtype):
-    model = model_of(dtype, jit_compile=False, **(EAGER if IS_JAX else {}))
     inputs = [X, SECONDS + 1.8e9]
-    for step in model.evaluate, model.fit:
+    for step, labels in ("predict", []), ("evaluate", [X]), ("fit", [X]):
+        model = model_of(dtype, jit_compile=False, run_eagerly=IS_JAX)
         with refused():
-            step(inputs, X, verbose=0)
-    with refused():
-        model.predict(inputs, verbose=0)
+            getattr(model, step)(inputs, *labels, verbose=0)
 
 
 @pytest.mark.parametrize(
