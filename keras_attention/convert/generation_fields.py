@@ -147,6 +147,7 @@ def _length(fields: Fields, target: Target) -> dict[str, int]:
 def _strategy(fields: Fields, target: Target) -> Strategy | Unsupported | None:
     samples = bool(fields.get("do_sample")) and not target.is_whisper  # Whisper's ignores it.
     refused = _active(fields, _REFUSED_SEARCHES)
+    names: tuple[str, ...]
     if fields.get("num_beams", 1) != 1:
         refused |= _active(fields, {"num_beam_groups": (1,)})
         refused |= _among(fields, ("do_sample", "num_beams")) if samples else {}

@@ -214,12 +214,12 @@ def _new_count(
             raise ValueError("Pass max_new_tokens or max_length. Received both.")
         return max_new_tokens
     defaults, is_default = checked_defaults(model.generation_defaults), max_length is None
-    count = defaults.get("max_new_tokens") if is_default else None
-    total = defaults.get("max_length") if is_default else checks.count("max_length", max_length)
-    if count is None and total is None:
+    lengths = defaults if is_default else {"max_length": checks.count("max_length", max_length)}
+    if not {"max_new_tokens", "max_length"} & set(lengths):
         raise ValueError("Pass max_new_tokens, since model.generation_defaults gives no length.")
     longest = _longest_text(model, prompts, decoder_text)
-    if count is None:
+    if (count := lengths.get("max_new_tokens")) is None:
+        total = lengths["max_length"]
         if longest is None:
             raise ValueError(
                 f"max_length={total} counts the prompt, whose length a graph does not know. "
