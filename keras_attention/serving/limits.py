@@ -18,6 +18,7 @@ MOST_ANSWER_BYTES = 512 * 2**20
 BYTES_A_TOKEN = 100  # Far above any tokenizer's mean, since a long text is cut to its first tokens.
 # A text that gives few tokens is read to its end, at some 100 bytes of memory for each of its own.
 BYTES_A_TOKEN_IN_ONE_TEXT = 32
+BYTES_A_TOKEN_WITH_PADDING = 16 * BYTES_A_TOKEN_IN_ONE_TEXT  # No batch of 16 rows passes it.
 
 
 class Limits(NamedTuple):
@@ -60,6 +61,19 @@ class Limits(NamedTuple):
                 expected = f"{what} must have at most {most} bytes, given {given}."
                 rules.append(Rule(size <= most, expected, size))
         return rules
+
+    def padding_rules(self, name: str, x: tf.Tensor) -> list[Rule]:
+        """For an input of `preprocess`, which may pad what it makes of strings to one width."""
+        if self.max_tokens is None or x.dtype != tf.string:
+            return []
+        longest = tf.reduce_max(tf.cast(tf.strings.length(x), tf.int64))
+        size = tf.size(x, tf.int64) * tf.maximum(longest, 0)
+        most = BYTES_A_TOKEN_WITH_PADDING * max(self.max_tokens, MAX_TOKENS)
+        expected = (
+            f"The strings of {name} times the longest one's bytes must be at most {most}, given "
+            f"max_tokens={self.max_tokens}."
+        )
+        return [Rule(size <= most, expected, size)]
 
     def length_rules(self, name: str, lengths: tf.Tensor, unit: str = "real tokens") -> list[Rule]:
         if self.max_length is None:

@@ -91,6 +91,9 @@ def _trace(
         request = checked([shape_rule(name, x) for name, x in request.items()], request)
         rules = [rule for name, x in request.items() for rule in limits.input_rules(name, x)]
         request = checked(rules, request)
+        if preprocess is not None:
+            rules = [rule for name in names for rule in limits.padding_rules(name, request[name])]
+            request = checked(rules, request)
         inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
         inputs = inputs if preprocess is None else preprocess(inputs)
         outputs = _widen(run(inputs, **{name: request[name] for name in settings}))

@@ -37,10 +37,8 @@ class Truncation(NamedTuple):
             end = tf.maximum(end, start + 1)
             texts = tf.reshape(tf.stack([x[start:end] for x in columns], axis=1), [-1])
             tokens, kept = self._kept(texts, len(columns))
-            values, lengths = (
-                values.write(values.size(), tokens),
-                lengths.write(lengths.size(), kept),
-            )
+            values = values.write(values.size(), tokens)
+            lengths = lengths.write(lengths.size(), kept)
             return end, count + tf.reduce_sum(kept), values, lengths
 
         begun = (0, tf.zeros((), tf.int64), _new_list(tf.int32), _new_list(tf.int64))
@@ -78,9 +76,8 @@ class Truncation(NamedTuple):
             parallel_iterations=1,
         )
         kept = self._kept_counts(counts, column_count)
-        return _spans(
-            values, starts + counts - kept if self.from_left else starts, kept
-        ).values, kept
+        starts = starts + counts - kept if self.from_left else starts
+        return _spans(values, starts, kept).values, kept
 
     def _needs_more(self, counts: tf.Tensor, column_count: int) -> tf.Tensor:
         room = self.room or 0

@@ -121,11 +121,12 @@ def test_a_mistake_is_named(message):
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-def test_an_export_takes_images_of_any_size(tmp_path):
+def test_an_export_takes_images_of_any_size_if_told_to(tmp_path):
     import tensorflow as tf
 
-    model = seeing()
-    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_tokens=40))
+    model, any_size = seeing(), tf.TensorSpec([None, None, None, 3], name="images")
+    path = ka.export_saved_model(model, tmp_path, input_signature=any_size, max_tokens=40)
+    served = tf.saved_model.load(path)
     ask = served.signatures["serving_default"]
     for images in (IMAGES, normal(2, 8, 2, 3)):
         assert_close(ask(images=tf.constant(images))["logits"], model(images))

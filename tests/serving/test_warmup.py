@@ -106,3 +106,10 @@ def test_a_request_is_cut_to_the_rows_that_the_documented_batching_allows(tmp_pa
     found = [parse(record)[1]["x"] for record in records(directory)]
     assert [*map(len, found)] == [most, most, 1]
     np.testing.assert_array_equal(np.concatenate(found), x)
+
+
+def test_the_documented_batching_splits_no_request():
+    """The server would join answers of different widths as if they had one."""
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
+    [settings] = re.findall(r"```text\n(max_batch_size.*?)```", manual, re.DOTALL)
+    assert "enable_large_batch_splitting { value: false }" in settings.splitlines()
