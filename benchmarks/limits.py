@@ -9,6 +9,7 @@ hub. Llama's kind of tokenizer is trained on the spot. Times are the process's C
 import io
 import json
 import re
+import statistics
 import sys
 import tempfile
 import time
@@ -120,11 +121,19 @@ def llama_tokenizer() -> ka.text.Tokenizer:
         return ka.text.Tokenizer.from_huggingface(folder)
 
 
-def growth(tokenizer: ka.text.Tokenizer, unit: str, max_length: int | None) -> float:
-    """The time for ten times the text, as a multiple."""
+def in_graph(tokenizer: ka.text.Tokenizer, max_length: int | None) -> Callable[..., Any]:
+    """As in a server. Called from Python, a fixed cost for each call would hide the growth."""
     tokenizer.max_length = max_length
-    short, long = (seconds(partial(tokenizer, repeated(unit, x))) for x in (SHORT, 10 * SHORT))
-    return long / short
+    spec = tf.TensorSpec([None], tf.string)
+    function = tf.function(tokenizer.__call__).get_concrete_function(spec)
+    function(tf.constant([unit * 100 for unit in TEXTS.values()]))  # It makes the kernels.
+    return function
+
+
+def growth(tokenize: Callable[..., Any], unit: str) -> float:
+    """The time for ten times the text, as a multiple."""
+    short, long = (partial(tokenize, tf.constant(repeated(unit, x))) for x in (SHORT, 10 * SHORT))
+    return seconds(long) / statistics.median(seconds(short) for _ in range(3))
 
 
 def main(parts: list[str]) -> None:
@@ -136,12 +145,14 @@ def main(parts: list[str]) -> None:
             row([title, *cost(request)])
     if "texts" in parts:
         tokenizers = {"WordPiece": load(MINILM), "Unigram": t5, "BPE": llama_tokenizer()}
-        for tokenizer in tokenizers.values():
-            tokenizer([unit * 100 for unit in TEXTS.values()])  # Kernels are made at first use.
-        header("Text", *(f"{name}{x}" for name in tokenizers for x in ("", ", 512 kept")))
+        functions = {
+            name + (f", {most} kept" if most else ""): in_graph(tokenizer, most)
+            for name, tokenizer in tokenizers.items()
+            for most in (None, 512)
+        }
+        header("Text", *functions)
         for title, unit in TEXTS.items():
-            found = [growth(x, unit, most) for x in tokenizers.values() for most in (None, 512)]
-            row([title, *map(two_digits, found)])
+            row([title, *(two_digits(growth(x, unit)) for x in functions.values())])
 
 
 if __name__ == "__main__":

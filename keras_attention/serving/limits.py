@@ -70,7 +70,7 @@ class Limits(NamedTuple):
         size = tf.size(x, tf.int64) * tf.maximum(longest, 0)
         most = BYTES_A_TOKEN_WITH_PADDING * max(self.max_tokens, MAX_TOKENS)
         expected = (
-            f"The strings of {name} times the longest one's bytes must be at most {most}, given "
+            f"The strings of {name} times the bytes of the longest must be at most {most}, given "
             f"max_tokens={self.max_tokens}."
         )
         return [Rule(size <= most, expected, size)]

@@ -90,7 +90,7 @@ def test_features_are_no_tokens_and_what_preprocess_makes_is_limited(tmp_path):
     ask = served(model, tmp_path, preprocess=letters)
     refuses(ask, "max_length=32768", text=["a" * 40_000])
     refuses(ask, "One string of text must have at most 8388608 bytes", text=["a" * 9_000_000])
-    refuses(ask, "times the longest one's bytes", text=["a" * 1_000_000] + [""] * 1000)
+    refuses(ask, "times the bytes of the longest", text=["a" * 1_000_000] + [""] * 1000)
     refuses(ask, r"text must have the shape \[any\].*the shape \[\]", text="a")
 
 
