@@ -48,11 +48,12 @@ def from_logits(
 ) -> tuple[Tensor, Tensor]:
     """The labels and predictions for `metric`, which `compile` was `given` in some form."""
     kind = _kind(metric, given)
+    is_function = kind is not type(metric)
     is_single = problem == "single_label"
     squash = backend.softmax if is_single else ops.sigmoid
 
     if issubclass(kind, _THRESHOLDED):
-        config = metric.get_config() if kind is type(metric) else {}
+        config = {} if is_function else metric.get_config()
         y, scores = _per_class(y, logits), squash(logits)
         if _reads_log_odds(config):
             scores = ops.log(scores) - ops.log1p(-scores) if is_single else logits
@@ -67,7 +68,7 @@ def from_logits(
         is_cut = not is_single and metric.threshold is None
         return _per_class(y, logits), ops.cast(logits > 0, "float32") if is_cut else squash(logits)
     if issubclass(kind, (*_OF_DISTRIBUTIONS, metrics.SparseCategoricalCrossentropy)):
-        takes_logits = kind is type(metric) and metric.get_config().get("from_logits")
+        takes_logits = not is_function and metric.get_config().get("from_logits")
         y = (_per_class if issubclass(kind, _OF_DISTRIBUTIONS) else _as_classes)(y, logits)
         return y, logits if takes_logits else squash(logits)
     if not is_single:

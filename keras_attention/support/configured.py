@@ -80,8 +80,13 @@ def _serialize(value: Any, held: list[keras.Layer]) -> Any:
     return keras.saving.serialize_keras_object(value)
 
 
+def _defaults(layer: keras.Layer) -> dict[str, Any]:
+    kind: type = type(layer)
+    return _defaults_of(kind)
+
+
 @functools.cache
-def _defaults(cls: type) -> dict[str, Any]:
+def _defaults_of(cls: type) -> dict[str, Any]:
     """The arguments of those constructors of `cls` that are this package's, with their defaults."""
     ours = (x for x in reversed(cls.__mro__) if x.__module__.startswith("keras_attention."))
     return {
@@ -113,7 +118,7 @@ def _changed_attributes(layer: "Configured") -> dict[str, Any]:
     settings = {name: _plain(x) for name, x in values.items() if _is_setting(x)}
     if not keeps_our(layer, "__init__"):  # What it hands on to ours is not known.
         return settings
-    first = _defaults(type(layer)) | layer._arguments.given
+    first = _defaults(layer) | layer._arguments.given
     return {name: x for name, x in settings.items() if not _is_same(x, first[name])}
 
 
@@ -144,7 +149,7 @@ class Configured(Recomputable, keras.Layer):
         self.supports_masking = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self) or name not in _defaults(type(self)):
+        if name not in vars(self) or name not in _defaults(self):
             super().__setattr__(name, value)
             return
         if name in self._settable:

@@ -84,7 +84,7 @@ class SentenceEncoder(TaskModel):
     def _batch(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> Batch:
         y = self._labels_for_batching(y) if isinstance(y, np.ndarray) else y
         batch = super()._batch(x, y, y_pred, weight)
-        if not checks.is_tensor(batch.y):
+        if batch.y is None or not checks.is_tensor(batch.y):
             return batch
         groups, dtype = batch.y, checks.dtype_of(batch.y)
         if self._is_contrastive:
