@@ -26,6 +26,7 @@ from tests.helpers import slow_on_every_backend, sweep, to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformers")
 
+ON_JAX = keras.backend.backend() == "jax"  # There a first call is quicker with XLA than without.
 SIZE, END = 9, 2  # So few tokens that texts end and repeat.
 TOKENS = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": END}
 PROMPTS = np.random.default_rng(0).integers(3, SIZE, (8, 3))
@@ -161,7 +162,7 @@ def check_random_settings(pair, seed):
     found = pair.model.generate(
         prompts,
         decoder_prompt=begun and [begun],
-        jit_compile=pair.model.continues_prompt,
+        jit_compile=ON_JAX or pair.model.continues_prompt,
         **options,
     )
     assert rows(found) == pair.theirs(pair.base | fields, prompts, begun, **options), fields
@@ -187,7 +188,7 @@ def test_each_kind_of_early_stopping(gpt2):
         gpt2.use(fields := fields | {"early_stopping": kind})
         expected = gpt2.theirs(gpt2.base | fields)
         assert expected not in answers
-        assert rows(gpt2.model.generate(PROMPTS, jit_compile=False)) == expected
+        assert rows(gpt2.model.generate(PROMPTS, jit_compile=ON_JAX)) == expected
         answers.append(expected)
 
 
