@@ -33,7 +33,8 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, model: keras.Layer, max_rows: Any, max_tokens: Any, max_length: Any) -> "Limits":
         """From the arguments of the export."""
-        positions = model.max_length if isinstance(model, TokenModel | Generative) else None
+        is_ours = isinstance(model, TokenModel | Generative)
+        positions = getattr(model, "max_length", None) if is_ours else None
         length = _limit("max_length", max_length, positions or _stated_length(model) or MAX_LENGTH)
         return cls(
             _limit("max_rows", max_rows, MAX_ROWS),

@@ -32,7 +32,8 @@ def forward(model: keras.Model, jit_compile: bool, limits: Limits) -> Callable[[
 
 @backend.untransformed
 def _rules(model: keras.Model, inputs: Any, limits: Limits) -> list[Rule]:
-    rules, free_sizes, row_counts = [], {}, []
+    rules, row_counts = [], []
+    free_sizes: dict[tuple[int, int], tf.Tensor] = {}
     for index, (path, x) in enumerate(keras.tree.flatten_with_path(inputs)):
         if not (isinstance(x, tf.Tensor | tf.RaggedTensor) and x.shape.rank):
             continue

@@ -58,8 +58,8 @@ def _ranks_of_marks() -> dict[int, int]:
     def decomposed(texts: list[str]) -> list[str]:
         return [x.decode() for x in tensorflow_text.normalize_utf8(texts, "NFD").numpy()]
 
-    letters = map(chr, range(0x300, 0x1F000))
-    letters = [x for x in letters if unicodedata.category(x) in ("Mn", "Mc", "Cn")]
+    kinds = "Mn", "Mc", "Cn"  # Marks, and what Python does not know yet.
+    letters = [x for x in map(chr, range(0x300, 0x1F000)) if unicodedata.category(x) in kinds]
     # The outer marks change places only across another mark.
     between = zip(letters, decomposed([_HIGHEST + x + _LOWEST for x in letters]), strict=True)
     marks = [x for x, found in between if x in found and found != _HIGHEST + x + _LOWEST]

@@ -83,7 +83,12 @@ def _settling_ties(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
         rows = rows_of_values(tokens.row_limits())
         kinds = rows * len(pieces) + tf.gather(roots, tokens.values)
         runs = tf.cumsum(tf.cast(tf.not_equal(kinds, tf.roll(kinds, 1, 0)), tf.int64))
-        order = tf.argsort(runs * longest + tf.gather(lengths, tokens.values))
-        return tokens.with_values(tf.gather(tokens.values, order))
+        # Equal keys are equal tokens, so that an endless run leaves only a few to sort.
+        keys = runs * longest + tf.gather(lengths, tokens.values)
+        keys, places, counts = tf.unique_with_counts(keys)
+        order = tf.argsort(keys)
+        distinct = tf.math.unsorted_segment_max(tokens.values, places, tf.size(keys))
+        repeats = rows_of_values(tf.cumsum(tf.gather(counts, order)))
+        return tokens.with_values(tf.gather(tf.gather(distinct, order), repeats))
 
     return settled
