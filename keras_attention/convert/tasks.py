@@ -1,6 +1,5 @@
 """A checkpoint's head and labels, as a task model around its backbone."""
 
-import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -111,23 +110,6 @@ def _ignored_token(backbone: keras.Model) -> dict[str, int]:
     if backbone.pad_token is not None and not is_ours and (token is None or token not in ends):
         token = backbone.pad_token
     return {"ignore_token": token} if isinstance(token, int) and token >= 0 else {}
-
-
-def with_ignored_token(origin: Origin, model: keras.Model) -> Origin:
-    """The inverse: `origin`, with the `pad_token_id` that makes transformers pool like `model`."""
-    if not isinstance(model, Classifier):
-        return origin
-    token = model.ignore_token
-    if isinstance(model.backbone, TokenEncoder) and model.pooling == "last":
-        stated = {"pad_token_id": model.pad_token if token is None else token}
-        stated_by_us = {OWN_PADDING: stated | {"pad_token": model.pad_token}}
-        return dataclasses.replace(origin, config=origin.config | stated | stated_by_us)
-    if token is not None:
-        raise ValueError(
-            f"ignore_token={token} cannot be written, since only transformers' causal classifiers "
-            "pass over a token. Save the model as a .keras file."
-        )
-    return origin
 
 
 def _is_for_task(stored: Stored) -> bool:

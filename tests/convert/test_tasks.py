@@ -96,6 +96,19 @@ def test_a_causal_classifier_passes_over_an_end_token_that_pads(family, tmp_path
         np.testing.assert_allclose(answer["logits"], found, atol=1e-5)
 
 
+@pytest.mark.parametrize("ignored", [None, 8])
+def test_the_token_that_pooling_passes_over_is_written(ignored, tmp_path):
+    peer = random_peer("LlamaForSequenceClassification", pad_token_id=2, eos_token_id=2)
+    model = load(peer, tmp_path / "base", task="classification")
+    model.ignore_token = ignored
+    ka.to_huggingface(model, tmp_path / "again")
+    again = peers.reloaded(peer, tmp_path / "again")
+    for row in ([[5, 7, 2]], [[5, 7, 8]]):
+        expected = again(peers.torch.tensor(row)).logits.detach().numpy()
+        np.testing.assert_allclose(to_numpy(model(np.array(row))), expected, atol=1e-5)
+    assert ka.from_huggingface(tmp_path / "again", task="classification").ignore_token == ignored
+
+
 def with_modules(folder, steps, pooling):
     modules = [{"path": x, "type": f"sentence_transformers.models.{x}"} for x in steps]
     modules[0]["path"] = ""
