@@ -1,16 +1,14 @@
-"""The public API may grow, but a call that worked must go on working."""
-
-import json
+"""The public API may grow, but a call that worked goes on working unless the changelog says so."""
 
 import pytest
 
-from tests.compatibility.signatures import SNAPSHOT, breaks, current
+from tests.compatibility.signatures import breaks, unannounced_breaks
 
 OLD = {"f": "(a, b=1, *, c='x', **kwargs)"}
 
 
 def test_no_public_signature_has_broken():
-    assert breaks(json.loads(SNAPSHOT.read_text()), current()) == []
+    assert unannounced_breaks() == []
 
 
 @pytest.mark.parametrize(
@@ -41,6 +39,20 @@ def test_growth_is_no_break(new):
 )
 def test_a_break_is_found(new):
     assert breaks(OLD, {"f": new})
+
+
+@pytest.mark.parametrize(
+    ("changelog", "is_named"),
+    [
+        ('- `ka.f` now has\n  `c="y"`.', True),
+        ('| `f` | `c="y"` |', True),
+        ('- `ka.f` now has `c="z"`.', False),
+        ('- `ka.elf` now has `c="y"`.', False),
+        ('- `ka.f` is faster.\n- `ka.g` now has `c="y"`.', False),
+    ],
+)
+def test_a_default_may_change_when_the_changelog_names_it(changelog, is_named):
+    assert (breaks(OLD, {"f": "(a, b=1, *, c='y', **kwargs)"}, changelog) == []) == is_named
 
 
 def test_a_removed_name_is_a_break():
