@@ -24,6 +24,17 @@ def as_ring(cache: Cache, max_length: Tensor) -> Cache:
     return {**cache, "asked": ops.zeros((ops.shape(cache["length"])[0], 0, max_length), "int32")}
 
 
+def grown(cache: Cache, like: Cache) -> Cache:
+    """`cache` with the capacity of `like`, a larger one from the same layer. Either may be a ring.
+
+    A ring that has come round is as large as it gets, so every token keeps its slot.
+    """
+    added = ops.shape(like["key"])[2] - ops.shape(cache["key"])[2]
+    padding = [[0, 0], [0, 0], [0, added], [0, 0]]
+    cache = cache | {name: ops.pad(cache[name], padding) for name in ("key", "value")}
+    return as_ring(cache, ops.shape(like["asked"])[2]) if "asked" in like else cache
+
+
 def ready_for(cache: Cache, positions: Tensor | None, coordinates: Any = None) -> Cache:
     """A ring grows to its full size for given places, of which it would keep no record."""
     if (

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import keras
 
 from keras_attention.convert import generation_fields as known
+from keras_attention.convert import whisper_prompt
 from keras_attention.convert.generation_fields import Fields, Target, as_defaults
 from keras_attention.convert.origin import Origin
 from keras_attention.decoding.beam import Beam
@@ -36,6 +37,8 @@ def read(model: keras.Model, origin: Origin) -> None:
         defaults["stop_tokens"] = ()  # transformers does not fall back on the model's config.
     if not model.continues_prompt and _start_of(fields) not in (None, model.start_token):
         model.start_token = _start_of(fields)  # Nor does it for this one.
+    if _target(model, origin).is_whisper:
+        defaults["decoder_prompt"] = whisper_prompt.read(fields, origin)
     model.generation_defaults = defaults
 
 
@@ -51,6 +54,8 @@ def written(model: keras.Model, origin: Origin) -> dict[str, Any]:
             if any(before.get(name) != now.get(name) for name in names):
                 fields = {name: x for name, x in fields.items() if name not in names}
                 fields |= {name: now[name] for name in names if name in now}
+        if target.is_whisper:
+            fields = whisper_prompt.written(fields, defaults.get("decoder_prompt"), origin)
     fields = _with_tokens(fields, model, defaults, target)
     return fields or {"do_sample": False}  # Without the file, the config's keys would count.
 

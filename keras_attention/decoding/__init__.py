@@ -2,6 +2,7 @@
 
 from keras_attention.decoding.beam import Beam
 from keras_attention.decoding.loop import generate, generate_candidates
+from keras_attention.decoding.one_of import OneOf
 from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.rules import (
     Force,
@@ -24,6 +25,7 @@ __all__ = [
     "Greedy",
     "MinLength",
     "NoRepeatNgram",
+    "OneOf",
     "PrefixCache",
     "RepetitionPenalty",
     "Rule",

@@ -24,6 +24,7 @@ class Plan(NamedTuple):
     pad_token: int
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     rules: tuple[Rule, ...] = ()
+    first_choices: tuple[int, ...] = ()  # Of a `OneOf` in the decoder's prompt, before the loop.
 
     def structure(self) -> Hashable:
         """A dict key that two plans share only if one compiled loop serves both."""
@@ -41,8 +42,8 @@ def make_plan(
 ) -> Plan:
     if checks.count("max_new_tokens", max_new_tokens) > MOST_NEW_TOKENS:
         raise ValueError(
-            f"max_new_tokens must be at most {MOST_NEW_TOKENS}, and should be no more than you "
-            f"need: room for that many is set aside at the start. Received {max_new_tokens}."
+            f"max_new_tokens must be at most {MOST_NEW_TOKENS}, since the result has that many "
+            f"columns. Received {max_new_tokens}."
         )
     check_supported("strategy", strategy)
     check_supported("rules", rules)

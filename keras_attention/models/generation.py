@@ -12,6 +12,7 @@ from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.progress import map_tensors
 from keras_attention.decoding.search import Generation, best_candidate
 from keras_attention.decoding.strategy import Strategy
+from keras_attention.models.decoder_prompt import read_decoder_prompt
 from keras_attention.models.generation_defaults import HasGenerationDefaults, checked_defaults
 from keras_attention.models.inputs import with_our_names
 from keras_attention.models.prompts import (
@@ -71,7 +72,7 @@ class Generative(HasGenerationDefaults):
             rules: Objects such as `ka.decoding.MinLength(4)`, which edit each step's logits.
             decoder_prompt: For a sequence-to-sequence model, the tokens with which each answer
                 begins after `start_token`, given as `tokens` are; one row may serve all. They are
-                no part of the result.
+                no part of the result. The first may be a `ka.decoding.OneOf`.
             prefix_cache: For a language model, a `ka.decoding.PrefixCache`.
             jit_compile: Whether to use XLA. torch has none, and runs the loop step by step.
 
@@ -84,9 +85,8 @@ class Generative(HasGenerationDefaults):
             >>> tuple(result.tokens.shape), keras.ops.convert_to_numpy(result.lengths).tolist()
             ((2, 4), [4, 4])
         """
-        rows = _read_rows(self, tokens, padding_mask, decoder_prompt)
-        count = _new_count(self, *rows, max_new_tokens, max_length)
-        plan = plan_for(self, count, strategy, stop_tokens, stop_sequences, rules)
+        options = max_new_tokens, max_length, strategy, stop_tokens, stop_sequences, rules
+        rows, plan = _read_call(self, tokens, padding_mask, decoder_prompt, *options)
         return _as_tensors(best_candidate(_generate(self, *rows, plan, jit_compile, prefix_cache)))
 
     def generate_candidates(
@@ -116,9 +116,8 @@ class Generative(HasGenerationDefaults):
             >>> tuple(result.tokens.shape), tuple(result.scores.shape)
             ((1, 3, 5), (1, 3))
         """
-        rows = _read_rows(self, tokens, padding_mask, decoder_prompt)
-        count = _new_count(self, *rows, max_new_tokens, max_length)
-        plan = plan_for(self, count, strategy, stop_tokens, stop_sequences, rules)
+        options = max_new_tokens, max_length, strategy, stop_tokens, stop_sequences, rules
+        rows, plan = _read_call(self, tokens, padding_mask, decoder_prompt, *options)
         return _as_tensors(_generate(self, *rows, plan, jit_compile, prefix_cache))
 
     def stream(
@@ -150,9 +149,8 @@ class Generative(HasGenerationDefaults):
             >>> [step.shape for step in model.stream([[3, 4], [5]], max_new_tokens=3)]
             [(2,), (2,), (2,)]
         """
-        rows = _read_rows(self, tokens, padding_mask, decoder_prompt)
-        count = _new_count(self, *rows, max_new_tokens, max_length)
-        plan = plan_for(self, count, strategy, stop_tokens, stop_sequences, rules)
+        options = max_new_tokens, max_length, strategy, stop_tokens, stop_sequences, rules
+        rows, plan = _read_call(self, tokens, padding_mask, decoder_prompt, *options)
         if plan.strategy.beam_size > 1:
             raise ValueError(
                 f"stream cannot take back a token, as {plan.strategy!r} would. Use generate, or "
@@ -191,6 +189,21 @@ def plan_for(
                 f"max_length={model.max_length}. Received max_new_tokens={max_new_tokens}."
             )
     return plan
+
+
+def _read_call(
+    model: Any,
+    tokens: Any,
+    padding_mask: Any,
+    decoder_prompt: Any,
+    max_new_tokens: int | None,
+    max_length: int | None,
+    *options: Any,
+) -> tuple[tuple[Rows, Rows | None], Plan]:
+    decoder_rows, choices = read_decoder_prompt(model, decoder_prompt)
+    rows = _read_rows(model, tokens, padding_mask, decoder_rows)
+    plan = plan_for(model, _new_count(model, *rows, max_new_tokens, max_length), *options)
+    return rows, plan._replace(first_choices=choices)
 
 
 def _filler(model: Any) -> int:
@@ -241,19 +254,8 @@ def _longest_text(model: Any, prompts: Rows, decoder_text: Rows | None) -> int |
     """The most tokens that come before a row's new ones; None if they are symbolic."""
     text = prompts if model.continues_prompt else decoder_text
     if text is None:
-        rows = checked_defaults(model.generation_defaults).get("decoder_prompt")
-        rows = [x for x in rows if isinstance(x, list)] if isinstance(rows, list) else []
-        real = [[x for x in row if x != model.pad_token] for row in rows]
-        return 1 + max((len(x) - (x[:1] == [model.start_token]) for x in real), default=0)
+        return 1
     return int(text.real.sum(axis=1).max()) if isinstance(text.real, np.ndarray) else None
-
-
-def read_decoder_prompt(model: Any, decoder_prompt: Any) -> Rows:
-    if model.continues_prompt:
-        raise ValueError(
-            f"decoder_prompt needs a Seq2SeqTransformer. A {type(model).__name__} continues tokens."
-        )
-    return read_prompts(decoder_prompt, None, model.pad_token, "decoder_prompt")
 
 
 def _unpacked(model: Any, inputs: Mapping[str, Any], padding_mask: Any) -> tuple[Any, Any]:
@@ -281,7 +283,7 @@ def _unpacked(model: Any, inputs: Mapping[str, Any], padding_mask: Any) -> tuple
 
 
 def _read_rows(
-    model: Any, tokens: Any, padding_mask: Any, decoder_prompt: Any
+    model: Any, tokens: Any, padding_mask: Any, decoder_prompt: Rows | None
 ) -> tuple[Rows, Rows | None]:
     """The prompts and the decoder's text: packed NumPy arrays, unless any of them is symbolic."""
     if not model.built:
@@ -293,7 +295,7 @@ def _read_rows(
         if hears(model)
         else read_prompts(tokens, padding_mask, model.pad_token)
     ]
-    given += [] if decoder_prompt is None else [read_decoder_prompt(model, decoder_prompt)]
+    given += [] if decoder_prompt is None else [decoder_prompt]
     is_known = all(isinstance(x, np.ndarray) for rows in given for x in rows)
     if is_known:
         prompts, *rest = (packed(*rows) for rows in given)

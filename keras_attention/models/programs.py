@@ -9,13 +9,14 @@ import keras
 from keras_attention import backend
 from keras_attention.backend.compilation import TRACES, State, compile_update
 from keras_attention.layers import int8
-from keras_attention.models.stepping import may_overwrite
+from keras_attention.models.stepping import FIRST_STEP_COUNT, may_overwrite
 from keras_attention.support.inference import inferring
 from keras_attention.support.likeness import first_alike
 from keras_attention.support.target_device import target_device, targeting
 
 KEPT_PROGRAM_COUNT = 48
 LONG_PIECE = 256
+FIRST_SLOT_COUNT = 4096  # For all rows together. Each growth past it compiles the loop again.
 
 # Not an attribute of the model, which Keras would track, save and copy.
 _KEPT: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
@@ -35,6 +36,11 @@ def rounded_length(count: int, least: int = 64) -> int:
 def rounded_room(count: int, row_count: int) -> int:
     """Spare room costs memory and no time. One row needs little, and as a chat it will grow."""
     return rounded_length(count, 1024 if row_count == 1 and count > 128 else 128)
+
+
+def first_capacity(text_length: int, row_count: int) -> int:
+    """The tokens that a row's cache holds before it first grows, if that many are asked for."""
+    return max(text_length + FIRST_STEP_COUNT - 1, FIRST_SLOT_COUNT // row_count)
 
 
 def piece_width(remaining: int, row_count: int) -> int:

@@ -14,9 +14,11 @@ from keras_attention.decoding.plan import Plan
 from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.progress import for_each_beam
 from keras_attention.decoding.sample import Sample, check_seed_count
+from keras_attention.decoding.strategy import Progress
 from keras_attention.models import prefixes, stepping
 from keras_attention.models.programs import (
     Programs,
+    first_capacity,
     piece_width,
     rounded_batch,
     rounded_length,
@@ -50,14 +52,17 @@ class Run:
             check_seed_count(settings["seed"], self._row_count)
         # A user's own code sees the sizes that were asked for.
         is_plain, batch = stepping.is_plain(model), self._row_count
-        rounds = TRACES and is_plain and keeps_our(plan.strategy, "settings", "start", "choose")
-        rounds = rounds and all(keeps_our(rule, "apply") for rule in plan.rules)
+        is_ours = is_plain and keeps_our(plan.strategy, "settings", "start", "choose")
+        self._is_ours = is_ours and all(keeps_our(rule, "apply") for rule in plan.rules)
+        rounds = TRACES and self._is_ours
         batch = rounded_batch(batch) if rounds else batch
         self._text = stepping.text_of(model, prompts, decoder_text)
-        room = self._text.tokens.shape[1] + self._new_count - 1
-        if TRACES:
-            room = rounded_room(room, batch * plan.strategy.beam_size)
-        self._plan = plan._replace(max_new_tokens=room) if rounds else plan
+        self._plan, self._beam_count = plan, batch * plan.strategy.beam_size
+        length = self._text.tokens.shape[1]
+        self._most_capacity = length + self._new_count - 1
+        # A user's own state cannot grow.
+        self._reserve(first_capacity(length, self._beam_count) if is_plain else self._most_capacity)
+        room = self._capacity
 
         width = prompts.tokens.shape[1]
         if rounds and model.continues_prompt:
@@ -74,6 +79,11 @@ class Run:
         )
         self._weights = None if prefix_cache is None else prefixes.Weights(model)
         self._has_one_set_of_weights = False  # whether that is known of the new tokens' keys too
+        self._shared = None
+        if is_plain and not model.continues_prompt:
+            self._shared = self._programs.run(_encode, self._programs.state(), self._inputs.prompts)
+        if plan.first_choices:
+            self._choose_first_token(plan.first_choices)
         self._begin(self._start(batch, room, prefix_cache) if is_plain else self._start_own())
         if prefix_cache is not None:
             prefix_cache._last = self
@@ -85,9 +95,23 @@ class Run:
     def _for_rows(self, x: Tensor, batch: int) -> Tensor:
         return ops.pad(x, [[0, batch - self._row_count]]) if len(x.shape) else x
 
+    def _reserve(self, capacity: int) -> None:
+        """Set the caches' capacity, and with it the width of the loop's record of new tokens."""
+        capacity = min(capacity, self._most_capacity)
+        self._capacity = rounded_room(capacity, self._beam_count) if TRACES else capacity
+        if self._is_ours:
+            self._plan = self._plan._replace(max_new_tokens=self._capacity)
+
+    def _choose_first_token(self, choices: tuple[int, ...]) -> None:
+        programs, (tokens, real) = self._programs, self._text
+        arguments = programs.state(), self._inputs, self._shared
+        text = programs.run(_with_first_token, *arguments, choices=choices)
+        self._inputs = self._inputs._replace(decoder_text=text)
+        self._text = Rows(ops.convert_to_numpy(text.tokens)[: len(tokens), : real.shape[1]], real)
+
     def _start_own(self) -> Tensor:
         """Through a `start_decoding` or a cache that may be a user's."""
-        programs, self._shared = self._programs, None
+        programs = self._programs
         arguments = programs.state(), self._inputs.prompts, self._inputs.decoder_text
         start_tokens, state = programs.run(_start_own, *arguments, new_count=self._new_count)
         self._state = programs.state(state)
@@ -96,9 +120,6 @@ class Run:
     def _start(self, batch: int, room: int, prefix_cache: PrefixCache | None) -> Tensor:
         """Cache all of each text but its last token, which starts the loop."""
         model, programs, (tokens, real) = self._model, self._programs, self._text
-        self._shared = None
-        if not model.continues_prompt:
-            self._shared = programs.run(_encode, programs.state(), self._inputs.prompts)
         caches, done = None, np.zeros(len(tokens), "int32")
         if prefix_cache is not None:
             if (last := prefix_cache._last) is not None and last._weights == self._weights:
@@ -139,19 +160,37 @@ class Run:
         self._inputs = self._inputs._replace(settings=settings)
         if plan.strategy.beam_size > 1:
             self._state = programs.state(for_each_beam(self._state.read(), plan.strategy.beam_size))
-        self._loop = programs.get(_go_on, self._state, *self._loop_arguments(0), plan=plan)
+        self._find_loop()
+
+    def _find_loop(self) -> None:
+        arguments = self._state, *self._loop_arguments(0)
+        self._loop = self._programs.get(_go_on, *arguments, plan=self._plan)
+
+    def _grow(self) -> None:
+        self._reserve(2 * self._capacity)
+        caches = stepping.grown_caches(self._model, self._state.read(), self._capacity)
+        self._state, self._search = self._programs.state(caches), _widened(self._search, self._plan)
+        self._find_loop()
 
     def _loop_arguments(self, until: int) -> tuple[Any, ...]:
         return self._shared, self._search, self._inputs, ops.convert_to_tensor(until, "int32")
 
     def _go_on(self, until: int) -> search.Generation:
-        self._search, found = self._loop(self._state, *self._loop_arguments(until))
-        return found
+        """Decode until there have been `until` steps in all, and grow the caches as they fill."""
+        until = min(until, self._new_count)
+        while True:
+            stop = min(until, self._capacity - self._text.tokens.shape[1] + 1)
+            self._search, found = self._loop(self._state, *self._loop_arguments(stop))
+            if stop == until or ops.convert_to_numpy(self._search.progress.finished).all():
+                return found
+            self._grow()
 
     def finish(self) -> search.Generation:
         """Every beam, as NumPy arrays."""
         found, self._has_one_set_of_weights = self._go_on(self._new_count), True
         tokens, lengths, scores = (ops.convert_to_numpy(x)[: self._row_count] for x in found)
+        missing = [(0, 0), (0, 0), (0, max(self._new_count - tokens.shape[2], 0))]
+        tokens = np.pad(tokens, missing, constant_values=self._plan.pad_token)
         return search.Generation(tokens[..., : self._new_count], lengths, scores)
 
     def steps(self) -> Iterator[np.ndarray]:
@@ -179,11 +218,28 @@ class Run:
         return self._state.read(), [np.append(x[real], y) for x, real, y in rows], beam_size
 
 
+def _widened(now: search.Search, plan: Plan) -> search.Search:
+    """`now` with columns for all of `plan`'s new tokens."""
+
+    def widened(progress: Progress) -> Progress:
+        missing = [[0, 0], [0, plan.max_new_tokens - progress.tokens.shape[1]]]
+        tokens = ops.pad(progress.tokens, missing, constant_values=plan.pad_token)
+        return progress._replace(tokens=tokens)
+
+    return now._replace(progress=widened(now.progress), aside=now.aside and widened(now.aside))
+
+
 # The programs. Each takes a model and a state, and gives the new state and its results.
 
 
 def _encode(model: Any, nothing: State, prompts: Rows) -> tuple[Any, Any]:
     return nothing, stepping.encode(model, prompts)
+
+
+def _with_first_token(
+    model: Any, nothing: State, inputs: Inputs, shared: Any, choices: tuple[int, ...]
+) -> tuple[Any, Any]:
+    return nothing, stepping.with_first_token(model, inputs, shared, choices)
 
 
 def _embed(model: Any, nothing: State, length: Tensor, piece: Rows) -> tuple[Any, Any]:

@@ -13,16 +13,21 @@ import numpy as np
 from keras import ops
 
 from keras_attention import backend
+from keras_attention.backend.compilation import loop_while
 from keras_attention.backend.types import Tensor
-from keras_attention.cache import cross
+from keras_attention.cache import cross, window
 from keras_attention.core.mask_analysis import never_sees_ahead
 from keras_attention.core.token_positions import token_positions
 from keras_attention.decoding import search
 from keras_attention.decoding.plan import Plan
+from keras_attention.decoding.progress import for_each_beam
 from keras_attention.decoding.strategy import Prompt, Settings
+from keras_attention.support.inference import inference
 from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import device_for
-from keras_attention.support.tensors import fill
+from keras_attention.support.tensors import fill, indices
+
+FIRST_STEP_COUNT = 128  # A cache starts with capacity for at least this many new tokens, and grows.
 
 
 class Rows(NamedTuple):
@@ -80,6 +85,10 @@ def may_overwrite(model: Any, without_xla: bool) -> bool:
 
 def empty_caches(model: Any, batch: Tensor, room: Tensor) -> list[Any]:
     return [block.attention.new_cache(batch, room) for block in model.decoder.blocks]
+
+
+def grown_caches(model: Any, caches: list[Any], capacity: Tensor) -> list[Any]:
+    return [*map(window.grown, caches, empty_caches(model, 0, capacity))]
 
 
 def encode(model: Any, prompts: Rows) -> list[Any]:
@@ -179,17 +188,55 @@ def start_own(
     return start_tokens, model.extend(before.tokens, state, before.real)[1]
 
 
+def with_first_token(model: Any, inputs: Inputs, shared: Any, choices: tuple[int, ...]) -> Rows:
+    """The decoder's text, in which each row's start token is followed by the likeliest choice."""
+    tokens, real = inputs.decoder_text
+    if is_plain(model):
+        start_tokens, state = tokens[:, 0], empty_caches(model, ops.shape(tokens)[0], 1)
+    else:
+        start_tokens, state = model.start_decoding(*inputs.prompts, 1)
+    logits, _ = step_of(model, shared, 1)(start_tokens, state)
+    listed = ops.convert_to_tensor(choices, "int32")
+    chosen = ops.take(listed, backend.argmax(ops.take(logits, listed, axis=1)))
+    return Rows(ops.where(indices(ops.shape(tokens)[1]) == 1, chosen[:, None], tokens), real)
+
+
 def decode_in_graph(model: Any, inputs: Inputs, plan: Plan) -> search.Generation:
     """All of generation as part of the graph that is being traced. Returns every beam."""
-    shared, text = None, text_of(model, inputs.prompts, inputs.decoder_text)
-    if is_plain(model):
-        batch, width = ops.shape(text.tokens)
-        shared = None if model.continues_prompt else encode(model, inputs.prompts)
-        state = empty_caches(model, batch, width + plan.max_new_tokens - 1)
-        start_tokens, before = last_apart(text)
-        if model.continues_prompt or inputs.decoder_text is not None:
-            state = read(model, state, shared, before)
-    else:
+    has_encoder = is_plain(model) and not model.continues_prompt
+    shared = encode(model, inputs.prompts) if has_encoder else None
+    if choices := plan.first_choices:
+        inputs = inputs._replace(decoder_text=with_first_token(model, inputs, shared, choices))
+    step, request = step_of(model, shared, plan.strategy.beam_size), inputs.as_request(model)
+    if not is_plain(model):
         start_tokens, state = start_own(model, *inputs[:2], plan.max_new_tokens)
-    step = step_of(model, shared, plan.strategy.beam_size)
-    return search.decode(step, state, start_tokens, inputs.as_request(model), plan)
+        return search.decode(step, state, start_tokens, request, plan)
+
+    text = text_of(model, inputs.prompts, inputs.decoder_text)
+    (batch, width), count = ops.shape(text.tokens), plan.max_new_tokens
+    grows = inference().without_xla and count > FIRST_STEP_COUNT  # XLA needs fixed shapes.
+    if grows:  # As a tensor, so that the graph leaves the capacity open.
+        count = ops.minimum(ops.max(inputs.limits, initial=1), FIRST_STEP_COUNT)
+    caches = empty_caches(model, batch, width + count - 1)
+    start_tokens, before = last_apart(text)
+    if model.continues_prompt or inputs.decoder_text is not None:
+        caches = read(model, caches, shared, before)
+    if not grows:
+        return search.decode(step, caches, start_tokens, request, plan)
+
+    begun, settings = search.begin(start_tokens, request, plan)
+    request, most = request._replace(settings=settings), ops.max(inputs.limits, initial=1)
+
+    def is_running(now: search.Search) -> Tensor:
+        return (now.progress.index < most) & ~ops.all(now.progress.finished)
+
+    def fill_and_grow(carried: tuple[Any, search.Search, Tensor]) -> Any:
+        caches, now, until = carried
+        caches, now = search.go_on(step, caches, now, request, plan, until)
+        until = ops.where(is_running(now), ops.minimum(2 * until, most), until)
+        return grown_caches(model, caches, width + until - 1), now, until
+
+    carried = for_each_beam(caches, plan.strategy.beam_size), begun, count
+    return search.candidates(
+        loop_while(lambda x: is_running(x[1]), fill_and_grow, carried)[1], plan
+    )

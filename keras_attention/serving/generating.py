@@ -12,8 +12,7 @@ from keras_attention.decoding.plan import Plan
 from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.search import best_candidate
 from keras_attention.decoding.strategy import Settings, Strategy
-from keras_attention.models.generation import read_decoder_prompt
-from keras_attention.models.generation_defaults import checked_defaults
+from keras_attention.models.decoder_prompt import read_decoder_prompt
 from keras_attention.models.prompts import (
     Rule,
     after_start_token,
@@ -76,18 +75,16 @@ class Generating(NamedTuple):
                     f"The request setting {name!r} needs a {kind.__name__} as the strategy. "
                     f"Received {plan.strategy!r}."
                 )
+        text: Rows | None = None
+        choices: tuple[int, ...] = ()
         if "decoder_prompt" in names:
             if decoder_prompt is not None:
                 raise ValueError("Pass decoder_prompt, or name it in request_settings, not both.")
             read_decoder_prompt(model, [[0]])  # It names a model that has no use for one.
-        elif decoder_prompt is None:  # Fixed tokens count in the limits, and begin the text.
-            default = checked_defaults(model.generation_defaults).get("decoder_prompt")
-            decoder_prompt = default if isinstance(default, list) else None
-        text = None
-        if decoder_prompt is not None:
-            text = packed(
-                *after_start_token(read_decoder_prompt(model, decoder_prompt), model.start_token)
-            )
+        else:
+            text, choices = read_decoder_prompt(model, decoder_prompt)
+        if text is not None:
+            text = packed(*after_start_token(text, model.start_token))
             if len(text.tokens) != 1:
                 raise ValueError(
                     f"An export's decoder_prompt must have one row. Received {len(text.tokens)}. "
@@ -98,7 +95,7 @@ class Generating(NamedTuple):
             ):
                 backend.check(bool(holds), f"{expected} Received {received}.")
         _check_new_tokens(model, plan.max_new_tokens, text, limits)
-        return cls(plan, tuple(dict.fromkeys(names)), text)
+        return cls(plan._replace(first_choices=choices), tuple(dict.fromkeys(names)), text)
 
     def text_for(
         self, model: Any, asked: Mapping[str, tf.Tensor], batch_size: tf.Tensor, limits: Limits

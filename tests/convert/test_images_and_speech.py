@@ -1,5 +1,9 @@
 """ViT, DINOv2 and Whisper against transformers: tiny random checkpoints, then published ones."""
 
+import shutil
+import subprocess
+import wave
+
 import keras
 import numpy as np
 import pytest
@@ -100,52 +104,51 @@ def test_published_image_models(name, task):
         assert_fit_lowers_the_loss(model, inputs, np.array([3]))
 
 
-def sounds():
-    """A tune, and a shorter buzz in noise."""
-    time = np.arange(40_000) / 16_000
-    tune = 0.3 * np.sin(2 * np.pi * 220 * 2 ** (np.floor(4 * time) % 5 / 6) * time)
-    buzz = 0.1 * np.sign(np.sin(700 * time)) * np.sin(9 * time) + 0.02 * normal(40_000)
-    return [tune.astype("float32"), buzz[:23_456].astype("float32")]
+def spoken(text, voice, folder):
+    """Samples at 16 kHz."""
+    subprocess.run(
+        ["espeak-ng", "-v", voice, "-s", "140", "-w", folder / "x.wav", text], check=True
+    )
+    with wave.open(str(folder / "x.wav")) as file:
+        rate, samples = file.getframerate(), np.frombuffer(file.readframes(-1), "<i2") / 2**15
+    times = np.arange(0, len(samples), rate / 16_000)
+    return np.interp(times, np.arange(len(samples)), samples).astype("float32")
 
 
 @pytest.mark.download
 @pytest.mark.tensorflow
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 def test_published_whisper(tmp_path):
     import tensorflow as tf
 
-    name, rows = "openai/whisper-tiny", sounds()
+    name = "openai/whisper-tiny"
+    rows = [
+        spoken("Good morning. The weather is very nice today.", "en-us", tmp_path),
+        spoken("Guten Morgen. Ich möchte heute mit dem Zug nach Berlin fahren.", "de", tmp_path),
+    ]
     model = ka.from_huggingface(name)
     peer = transformers.WhisperForConditionalGeneration.from_pretrained(name)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     theirs = extractor(rows, sampling_rate=16_000, return_tensors="np")["input_features"]
-    samples = np.stack([np.pad(x, (0, 40_000 - len(x))) for x in rows])
+    samples = np.stack([np.pad(x, (0, max(map(len, rows)) - len(x))) for x in rows])
     features = model.log_mel(samples)
     assert error(features, theirs.swapaxes(1, 2)) < 1e-4
 
     config = peer.generation_config
-    prompt = [
-        config.lang_to_id["<|en|>"],
-        config.task_to_id["transcribe"],
-        config.no_timestamps_token_id,
-    ]
-    text = np.array([[model.start_token, *prompt, 440]] * 2)
-    inputs = {"input_features": theirs, "decoder_input_ids": text}
+    languages = peer.detect_language(torch.tensor(theirs)).tolist()
+    assert languages == [config.lang_to_id["<|en|>"], config.lang_to_id["<|de|>"]]
+    prompt = [languages[0], config.task_to_id["transcribe"], config.no_timestamps_token_id]
+    text = np.array([[model.start_token, *prompt, 440]])
+    inputs = {"input_features": theirs[:1], "decoder_input_ids": text}
     assert error(model(inputs), their_output(peer, inputs)) < 1e-4
 
-    rules = [
-        ka.decoding.Suppress(config.suppress_tokens),
-        ka.decoding.Suppress(config.begin_suppress_tokens, step_count=1),
-        ka.decoding.MinLength(12),  # These sounds hold no words, so it would stop at once.
-    ]
-    options = {"max_new_tokens": 12, "decoder_prompt": [prompt], "rules": rules}
-    expected = peer.generate(
-        torch.tensor(theirs), language="en", task="transcribe", max_new_tokens=12, min_new_tokens=12
-    )
-    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, **options))
+    expected = peer.generate(torch.tensor(theirs), max_new_tokens=40).numpy()
+    expected = np.pad(expected, [(0, 0), (0, 40 - expected.shape[1])], constant_values=50257)
+    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_new_tokens=40))
     request = {"samples": tf.constant(samples), "lengths": tf.constant([*map(len, rows)])}
-    found = model.generate(features, **options)._asdict(), served.signatures["generate"](**request)
-    for answer in found:
-        assert to_numpy(answer["tokens"]).tolist() == expected.tolist()
+    direct = model.generate(features, max_new_tokens=40)
+    for tokens in (direct.tokens, served.signatures["generate"](**request)["tokens"]):
+        assert to_numpy(tokens).tolist() == expected.tolist()
 
-    one = {"features": features[:1], "decoder_tokens": text[:1, :-1]}
-    assert_fit_lowers_the_loss(model, one, text[:1, 1:])
+    one = {"features": features[:1], "decoder_tokens": text[:, :-1]}
+    assert_fit_lowers_the_loss(model, one, text[:, 1:])

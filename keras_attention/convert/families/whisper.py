@@ -5,6 +5,7 @@ from keras_attention.convert.families import bart
 from keras_attention.convert.families.family import Family, Recipe, text_tokens
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Source, Table, blocks, module, table
+from keras_attention.models import log_mel
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.positions import Learned
 
@@ -25,7 +26,17 @@ def _stack(stack: str, depth: int) -> Table:
     return table(own | blocks(_BLOCK, depth, "blocks", "layers"), f"{stack}.", f"{stack}.")
 
 
+def _check_features(config: Config) -> None:
+    """The model's `log_mel` stands for the checkpoint's feature extractor."""
+    if files := config.tokenizer:
+        name = "preprocessor_config.json"
+        features = Config(files.folder.json(name), f"{files.folder.name}/{name}")
+        features.require(sampling_rate=log_mel.SAMPLE_RATE, n_fft=log_mel.WINDOW)
+        features.require(hop_length=log_mel.HOP, dither=0, padding_value=0, padding_side="right")
+
+
 def _recipe(config: Config, tensors: Tensors) -> Recipe:
+    _check_features(config)
     stacks = bart.stack_arguments(config, size=384, head_count=6, depth=4, dropout=0.0)
     vocabulary_size = config.count("vocab_size", 51865)
     config.require(scale_embedding=False)
