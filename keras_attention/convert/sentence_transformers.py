@@ -78,8 +78,11 @@ def read(folder: Folder) -> dict[str, Any]:
         Config(each.json("config.json"), f"{each.name}/config.json").require(
             module_input_name="sentence_embedding", module_output_name="sentence_embedding"
         )
-    Config(files.settings, f"{folder.name}/{SETTINGS}").require(truncate_dim=None)
-    return {"pooling": _MODES[mode], "normalize": bool(normalize)}
+    arguments: dict[str, Any] = {"pooling": _MODES[mode], "normalize": bool(normalize)}
+    settings = Config(files.settings, f"{folder.name}/{SETTINGS}")
+    if size := settings.optional_count("truncate_dim", None):
+        arguments["embedding_size"] = size
+    return arguments
 
 
 def files_for(model: Any, origin: Origin, task: str | None) -> dict[str, Any]:
@@ -88,7 +91,10 @@ def files_for(model: Any, origin: Origin, task: str | None) -> dict[str, Any]:
     if task != "embedding":
         return own and own | {MODULES: _modules(_STEPS[:1])}
     flags = {f"pooling_mode_{x}": _MODES[mode] == model.pooling for mode, x in _FLAGS.items()}
+    settings = {key: x for key, x in own.get(SETTINGS, {}).items() if key != "truncate_dim"}
+    settings |= {"truncate_dim": model.embedding_size} if model.embedding_size else {}
     return own | {
+        SETTINGS: settings,
         MODULES: _modules(_STEPS if model.normalize else _STEPS[:2]),
         _POOLING: {"word_embedding_dimension": model.model_size, **flags},
     }

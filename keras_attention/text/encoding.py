@@ -164,6 +164,8 @@ class Encoder:
             raise ValueError(
                 f"max_length={max_length} leaves no room beside {special_count} special tokens."
             )
+        if recipe.prompt:
+            columns = [tf.strings.join([recipe.prompt, columns[0]]), *columns[1:]]
         margin = self._reach.letter_count if self._reach else None
         texts = Truncation(self._tokens, room, self._from_left, margin)(columns, most)
 

@@ -44,6 +44,7 @@ class Recipe:
     settings: dict[str, Any]  # of `tokenizer_config.json`, as sentence-transformers changes them
     model_options: dict[str, Any]  # of the model in `tokenizer.json`
     has_types: bool
+    prompt: str = ""  # It goes before each text, or before the first of a pair.
 
 
 @dataclass(frozen=True)
@@ -131,8 +132,7 @@ def recipe_of(folder: Folder) -> Recipe:
     lowercase = {"type": "Lowercase"}
     if sentences.transformer.get("do_lower_case") and lowercase not in recipe.normalizers:
         recipe.normalizers = [lowercase, *recipe.normalizers]
-    if sentences.prompt:
-        raise ValueError(f"default_prompt_name in {folder.name} is not supported.")
+    recipe.prompt = sentences.prompt
     return recipe
 
 

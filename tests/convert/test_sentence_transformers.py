@@ -67,6 +67,13 @@ FOLLOWED = {
         f"0_Transformer/{FIRST}": {"max_seq_length": 7},
     },
     "a prompt that is not the default": {SETTINGS: {"prompts": {"query": "good "}}},
+    "a default prompt and a smaller size": {
+        SETTINGS: {
+            "prompts": {"find": "good film"},
+            "default_prompt_name": "find",
+            "truncate_dim": 5,
+        }
+    },
 }
 
 
@@ -131,7 +138,6 @@ def test_no_file_of_an_older_embedding_model_applies_to_the_new_one(tmp_path):
     [
         ({"modules.json": modules("Pooling", package="own")}, "own.Transformer"),
         ({SETTINGS: {"model_type": "SparseEncoder"}}, "SparseEncoder"),
-        ({SETTINGS: {"truncate_dim": 3}}, "truncate_dim"),
         ({FIRST: {"config_args": {"hidden_act": "relu"}}}, "hidden_act of config_kwargs"),
         ({FIRST: {"model_kwargs": {"variant": "small"}}}, "variant of model_kwargs"),
         ({FIRST: {"processor_kwargs": {"add_eos_token": True}}}, "add_eos_token"),

@@ -31,6 +31,8 @@ class SentenceEncoder(TaskModel):
     Args:
         backbone, pooling: as for `Classifier`.
         normalize: scale each embedding to length 1.
+        embedding_size: keep only so many of its first features, after that scaling, as
+            sentence-transformers' `truncate_dim` does. By default all.
 
     Call arguments:
         As for `Classifier`.
@@ -43,26 +45,39 @@ class SentenceEncoder(TaskModel):
     """
 
     _has_a_label_per_token = False
-    _settable = ("pooling", "normalize")
+    _settable = ("pooling", "normalize", "embedding_size")
 
     def __init__(
-        self, backbone: TokenModel, *, pooling: str = "mean", normalize: bool = True, **kwargs: Any
+        self,
+        backbone: TokenModel,
+        *,
+        pooling: str = "mean",
+        normalize: bool = True,
+        embedding_size: int | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(backbone, None, kwargs)
         self.pooling = self._checked_pooling(pooling)
         self.normalize = self._checked_attribute("normalize", normalize)
+        self.embedding_size = self._checked_attribute("embedding_size", embedding_size)
 
     def _checked_attribute(self, name: str, value: Any) -> Any:
         if name == "normalize":
             return checks.choice(name, value, True, False)
+        if name == "embedding_size":
+            if (checks.optional_count(name, value) or 0) > self.model_size:
+                raise ValueError(f"{name} must be at most {self.model_size}. Received {value}.")
+            return value and int(value)
         return super()._checked_attribute(name, value)
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:
         pooled = pool(*self._read(inputs, training), self.pooling)
-        return directions(pooled) if self.normalize else pooled
+        pooled = directions(pooled) if self.normalize else pooled
+        return pooled if self.embedding_size is None else pooled[:, : self.embedding_size]
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
-        return keras.KerasTensor((rows[0], self.model_size), wide_dtype(self.compute_dtype))
+        size = self.embedding_size or self.model_size
+        return keras.KerasTensor((rows[0], size), wide_dtype(self.compute_dtype))
 
     def _default_objective(self) -> tuple[Any, Any]:
         return contrastive_loss, NeighbourAccuracy()
