@@ -16,7 +16,7 @@ EMBEDDING_SIZE = 64
 
 
 @keras.saving.register_keras_serializable(package="pronunciation")
-class RecurrentPronouncer(TokenModel, Generative):
+class RecurrentPronouncer(Generative, TokenModel):
     """Bidirectional LSTMs read the letters, and an `AttentionDecoder` writes the phonemes.
 
     The base classes give it the inputs, `generate` and serving signatures of a

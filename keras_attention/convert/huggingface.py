@@ -53,7 +53,7 @@ def from_huggingface(
         task: `"classification"`, `"token_classification"`, `"span"` or `"embedding"`, for a task
             model with the checkpoint's head and `class_names`, or its sentence-transformers
             pooling. With None, the result is the backbone, without any task head.
-        class_count: starts a new head with this many classes.
+        class_count: starts a new head with this many classes; 2 for a span.
         revision, subfolder, token, cache_dir: as in `huggingface_hub`.
         dropout: replaces every dropout rate of the checkpoint.
         dtype, name, pad_token, end_token, seed: as for the model's constructor. The two tokens

@@ -211,14 +211,20 @@ def are_stored(
     )
 
 
+def _with_update(layer: keras.Layer, kernel: np.ndarray) -> np.ndarray:
+    """Keras's own `layer.kernel` rounds the sum to the compute dtype."""
+    a, b = map(keras.ops.convert_to_numpy, (layer.lora_kernel_a, layer.lora_kernel_b))
+    return kernel.astype("float64") + layer.lora_alpha / layer.lora_rank * (a @ b)
+
+
 def stored_tensors(layer: keras.Layer, sources: Table) -> dict[str, np.ndarray]:
     """The inverse of `fill`, with any LoRA update added in."""
     stored: dict[str, np.ndarray] = {}
     for transfer in _transfers(layer, sources):
         variable, source = transfer.variable, transfer.source
-        value = keras.ops.convert_to_numpy(
-            transfer.layer.kernel if variable.name == "kernel" else variable
-        )
+        value = keras.ops.convert_to_numpy(variable)
+        if variable.name == "kernel" and transfer.layer.lora_enabled:
+            value = _with_update(transfer.layer, value)
         if (source.scale, source.offset) != (1, 0):
             value = (value.astype("float64") - source.offset) / source.scale
         # In 16 bits, taking an offset off would round the weight again.

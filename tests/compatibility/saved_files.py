@@ -18,6 +18,12 @@ from keras.layers import RMSNormalization
 
 import keras_attention as ka
 from keras_attention import positions
+from keras_attention.decoding.checkpoint_rules import (
+    Renormalize,
+    SuppressAfterForced,
+    SuppressSequences,
+)
+from keras_attention.decoding.unsupported import Unsupported
 from tests.helpers import to_numpy
 
 FILES = Path(__file__).with_name("files")
@@ -86,6 +92,32 @@ def task(kind, *sizes, **options):
     return model
 
 
+def with_defaults():
+    model, decoding = built(ka.Seq2SeqTransformer(V, V, D, 2, 1)), ka.decoding
+    model.generation_defaults = {
+        "max_length": 8,
+        "strategy": decoding.Beam(2, finished="set_aside", early_stopping=True),
+        "rules": [
+            decoding.RepetitionPenalty(1.5),
+            decoding.MinLength(6, counts_prompt=True),
+            decoding.Force(2, -1),
+            SuppressSequences([[4, 5]]),
+            SuppressAfterForced([6]),
+            Renormalize(),
+        ],
+        "decoder_prompt": [[decoding.OneOf([7, 8]), 9]],
+        "stop_sequences": Unsupported({"stop_strings": ["."]}),
+    }
+    return model
+
+
+def set_later():
+    model = built(ka.Classifier(modern(), 3, pooling="last", ignore_token=7))
+    model.class_names = ["a", "b", "c"]
+    model.backbone.decoder.blocks[0].attention.pattern = ka.masks.Window(1, 0)
+    return model
+
+
 def shake(weights):
     """Large weights, so that each one shows in the output."""
     random = np.random.default_rng(0)
@@ -101,6 +133,16 @@ def with_lora(model):
 def with_feed_forward_lora(model):
     ka.enable_lora(model, rank=2, projections=["feed_forward"])
     shake(model.trainable_weights)
+
+
+def with_int8_and_lora(model):
+    model.quantize("int8")
+    with_lora(model)
+
+
+def with_accumulation(model):
+    model.compile(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2))
+    model.train_on_batch(FIRST, FIRST)
 
 
 def with_optimizer(model):
@@ -202,11 +244,20 @@ CASES = {
         )
     ),
     "speech_to_text": lambda: built(ka.SpeechToText(3, V, D, 2, 1, max_length=6)),
+    "generation_defaults": with_defaults,
+    "set_later": set_later,
+    "embedding_size": lambda: task(ka.SentenceEncoder, embedding_size=5),
+    "lora_apart": language,
+    "int8_lora_apart": language,
+    "accumulating": language,
 }
 # What is done to a model once it has its weights.
 CHANGES = {
     "compiled": with_optimizer,
     "lora": with_lora,
+    "lora_apart": with_lora,
+    "int8_lora_apart": with_int8_and_lora,
+    "accumulating": with_accumulation,
     "lora_feed_forward": with_feed_forward_lora,
     "int8": lambda model: model.quantize("int8"),
     "int8_tied": lambda model: model.quantize("int8"),

@@ -12,6 +12,7 @@ import pytest
 import keras_attention as ka
 from tests.compatibility.public import public_objects
 from tests.compatibility.saved_files import CASES, FILES, make, run
+from tests.helpers import to_numpy
 
 BASES = {ka.GlobalSoftAttention, ka.positions.PositionScheme}  # Only a subclass can be called.
 STRATEGIES = {  # No model holds one, but a user's own config may.
@@ -39,6 +40,15 @@ def test_saved_files_give_their_outputs(name, tmp_path):
     assert [w.shape for w in loaded.trainable_weights] == [
         w.shape for w in rebuilt.trainable_weights
     ]
+    if name == "generation_defaults":
+        found, expected = (
+            keras.saving.serialize_keras_object(x.generation_defaults) for x in (loaded, rebuilt)
+        )
+        assert found == expected
+    elif hasattr(loaded, "generation_defaults"):
+        assert loaded.generation_defaults == {}
+    if name.endswith("lora_apart"):
+        assert all(np.any(to_numpy(weight)) for weight in loaded.trainable_weights)
     if name == "compiled":
         assert loaded.optimizer.iterations.numpy() == 1
 

@@ -104,7 +104,7 @@ MISTAKES = {
     ),
     "no cell for a class token": lambda: seeing(attention=near()),
     "needs axis_count=2": lambda: seeing(position=ka.positions.Rotary()),
-    "Received a dict": lambda: hearing().generate({"features": FEATURES}, max_new_tokens=1),
+    "must hold features": lambda: hearing().generate({"tokens": FEATURES}, max_new_tokens=1),
     "takes a dict with features": lambda: hearing()(FEATURES),
     "max_frame_count=10": lambda: hearing().generate(normal(1, 11, 5), max_new_tokens=1),
     "may have 1600 samples": lambda: hearing().log_mel(normal(1, 1601)),
