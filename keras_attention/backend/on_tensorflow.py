@@ -14,7 +14,11 @@ from keras_attention.backend.types import Tensor
 HASH_DTYPE = "uint32"
 GPU_INTEGER = "int64"
 
-_DRAW = re.compile("Random|Rng|Normal$|NormalV|Multinomial|Uniform")  # in the name of an op
+# The ops that draw from a hidden state. Those that take a seed begin with "Stateless".
+_DRAW = re.compile(
+    "Random(?!IndexShuffle|.*Grad)|Rng|Stateful(?!Partitioned)|(Parameterized)?TruncatedNormal"
+    "|Multinomial|.*CandidateSampler"
+)
 
 softmax = tf.nn.softmax
 untransformed = tf.autograph.experimental.do_not_convert
@@ -218,16 +222,11 @@ def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     return not any(size(x - y) > 1e-5 * size(x) for x, y in zip(first, second, strict=True))
 
 
-def _draws_from_a_state(graph: Any) -> bool:
-    for op in graph.get_operations():
-        if op.op_def.is_stateful and _DRAW.search(op.type):
-            return True
-        if op.op_def.is_stateful:  # A loop, a branch or a call is so if anything in it is.
-            values = op.node_def.attr.values()
-            names = [f.name for x in values for f in (x.func, *x.list.func) if f.name]
-            if any(_draws_from_a_state(graph._get_function(name).graph) for name in names):
-                return True
-    return False
+def _draws_from_a_state(graph: tf.Graph) -> bool:
+    """Its library holds the bodies of its loops, branches and calls."""
+    whole = graph.as_graph_def()
+    nodes = [*whole.node, *(node for body in whole.library.function for node in body.node_def)]
+    return any(_DRAW.match(node.op) for node in nodes)
 
 
 def _recomputed_in_a_branch(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:

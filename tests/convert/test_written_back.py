@@ -100,6 +100,15 @@ def test_what_transformers_would_compute_otherwise_is_refused(tmp_path):
             ka.to_huggingface(model, tmp_path / "out")
 
 
+def test_a_lora_update_is_not_rounded_to_the_compute_dtype(tmp_path):
+    peer = random_peer("LlamaForCausalLM")
+    model = load(peer, tmp_path / "theirs", dtype="mixed_bfloat16")
+    ka.enable_lora(model, 2)  # Its update starts at zero.
+    ka.to_huggingface(model, tmp_path / "ours")
+    for name, found in peers.reloaded(peer, tmp_path / "ours").state_dict().items():
+        np.testing.assert_array_equal(found, peer.state_dict()[name], name)
+
+
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     model = load(random_peer("GPT2LMHeadModel"), tmp_path / "base")
     for variable in ("HOME", "USERPROFILE"):
