@@ -19,7 +19,7 @@ from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import PROBLEM_TYPES
 from keras_attention.files import drafts
 from keras_attention.support import sublayers
-from keras_attention.support.hub import Location
+from keras_attention.support.hub import Folder, Location
 
 _OF_A_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _GENERATION = "generation_config.json"
@@ -70,6 +70,10 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
             f"{names.class_name} has no place for the weights {weights.listed(others)}."
         )
     contents: dict[str, Any] = {"model.safetensors": weights.stored_tensors(model, sources)}
+    # A task that was put on the backbone later has not read the folder's settings for it.
+    if task == "embedding" and task not in origin.sentence_files and _is_source(folder, origin):
+        files = sentence_transformers.find(Folder(folder, None), task)
+        origin.sentence_files |= {task: sentence_transformers.kept(files)} if files else {}
     contents |= sentence_transformers.files_for(model, origin, task)
     if hasattr(model, "generate") and (settings := generation_config.written(model, origin)):
         contents[_GENERATION] = settings
@@ -77,10 +81,14 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
     write_files(folder, contents, _outdated(folder, model, origin))
 
 
+def _is_source(folder: Path, origin: Origin) -> bool:
+    return folder.is_dir() and Path(origin.name).expanduser().resolve() == folder.resolve()
+
+
 def _outdated(folder: Path, model: keras.Model, origin: Origin) -> list[str]:
     """The files of an older checkpoint that a reader would apply to the new one."""
     # Where a model came from, the files that its task does not read are still its own.
-    is_elsewhere = Path(origin.name).expanduser().resolve() != folder.resolve()
+    is_elsewhere = not _is_source(folder, origin)
     names = sharded_files(folder)
     if is_elsewhere or hasattr(model, "generate"):
         names.append(_GENERATION)

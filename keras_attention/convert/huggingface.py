@@ -117,7 +117,7 @@ def from_huggingface(
         stored = tasks.Stored(root, family, config, heads, tensors.read)
         model = tasks.task_model(model, stored, class_count, task_options)
     if has_adapter:
-        peft.load_adapter(model, folder)
+        peft.load_adapter(model, folder, _TASK_HEADS if task in (None, "embedding") else "")
     return model
 
 

@@ -117,7 +117,9 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
     _check_nothing_else_changed(model, modules)
     folder = drafts.local_folder("directory", directory)
     drafts.recover(folder)
-    if (folder / "config.json").exists() and not _holds_base(folder, model, modules.origin):
+    has_weights = any([*folder.glob("model.safetensors*"), *folder.glob("pytorch_model.bin*")])
+    has_model = has_weights and (folder / "config.json").exists()
+    if has_model and not _holds_base(folder, model, modules.origin):
         raise ValueError(
             f"{folder} holds a model other than this adapter's base, and whoever loads it would "
             "get the update on top. Write the adapter to a folder of its own."
@@ -227,7 +229,8 @@ def load_lora(
     load_adapter(model, folder)
 
 
-def load_adapter(model: keras.Layer, folder: Folder) -> None:
+def load_adapter(model: keras.Layer, folder: Folder, unused: str = "") -> None:
+    """The tensors whose names match `unused` are left out."""
     modules = _Modules.of(model)
     config = Config(read_json(folder.require(CONFIG)), f"{folder.name}/{CONFIG}")
     config.require(peft_type="LORA", bias="none")
@@ -242,6 +245,7 @@ def load_adapter(model: keras.Layer, folder: Folder) -> None:
     tensors = Tensors([folder.require(_WEIGHTS)], re.escape(_PREFIX))
     renamed = modules.origin.family.module_name if modules.origin else str
     stored = {renamed(re.sub(body, "", name)): name for name in tensors.shapes}
+    stored = {name: x for name, x in stored.items() if not re.fullmatch(unused, name)}
     updates: list[lora.Update] = []
     # PEFT may update a head's hidden layer, which is otherwise trained and saved whole.
     in_head = weights.sublayers_in(model, modules.head)

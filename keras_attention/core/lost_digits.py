@@ -15,7 +15,7 @@ from keras_attention.support.tensors import fill
 
 WHOLE_LIMIT = 2.0**24  # Beyond it, float32 skips whole numbers.
 FRACTION_LIMIT = 2.0**16  # Beyond it, float32's steps are over 1/256.
-_STEPS = ("train_step", "test_step", "predict_step")
+_STEPS = ("_step", "step_on_data", "_on_batch", "fit", "evaluate", "predict")  # Keras's functions
 
 
 def required(holds: Tensor, x: Tensor, message: str) -> Tensor:
@@ -48,7 +48,10 @@ def has_no_wrap(x: Tensor, real: Tensor | None) -> Tensor:
 def is_in_a_keras_step() -> bool:
     """Whether Keras has prepared the data. Nothing but the call stack tells."""
     frame = inspect.currentframe()
-    while frame is not None and not frame.f_code.co_name.endswith(_STEPS):
+    while frame is not None and not (
+        frame.f_globals.get("__name__", "").startswith("keras.")
+        and frame.f_code.co_name.endswith(_STEPS)
+    ):
         frame = frame.f_back
     return frame is not None
 

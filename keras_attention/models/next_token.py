@@ -10,6 +10,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.layers.projection import new_projection
 from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
+from keras_attention.models import programs
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import logits
 from keras_attention.models.generation import Generative
@@ -53,11 +54,11 @@ class NextTokenModel(Generative, TokenModel):
             if tie_embeddings
             else new_projection(self, "output_projection", size, use_bias=False)
         )
-        self.end_token: EndToken = None
-        if isinstance(end_token, Sequence):
-            self.end_token = tuple(checked_token("end_token", token, size) for token in end_token)
-        elif end_token is not None:
-            self.end_token = checked_token("end_token", end_token, size)
+        self.end_token: EndToken = self._checked_attribute("end_token", end_token)
+
+    def _attribute_changed(self) -> None:
+        super()._attribute_changed()
+        programs.forget(self)
 
     def _logits(self, states: Tensor) -> Tensor:
         states = states if self.logit_scale == 1 else states * self.logit_scale

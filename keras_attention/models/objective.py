@@ -89,7 +89,8 @@ class TokenObjective(Configured, keras.Model):
             for metric in keras.tree.flatten(given.get(name))
             if metric is not None
         ]
-        if self._compiled is not None and not updaters:  # Keras keeps the earlier metrics.
+        is_unsaid = given.get("metrics") is None and given.get("weighted_metrics") is None
+        if self._compiled is not None and is_unsaid:  # Keras keeps the earlier metrics.
             updaters = self._compiled.updaters
         loss, kind = LossPerToken(super().metrics[0]), LossKind.of(self.loss)
         compiled = _Compiled(loss, kind, updaters, weigh_by_labels(self.optimizer))
@@ -174,6 +175,8 @@ class TokenObjective(Configured, keras.Model):
     def _batch(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> Batch:
         y, weight = (None if z is None else backend.densify(z)[0] for z in (y, weight))
         weight = None if weight is None else ops.convert_to_tensor(weight)
+        if weight is not None and len(y_pred.shape) == 2 and tuple(weight.shape[1:]) == (1,):
+            weight = weight[:, 0]
         if weight is not None and len(weight.shape) == 1 and len(y_pred.shape) > 2:
             weight = weight[:, None] * ops.ones_like(y_pred[..., 0], weight.dtype)
         x = inputs.behind(y_pred) if x is None else x

@@ -54,6 +54,10 @@ def _power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
+def forget(model: keras.Model) -> None:
+    _KEPT.pop(model, None)
+
+
 class Programs:
     """A model's programs, which stay valid as the values of its weights change."""
 

@@ -47,6 +47,11 @@ def _rules(model: keras.Model, inputs: Any, limits: Limits) -> list[Rule]:
             rules += limits.length_rules(name, length, "tokens")
             rules += limits.token_rules(shape[0] * length, "tokens and padding")
         elif x.shape.rank > 2 or (x.shape.rank == 2 and not x.dtype.is_floating):  # No features.
+            if limits.max_tokens is not None and x.shape[1] > limits.max_tokens:
+                raise ValueError(
+                    f"One row of {name} counts as {x.shape[1]} tokens, so max_tokens="
+                    f"{limits.max_tokens} would refuse every request. Raise max_tokens."
+                )
             rules += limits.token_rules(shape[0] * shape[1], "tokens and padding")
         free_sizes |= free
         row_counts.append(shape[0])

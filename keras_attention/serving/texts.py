@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_attention import backend
 from keras_attention.models.prompts import Rule
 from keras_attention.serving.generating import Generating
-from keras_attention.serving.limits import Limits, checked, least
+from keras_attention.serving.limits import MAX_TOKENS, Limits, checked, least
 from keras_attention.serving.token_models import is_token_model
 from keras_attention.text import Tokenizer
 from keras_attention.text.arguments import text_columns
@@ -120,6 +120,15 @@ def _tokenized(
     limits: Limits,
 ) -> dict[str, tf.Tensor]:
     """The texts as inputs. Tokenizing stops as soon as a limit is passed."""
+    if len(columns) == 2 and limits.max_tokens is not None:
+        # It may be read to its end, since the text with more tokens keeps an odd one.
+        size = tf.reduce_max(tf.pad(tf.minimum(*map(tf.strings.length, columns)), [[0, 1]]))
+        cap = max(limits.max_tokens, MAX_TOKENS)
+        expected = (
+            f"The shorter text of a pair must have at most {cap} bytes, given "
+            f"max_tokens={limits.max_tokens}."
+        )
+        columns = checked([Rule(tf.cast(size, tf.int64) <= cap, expected, size)], columns)
     name = min(allowed, key=allowed.__getitem__, default=None)
     most = None if name is None else allowed[name]
     rows = tokenizer._encoder.rows(columns, least(kept, most and most + 1), limits.max_tokens)

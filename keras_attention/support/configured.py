@@ -157,9 +157,11 @@ class Configured(Recomputable, keras.Layer):
         elif vars(self)[name] is None and isinstance(value, int) and not self.built:
             super().__setattr__(name, value)  # `build` has inferred a size.
             return
+        is_new = not (_is_setting(value) and _is_same(value, vars(self)[name]))
         super().__setattr__(name, value)
-        self._arguments.assigned.add(name)
-        self._attribute_changed()
+        if is_new:
+            self._arguments.assigned.add(name)
+            self._attribute_changed()
 
     def _checked_attribute(self, name: str, value: Any) -> Any:
         """The value to hold for one of `_settable`."""

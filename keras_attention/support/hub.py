@@ -79,7 +79,8 @@ class Folder:
             raise hub.errors.LocalEntryNotFoundError(
                 f"The hub {cause}, and the cache neither has {file} of {self.repository} nor "
                 "knows that there is no such file. Try again when the hub answers, or pass a "
-                "directory that holds all of the checkpoint's files."
+                "directory that holds all of the checkpoint's files. To work offline, first run "
+                f"`hf download {self.repository}`."
             ) from error
         except hub.errors.EntryNotFoundError:
             return None

@@ -167,3 +167,12 @@ def test_a_module_outside_the_folder_and_an_unknown_prompt_are_refused(tmp_path)
     (tmp_path / "modules.json").write_text(json.dumps(modules(first="../other")))
     with pytest.raises(ValueError, match="a path within that folder"):
         ka.text.Tokenizer.from_huggingface(tmp_path)
+
+
+def test_a_task_that_was_added_later_keeps_the_settings_of_its_folder(tmp_path):
+    write(tmp_path, FOLLOWED["an older name"])
+    expected = peer_library.SentenceTransformer(str(tmp_path)).encode(TEXTS)
+    model = ka.SentenceEncoder(ka.from_huggingface(tmp_path))
+    model.build()
+    ka.to_huggingface(model, tmp_path)
+    np.testing.assert_allclose(embeddings(tmp_path), expected, atol=1e-4)

@@ -115,3 +115,17 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
         monkeypatch.setenv(variable, str(tmp_path))
     ka.to_huggingface(model, "~/written")
     assert json.loads((tmp_path / "written/config.json").read_text())["model_type"] == "gpt2"
+
+
+def test_an_adapter_may_lie_beside_a_runs_config_or_beside_its_base(tmp_path):
+    base, run = tmp_path / "base", tmp_path / "run"
+    model = load(random_peer("BertModel"), base, task="classification", class_count=2)
+    ka.enable_lora(model, 2)
+    peers.shake_lora(model)
+    run.mkdir()
+    (run / "config.json").write_text('{"lr": 0.1}')
+    for folder in (run, base):
+        ka.save_lora(model, folder)
+    assert (run / "config.json").read_text() == '{"lr": 0.1}'
+    tokens = np.array([[3, 4, 5]])
+    np.testing.assert_allclose(ka.from_huggingface(base)(tokens), model.backbone(tokens), atol=1e-5)

@@ -164,9 +164,10 @@ def test_a_cache_refuses_positions_that_start_again():
         layer.extend(X[:, 3:], cache, positions=PACKED[:, 3:])
 
 
-def test_an_encoder_warns_of_positions_that_start_again():
-    with pytest.warns(UserWarning, match="document_ids"):
-        ka.TokenEncoder(12, 8, 2, 1)({"tokens": PACKED + 1, "positions": PACKED})
+def test_in_an_encoder_positions_that_start_again_are_one_text():
+    model, inputs = ka.TokenEncoder(12, 8, 2, 1), {"tokens": PACKED + 1, "positions": PACKED}
+    inputs["tokens"][:, -1] = 9  # So that the two halves differ.
+    assert_close(model(inputs), model(inputs | {"document_ids": 0 * PACKED}))
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])

@@ -66,7 +66,11 @@ def test_a_dataset_keeps_float64_and_a_direct_call_takes_round_numbers():
     model, days = model_of("float64", jit_compile=True), SECONDS * 86_400.0
     batches = tf.data.Dataset.from_tensors(((X, SECONDS + 1.8e9),))
     assert_close(model.predict(batches, verbose=0), model([X, SECONDS * 1.0]))
-    assert_close(model([X, days + 20_000 * 86_400]), model([X, days]))
+
+    def train_step():  # A loop of one's own hands on its data as it is.
+        return model([X, days + 20_000 * 86_400])
+
+    assert_close(train_step(), model([X, days]))
 
 
 def test_what_fits_is_taken():

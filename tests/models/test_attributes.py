@@ -67,3 +67,21 @@ def test_a_bad_value_is_refused():
     ]:
         with pytest.raises(ValueError, match=name):
             setattr(owner, name, value)
+
+
+def test_a_subclass_that_sets_nothing_later_has_only_its_arguments_in_its_config():
+    class Sorter(ka.Classifier):
+        def __init__(self, **kwargs):
+            super().__init__(Small(), 2, pooling="last", class_names=["a", "b"], **kwargs)
+            self.class_count = 2
+
+    for model in (Small(), Sorter()):
+        assert type(model)(**model.get_config()).get_config() == model.get_config()
+
+
+def test_generate_follows_a_changed_logit_scale():
+    model = shaken(Small())
+    for model.logit_scale in (1.0, 9.0):
+        found = model.generate(TOKENS[1:], max_new_tokens=1, jit_compile=False).scores
+        expected = keras.ops.max(keras.ops.log_softmax(model(TOKENS[1:])[0, -1]))
+        np.testing.assert_allclose(to_numpy(found), to_numpy(expected), atol=1e-4)

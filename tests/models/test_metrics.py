@@ -227,3 +227,15 @@ def test_keras_metrics_of_classes_read_the_probabilities_of_real_tokens(kind):
     ]
     found = logs_of(model, CLASSES, logits, metrics, tokens=TOKENS)
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.torch
+def test_weights_in_a_column_and_then_no_metrics():
+    model, x = ka.Classifier(ka.TokenEncoder(9, 4, 1, 1), 3), np.array([[3, 4], [5, 6]])
+    right = to_numpy(model(x)).argmax(axis=1)
+    y, weights = (right + [0, 1]) % 3, np.array([[3.0], [1.0]])
+    model.compile("sgd", metrics=[], weighted_metrics=["accuracy"], run_eagerly=True)
+    assert model.test_on_batch(x, y, weights, return_dict=True)["accuracy"] == pytest.approx(0.75)
+    model.compile("sgd", metrics=[], run_eagerly=True)
+    assert [*model.test_on_batch(x, y, return_dict=True)] == ["loss"]

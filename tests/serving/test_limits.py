@@ -107,3 +107,21 @@ def test_images_have_the_models_size_and_get_each_label_that_applies(tmp_path):
     np.testing.assert_array_equal(labels != b"", keras.ops.sigmoid(model(images)) > 0.5)
     padded = np.pad(images, [(0, 0), (0, 2), (0, 0), (0, 0)])
     refuses(ask, r"images must have the shape \[any, 4, 6, 3\].*\[3, 6, 6, 3\]", images=padded)
+
+
+def test_an_export_that_would_refuse_one_row_is_refused(tmp_path):
+    x = keras.Input((480_000, 1))
+    with pytest.raises(ValueError, match="max_tokens=262144 would refuse every request"):
+        ka.export_saved_model(keras.Model(x, x[:, 0]), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_pair_of_two_huge_texts_is_refused(tmp_path):
+    from tests.text.peers import write_wordpiece
+
+    write_wordpiece(tmp_path, model_max_length=12)
+    tokenizer = ka.text.Tokenizer.from_huggingface(tmp_path)
+    model = shaken(ka.Classifier(ka.TokenEncoder(tokenizer.vocabulary_size, 4, 1, 1), 2))
+    ask, huge = served(model, tmp_path / "out", tokenizer=tokenizer, pairs=True), "a " * 200_000
+    assert ask(text=["a"], text_pair=[huge])["logits"].shape == (1, 2)
+    refuses(ask, "shorter text of a pair", text=[huge], text_pair=[huge])

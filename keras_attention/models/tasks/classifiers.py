@@ -28,6 +28,7 @@ class Classifying(HeadedTask):
         self.class_count = checks.count("class_count", count)
         self.problem = self._checked_attribute("problem", problem)
         self.class_names = self._checked_attribute("class_names", names)
+        self._first_names = repr(self.class_names and [*self.class_names])
         if names is not None and "class_names" in self._arguments.given:
             # An array, or a list that changes later, would spoil the config.
             self._arguments.given["class_names"] = list(self.class_names)
@@ -50,7 +51,8 @@ class Classifying(HeadedTask):
         return super()._checked_attribute(name, value)
 
     def get_config(self) -> dict[str, Any]:
-        if self.class_names is not None:  # The list may have been changed in place.
+        if self.class_names is not None and repr([*self.class_names]) != self._first_names:
+            # The list may have been changed in place.
             self._checked_attribute("class_names", self.class_names)
             self._arguments.assigned.add("class_names")
         return super().get_config()
