@@ -131,9 +131,9 @@ def in_graph(tokenizer: ka.text.Tokenizer, max_length: int | None) -> Callable[.
 
 
 def growth(tokenize: Callable[..., Any], unit: str) -> float:
-    """The time for ten times the text, as a multiple."""
+    """The time for ten times the text, as a multiple: the median of three turns."""
     short, long = (partial(tokenize, tf.constant(repeated(unit, x))) for x in (SHORT, 10 * SHORT))
-    return seconds(long) / statistics.median(seconds(short) for _ in range(3))
+    return statistics.median(seconds(long) / seconds(short) for _ in range(3))
 
 
 def main(parts: list[str]) -> None:

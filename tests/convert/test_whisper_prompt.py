@@ -80,6 +80,7 @@ def test_the_prompt_is_that_of_transformers(tiny, settings, monkeypatch):
     assert [3, *(-1 if isinstance(x, ka.decoding.OneOf) else x for x in found)] == expected
 
 
+@pytest.mark.slow
 def test_each_rows_language_is_detected_also_after_saving_and_in_an_export(tiny, tmp_path):
     folder = saved(tiny, tmp_path / "theirs", MULTILINGUAL | {"suppress_tokens": [5]})
     peer = transformers.WhisperForConditionalGeneration.from_pretrained(folder)

@@ -30,10 +30,10 @@ def model(shared_model):
 def test_an_argument_replaces_its_own_default_only(model):
     beam, rule = Beam(2), MinLength(2)
     model.generation_defaults = {"strategy": beam, "rules": [rule], "stop_tokens": 3}
-    assert plan_for(model, 4, None, None)[1:] == (beam, (3,), 0, (), (rule,))
+    assert plan_for(model, 4, None, None)[1:6] == (beam, (3,), 0, (), (rule,))
     greedy = Greedy()
-    assert plan_for(model, 4, greedy, ())[1:] == (greedy, (), 0, (), (rule,))
-    assert plan_for(model, 4, None, None, rules=[])[1:] == (beam, (3,), 0, (), ())
+    assert plan_for(model, 4, greedy, ())[1:6] == (greedy, (), 0, (), (rule,))
+    assert plan_for(model, 4, None, None, rules=[])[1:6] == (beam, (3,), 0, (), ())
 
 
 def test_defaults_are_checked_by_name_also_when_changed_in_place(model):

@@ -7,7 +7,7 @@ import keras_attention as ka
 from keras_attention.cache import full
 from keras_attention.models import programs, stepping
 from tests.decoding.toy import arrays
-from tests.helpers import NOT_ON_JAX, to_numpy
+from tests.helpers import to_numpy
 from tests.models.test_generation import PROMPTS, log_probabilities
 from tests.models.tiny import language_model, shaken, translator
 
@@ -43,9 +43,10 @@ def test_tokens_are_those_of_a_whole_pass_across_each_growth(early_growth):
     np.testing.assert_array_equal(np.stack([*model.stream(PROMPTS, **options)], 1), found.tokens)
 
 
-@pytest.mark.parametrize("finished", [pytest.param("set_aside", marks=NOT_ON_JAX)])
-def test_beams_grow_too(early_growth, finished):
-    model, beam = translator(), ka.decoding.Beam(2, finished=finished)
+@pytest.mark.tensorflow
+@pytest.mark.torch
+def test_beams_grow_too(early_growth):
+    model, beam = translator(), ka.decoding.Beam(2, finished="set_aside")
     options = {"max_new_tokens": 7, "stop_tokens": (), "jit_compile": False}
     found = arrays(model.generate(PROMPTS, strategy=beam, **options))
     assert_scores_are_a_whole_passes(model, found._asdict())
