@@ -190,7 +190,7 @@ def start_own(
 
 def with_first_token(model: Any, inputs: Inputs, shared: Any, choices: tuple[int, ...]) -> Rows:
     """The decoder's text, in which each row's start token is followed by the likeliest choice."""
-    tokens, real = inputs.decoder_text
+    tokens, real = text_of(model, inputs.prompts, inputs.decoder_text)
     if is_plain(model):
         start_tokens, state = tokens[:, 0], empty_caches(model, ops.shape(tokens)[0], 1)
     else:
