@@ -49,6 +49,8 @@ def read_prompts(
     else:
         raise ValueError(f"{name} must be integers [B, P]. Received a {type(tokens).__name__}.")
     tokens = _on_host(tokens)
+    if isinstance(tokens, np.ndarray) and tokens.dtype.kind in "SU":
+        raise ValueError(f"{name} must be integers [B, P]. Received text: tokenize it first.")
     if len(tokens.shape) != 2 or "int" not in str(tokens.dtype) or tokens.shape[0] == 0:
         raise ValueError(
             f"{name} must be integers [B, P], with at least one row; give one prompt as [prompt]. "

@@ -72,7 +72,8 @@ def export_saved_model(
         base_path: A local folder, which the server gets as `--model_base_path`.
         tokenizer: Makes the signatures that `preprocess` would wrap take `text` `[B]`. Those that
             generate then add `text`, and those that answer for each token `tokens` and `lengths`.
-            A prompt is read whole or refused; any other text is cut to the tokenizer's length.
+            A prompt is read whole or refused, but an encoder's is cut to a `max_length` that you
+            gave the tokenizer. Any other text is cut to the tokenizer's length.
         pairs: Whether a row has two texts. It adds the input `text_pair`, or without a tokenizer
             `token_types` `[B, T]`.
         input_signature: A `tf.TensorSpec`, or a list or dict of them, for the input of `preprocess`

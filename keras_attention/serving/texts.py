@@ -13,6 +13,8 @@ from keras_attention.serving.token_models import is_token_model
 from keras_attention.text import Tokenizer
 from keras_attention.text.arguments import text_columns
 
+_UNCOUNTED = "more than that; tokenizing stopped at the limit"
+
 
 def check(model: Any, tokenizer: Any, generates: bool, **others: Any) -> None:
     """`others` are the arguments that a tokenizer takes the place of."""
@@ -135,9 +137,11 @@ def _tokenized(
     lengths, rules = rows["tokens"].row_lengths(), []
     if most is not None:
         expected = f"A row of text must have at most {most} tokens, given {name}={most}."
-        rules.append(Rule(tf.reduce_all(lengths <= most), expected, "more"))
+        rules.append(Rule(tf.reduce_all(lengths <= most), expected, _UNCOUNTED))
     lengths = checked(rules, lengths)
-    rows = checked([x._replace(received="more") for x in limits.token_rules(lengths)] + rules, rows)
+    rows = checked(
+        [x._replace(received=_UNCOUNTED) for x in limits.token_rules(lengths)] + rules, rows
+    )
     names = rows.keys() - (set() if model._has_token_types else {"token_types"})
     return {name: rows[name].to_tensor() for name in names} | {
         "lengths": tf.cast(lengths, tf.int32)

@@ -184,6 +184,7 @@ def test_a_text_may_fill_the_learned_positions_exactly(model):
         ({"tokens": [[[3, 4]]]}, r"tokens must be integers \[B, P\]"),
         ({"tokens": [[[3, 4], [5]]]}, r"tokens must be \[B, P\]"),
         ({"max_new_tokens": 2**31 - 1}, "max_new_tokens must be at most 268435456"),
+        ({"tokens": ["A text."]}, "tokenize it first"),
         ({"tokens": [[3.5]]}, "tokens must be integers"),
         ({"tokens": []}, "at least one row"),
         ({"tokens": "a text"}, "Received a str"),
