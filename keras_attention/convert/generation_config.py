@@ -31,13 +31,13 @@ _GROUPS = known.LENGTHS, known.STRATEGY, known.RULES, known.STOPS
 
 def read(model: keras.Model, origin: Origin) -> None:
     """Give `model` the checkpoint's settings of generation, beyond its special tokens."""
-    fields = _stated(origin)
-    defaults = as_defaults(fields, _target(model, origin))
+    fields, target = _stated(origin), _target(model, origin)
+    defaults = as_defaults(fields, target)
     if fields.get("eos_token_id") is None and model.end_token is not None:
         defaults["stop_tokens"] = ()  # transformers does not fall back on the model's config.
     if not model.continues_prompt and _start_of(fields) not in (None, model.start_token):
         model.start_token = _start_of(fields)  # Nor does it for this one.
-    if _target(model, origin).is_whisper:
+    if target.is_whisper:
         defaults["decoder_prompt"] = whisper_prompt.read(fields, origin)
     model.generation_defaults = defaults
 

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
+from keras_attention.layers.low_rank import LowRank
+
 _BIASES = ("bias", "beta")
 
 
@@ -214,7 +216,7 @@ def are_stored(
 def _with_update(layer: keras.Layer, kernel: np.ndarray) -> np.ndarray:
     """Keras's own `layer.kernel` rounds the sum to the compute dtype."""
     a, b = map(keras.ops.convert_to_numpy, (layer.lora_kernel_a, layer.lora_kernel_b))
-    return kernel.astype("float64") + layer.lora_alpha / layer.lora_rank * (a @ b)
+    return LowRank(a, b, layer.lora_alpha / layer.lora_rank).added_to(kernel)
 
 
 def stored_tensors(layer: keras.Layer, sources: Table) -> dict[str, np.ndarray]:

@@ -24,6 +24,14 @@ from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both
 
 
+def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
+    if checks.count(name, token, minimum=0) >= vocabulary_size:
+        raise ValueError(
+            f"{name} must be in the vocabulary of {vocabulary_size}. Received {token}."
+        )
+    return int(token)
+
+
 class TokenModel(TokenObjective):
     """A model whose input is tokens `[B,L]`, or a dict that holds them."""
 
@@ -55,10 +63,7 @@ class TokenModel(TokenObjective):
         return value
 
     def _checked_output_token(self, name: str, token: Any) -> int:
-        size = self._output_spec((None, None)).shape[-1]
-        if checks.count(name, token, minimum=0) >= size:
-            raise ValueError(f"{name} must be in the vocabulary of {size}. Received {token}.")
-        return int(token)
+        return checked_token(name, token, self._output_spec((None, None)).shape[-1])
 
     def _attribute_changed(self) -> None:
         self.train_function = self.test_function = self.predict_function = None

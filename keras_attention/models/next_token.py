@@ -23,14 +23,6 @@ from keras_attention.support.tensors import both, wide_dtype
 EndToken = int | Sequence[int] | None
 
 
-def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
-    if checks.count(name, token, minimum=0) >= vocabulary_size:
-        raise ValueError(
-            f"{name} must be in the vocabulary of {vocabulary_size}. Received {token}."
-        )
-    return int(token)
-
-
 def _with_token_accuracy(metrics: Any) -> Any:
     return keras.tree.map_structure(
         lambda x: token_accuracy if isinstance(x, str) and x == "token_accuracy" else x, metrics

@@ -16,8 +16,9 @@ from keras_attention.layers.transformer.stacks import (
     TransformerEncoder,
 )
 from keras_attention.layers.transformer.templates import Attentions
+from keras_attention.models.base import checked_token
 from keras_attention.models.embedding import new_embedding
-from keras_attention.models.next_token import EndToken, NextTokenModel, checked_token
+from keras_attention.models.next_token import EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import clone, register

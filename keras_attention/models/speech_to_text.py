@@ -17,8 +17,9 @@ from keras_attention.layers.transformer.stacks import (
 )
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models import log_mel
+from keras_attention.models.base import checked_token
 from keras_attention.models.embedding import new_embedding
-from keras_attention.models.next_token import EndToken, NextTokenModel, checked_token
+from keras_attention.models.next_token import EndToken, NextTokenModel
 from keras_attention.positions import Learned, PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import clone, fresh_initializer, register
