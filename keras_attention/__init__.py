@@ -42,17 +42,14 @@ from keras_attention.layers.weight_decay import unregularized_weights
 from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
-from keras_attention.models.sharding import layout_map
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.serving import export_saved_model
-from keras_attention.support import old_paths
 from keras_attention.support.target_device import tuned_for
+from keras_attention.training.sharding import layout_map
 
 __version__ = "0.1.0"
-
-old_paths.install()
 
 __all__ = [
     "AttentionDecoder",

@@ -24,6 +24,8 @@ ORDER = [
     "layers",
     "drop_in",
     "decoding",
+    "generation",
+    "training",
     "models",
     "text",
     "convert",

@@ -18,8 +18,8 @@ from keras_attention.convert.names import Names, check_maths, task_of
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import PROBLEM_TYPES
 from keras_attention.files import drafts
+from keras_attention.files.hub import Folder, Location
 from keras_attention.support import sublayers
-from keras_attention.support.hub import Folder, Location
 
 _OF_A_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _GENERATION = "generation_config.json"

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from keras_attention.files import drafts
+from keras_attention.files.hub import Folder, read_json
 from keras_attention.support.extras import import_extra
-from keras_attention.support.hub import Folder, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")

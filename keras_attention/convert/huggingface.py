@@ -10,6 +10,7 @@ from keras_attention.convert.config import Config
 from keras_attention.convert.families.family import HEAD, Family, Recipe, as_encoder
 from keras_attention.convert.files import Tensors, recover, weight_files
 from keras_attention.convert.origin import Origin
+from keras_attention.files.hub import Folder, Location, read_json
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.models.image_encoder import ImageEncoder
@@ -17,7 +18,6 @@ from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support import checks, sublayers
-from keras_attention.support.hub import Folder, Location, read_json
 from keras_attention.text.files import TokenizerFiles
 
 _OPTIONS = ("dtype", "name", "pad_token", "end_token", "seed")

@@ -21,11 +21,11 @@ from keras_attention.convert.names import Names
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.weights import Source, Table
 from keras_attention.files import drafts
+from keras_attention.files.hub import Folder, Location, read_json
 from keras_attention.layers import lora
 from keras_attention.layers.projection import Projection
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.support import sublayers
-from keras_attention.support.hub import Folder, Location, read_json
 
 CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _TASK_TYPES = {

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras_attention.convert.config import Config
 from keras_attention.convert.origin import Origin
+from keras_attention.files.hub import Folder, read_json
 from keras_attention.support import checks
-from keras_attention.support.hub import Folder, read_json
 from keras_attention.text.files import TokenizerFiles
 from keras_attention.text.sentence_files import MODULES, SETTINGS, TRANSFORMER_FILES, SentenceFiles
 

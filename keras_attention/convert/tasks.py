@@ -11,10 +11,10 @@ from keras_attention.convert import sentence_transformers, weights
 from keras_attention.convert.config import Config
 from keras_attention.convert.families.family import OWN_PADDING, Family, Head
 from keras_attention.convert.origin import Origin
+from keras_attention.files.hub import Folder
 from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support import checks
-from keras_attention.support.hub import Folder
 
 
 class Task(NamedTuple):

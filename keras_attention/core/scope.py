@@ -34,6 +34,9 @@ class Scope:
         prefix_lengths: `[B]`; under a causal pattern, the tokens below it see each other.
         same: the queries are the keys, as in self-attention.
         filled_length: for the keys of a cache, a scalar: from this slot on, every key is padding.
+        dynamic_shapes: the program is a TensorFlow graph without XLA, where a shape may follow
+            `filled_length`.
+        max_width: neither F nor T is above this, even where the shapes leave them open.
         cross: for a block with cross-attention, the scope of that attention.
     """
 
@@ -51,9 +54,12 @@ class Scope:
         prefix_lengths: Tensor | None = None,
         same: bool = False,
         filled_length: Tensor | None = None,
+        dynamic_shapes: bool = False,
+        max_width: int | None = None,
         cross: "Scope | None" = None,
     ) -> None:
-        self.filled_length = filled_length
+        self.filled_length, self.dynamic_shapes = filled_length, dynamic_shapes
+        self.max_width = max_width
         self.source_length, self.target_length = source_length, target_length
         self.mask, self.bias, self.positions, self.cross = mask, bias, positions, cross
         self.query_mask, self.key_mask = mask_analysis.real_tokens(mask)
@@ -103,6 +109,8 @@ class Scope:
             "prefix_lengths": self.prefix_lengths,
             "same": self.same,
             "filled_length": self.filled_length,
+            "dynamic_shapes": self.dynamic_shapes,
+            "max_width": self.max_width,
             "cross": self.cross and self.cross.replace(),
         }
         return Scope(self.source_length, self.target_length, **{**arguments, **changes})

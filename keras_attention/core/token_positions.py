@@ -62,6 +62,11 @@ def _from_first(flags: Tensor) -> Tensor:
     return ops.cumsum(ops.cast(flags, "int32"), axis=1) > 0
 
 
+def real_first(real: Tensor) -> Tensor:
+    """`[B,L]`: each row's columns with the real tokens first, in their order, then the padding."""
+    return ops.cast(ops.argsort(ops.cast(~real, "int32"), axis=1), "int32")
+
+
 def take_columns(x: Tensor, columns: Tensor) -> Tensor:
     """`x[b, columns[b, i]]`. Either may have one row for the whole batch."""
     return _take(x, _flat(columns, x))

@@ -1,1 +1,1 @@
-"""The one writer of exports, checkpoints and adapters, which appear whole or not at all."""
+"""Reading from the hub, and writing folders that appear whole or not at all."""

@@ -10,9 +10,10 @@ from keras_attention.core.dropout import dropout as drop
 from keras_attention.layers.base import Layer
 from keras_attention.layers.projection import new_projection
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, clone, register
+from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.target_device import is_portable
+from keras_attention.support.templates import checked_seed, clone
 from keras_attention.support.tensors import for_batch, zero_rows
 
 

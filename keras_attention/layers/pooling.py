@@ -10,8 +10,9 @@ from keras_attention.core.arguments import check_padding
 from keras_attention.layers.base import Attention
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, fresh_initializer, register
+from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import with_axes
 
 

@@ -9,8 +9,9 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.layers import int8
 from keras_attention.layers.low_rank import LowRank
-from keras_attention.support.configured import fresh_initializer, register
+from keras_attention.support.configured import register
 from keras_attention.support.recompute import Recomputable
+from keras_attention.support.templates import fresh_initializer
 
 _HOLDS_AN_UPDATE = "holds_an_update"
 

@@ -11,17 +11,17 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import is_recording
+from keras_attention.generation.names import with_our_names
 from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.models.embedding import embed
-from keras_attention.models.inputs import for_batching, with_our_names
-from keras_attention.models.objective import TokenObjective
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
-from keras_attention.support.configured import checked_seed, derive_seed
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import both
+from keras_attention.support.templates import checked_seed, derive_seed
+from keras_attention.training.inputs import for_batching
+from keras_attention.training.objective import TokenObjective
 
 
 def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
@@ -211,33 +211,6 @@ class TokenModel(TokenObjective):
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         return self.compute_mask(x)
-
-    def _counted_without_inputs(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
-        if not self._has_a_label_per_token or len(y_pred.shape) < 3:
-            return None
-        real, pad = padding_of(y_pred), self.pad_token
-        if self._problem is None or len(y.shape) != 2:  # The labels say nothing about padding.
-            if real is None and pad is not None:
-                raise ValueError(self._lacks_inputs)
-            return real
-        counted = y >= 0
-        if pad is not None and self._predicts_tokens:
-            if pad in keras.tree.flatten(self.end_token):
-                raise ValueError(self._lacks_inputs)
-            is_pad = ops.equal(y, pad)
-            if real is None:  # The label of the last padding on the left is a real token.
-                backend.check(~is_pad[:, :1] | is_pad | ~counted, self._lacks_inputs)
-            counted = counted & ~is_pad
-        elif pad is not None and real is None:
-            raise ValueError(self._lacks_inputs)
-        return both(counted, real)
-
-    @property
-    def _lacks_inputs(self) -> str:
-        return (
-            f"{type(self).__name__} cannot tell the padding, since y_pred is not the very tensor "
-            "that it gave. Pass the inputs as x to compute_loss and compute_metrics."
-        )
 
     @property
     def _predicts_tokens(self) -> bool:

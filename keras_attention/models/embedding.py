@@ -6,8 +6,8 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.layers import int8
-from keras_attention.support.configured import fresh_initializer
 from keras_attention.support.target_device import on_device
+from keras_attention.support.templates import fresh_initializer
 from keras_attention.support.tensors import fill, widen, with_axes
 
 

@@ -12,9 +12,9 @@ from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.progress import map_tensors
 from keras_attention.decoding.search import Generation, best_candidate
 from keras_attention.decoding.strategy import Strategy
+from keras_attention.generation.names import with_our_names
 from keras_attention.models.decoder_prompt import read_decoder_prompt
 from keras_attention.models.generation_defaults import HasGenerationDefaults, checked_defaults
-from keras_attention.models.inputs import with_our_names
 from keras_attention.models.prompts import (
     after_start_token,
     hears,

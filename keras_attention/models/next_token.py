@@ -14,11 +14,11 @@ from keras_attention.models import programs
 from keras_attention.models.base import TokenModel
 from keras_attention.models.embedding import logits
 from keras_attention.models.generation import Generative
-from keras_attention.models.losses import check_takes_logits
-from keras_attention.models.token_metrics import TokenAccuracy, token_accuracy
 from keras_attention.support import checks
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both, wide_dtype
+from keras_attention.training.losses import check_takes_logits
+from keras_attention.training.token_metrics import TokenAccuracy, token_accuracy
 
 EndToken = int | Sequence[int] | None
 

@@ -21,8 +21,9 @@ from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
-from keras_attention.support.configured import clone, register
+from keras_attention.support.configured import register
 from keras_attention.support.target_device import on_device
+from keras_attention.support.templates import clone
 from keras_attention.support.tensors import fill, indices
 
 

@@ -22,8 +22,9 @@ from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import EndToken, NextTokenModel
 from keras_attention.positions import Learned, PositionScheme
 from keras_attention.support import checks
-from keras_attention.support.configured import clone, fresh_initializer, register
+from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.templates import clone, fresh_initializer
 from keras_attention.support.tensors import indices, with_axes, zero_rows
 
 _THEIR_NAMES = {

@@ -14,9 +14,10 @@ from keras_attention.core.coordinates import Coordinates, as_argument
 from keras_attention.core.token_positions import token_positions
 from keras_attention.positions.scheme import PositionScheme, as_coordinates
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, fresh_initializer, register
+from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.target_device import on_device
+from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import fill, for_batch, indices, wide_dtype, zero_rows
 
 

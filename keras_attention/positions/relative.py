@@ -18,7 +18,8 @@ from keras_attention.core.position_bias import (
 from keras_attention.core.scope import Scope
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, fresh_initializer, register
+from keras_attention.support.configured import register
+from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import transposed, wide_dtype
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from keras_attention.files.hub import Folder
 from keras_attention.support.extras import import_extra
-from keras_attention.support.hub import Folder
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _SENTENCEPIECE_FILES = ("spiece.model", "sentencepiece.bpe.model", "tokenizer.model")

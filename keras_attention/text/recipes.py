@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from keras_attention.files.hub import Folder
 from keras_attention.support import checks
-from keras_attention.support.hub import Folder
 from keras_attention.text import choice
 from keras_attention.text.files import (
     ROLES,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from keras_attention.files.hub import Folder, read_json
 from keras_attention.support import checks
-from keras_attention.support.hub import Folder, read_json
 
 MODULES, SETTINGS = "modules.json", "config_sentence_transformers.json"
 # The first module's config. The first of these files that holds anything is the one that counts.

@@ -4,8 +4,8 @@ from typing import Any
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.files.hub import Folder, Location
 from keras_attention.support import checks
-from keras_attention.support.hub import Folder, Location
 from keras_attention.text.recipes import Recipe, recipe_of
 
 

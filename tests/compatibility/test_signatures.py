@@ -1,7 +1,10 @@
 """The public API may grow, but a call that worked goes on working unless the changelog says so."""
 
+import importlib.metadata
+
 import pytest
 
+import keras_attention as ka
 from tests.compatibility.signatures import breaks, unannounced_breaks
 
 OLD = {"f": "(a, b=1, *, c='x', **kwargs)"}
@@ -57,3 +60,7 @@ def test_a_default_may_change_when_the_changelog_names_it(changelog, is_named):
 
 def test_a_removed_name_is_a_break():
     assert breaks(OLD, {}) == ["f is gone"]
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert ka.__version__ == importlib.metadata.version("keras-attention")

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import keras_attention as ka
-from keras_attention.support.hub import Folder
+from keras_attention.files.hub import Folder
 from tests.convert.peers import random_peer, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]

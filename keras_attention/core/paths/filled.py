@@ -16,7 +16,6 @@ from keras_attention.core.grouped_heads import grouped
 from keras_attention.core.paths.rules import Rules
 from keras_attention.core.paths.tile_passes import running_start
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.inference import inference
 from keras_attention.support.tensors import fill, indices, swap_heads, widen
 
 SMALL_CACHE = 128  # Up to this many slots, reading all of them costs less than a loop.
@@ -39,7 +38,7 @@ def cut(call: AttentionCall) -> AttentionCall:
     if (filled := scope.filled_length) is None or (isinstance(room, int) and room <= SMALL_CACHE):
         return call
     is_known = backend.is_concrete(filled) and backend.is_concrete(call.key)
-    if not (is_known or inference().without_xla):
+    if not (is_known or scope.dynamic_shapes):
         return call
 
     def cut_scope() -> Any:

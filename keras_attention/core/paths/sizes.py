@@ -1,7 +1,6 @@
 """When an input counts as long. `docs/performance.md` has the measurements."""
 
 from keras_attention.core.call import AttentionCall
-from keras_attention.support.inference import inference
 
 DENSE_PAIRS = 512 * 512  # Up to this many numbers for each head, all scores at once are faster.
 DENSE_SIDE = 64  # With so few queries or keys, all scores at once take linear memory anyway.
@@ -18,7 +17,7 @@ def in_blocks(length: int) -> int:
 def is_long(call: AttentionCall, limit: int = DENSE_PAIRS) -> bool:
     """Whether all scores at once would be slower than tiles, or might not fit in memory."""
     width = call.score.width(call.query.shape[-1])
-    lengths = (inference().longest if x is None else x for x in call.static_lengths)
+    lengths = (call.scope.max_width if x is None else x for x in call.static_lengths)
     known = [length for length in lengths if length is not None]
     if any(length <= max(DENSE_SIDE // width, 1) for length in known):
         return False

@@ -20,14 +20,8 @@ from keras_attention.layers.multi_head.matrix_forms import InputForm
 from keras_attention.layers.projection import NamedProjections, new_projection, project
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
-from keras_attention.support.configured import (
-    Shared,
-    check_template,
-    checked_seed,
-    clone,
-    register,
-    stated,
-)
+from keras_attention.support.configured import Shared, register
+from keras_attention.support.templates import check_template, checked_seed, clone, stated
 from keras_attention.support.tensors import zero_rows
 
 _PARTS = ("query", "key", "value", "output")

@@ -9,8 +9,8 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.layers.multi_head.attention_input import check_ranks
 from keras_attention.support import checks
-from keras_attention.support.configured import stated
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.templates import stated
 from keras_attention.support.tensors import both, for_batch
 
 

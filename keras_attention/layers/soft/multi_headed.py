@@ -11,7 +11,8 @@ from keras_attention.layers.projection import NamedProjections, new_projection, 
 from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
 from keras_attention.layers.soft.scores import fan_in_uniform
 from keras_attention.support import checks, sublayers
-from keras_attention.support.configured import checked_seed, register
+from keras_attention.support.configured import register
+from keras_attention.support.templates import checked_seed
 
 
 @register

@@ -16,7 +16,8 @@ from keras_attention.core.scope import Scope
 from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
 from keras_attention.layers.soft.broadcasting import Folding
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, derive_seed, register
+from keras_attention.support.configured import register
+from keras_attention.support.templates import checked_seed, derive_seed
 
 
 def fan_in_uniform(fan_in: int, seed: int | None = None) -> keras.initializers.Initializer:

@@ -18,8 +18,9 @@ from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_eac
 from keras_attention.layers.transformer.templates import default_head_size
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed, register
+from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.templates import checked_seed
 from keras_attention.support.tensors import both, with_axes, zero_rows
 
 

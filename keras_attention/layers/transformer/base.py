@@ -15,8 +15,8 @@ from keras_attention.layers.base import Layer
 from keras_attention.layers.scopes import CROSS_NAMES, checked_extras, new_scope, refuse_idle_extras
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.support import checks
-from keras_attention.support.configured import checked_seed
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.templates import checked_seed
 from keras_attention.support.tensors import both, zero_rows
 
 _CROSS = ("encoder_output", "encoder_output_mask", "cross_attention_mask", "encoder_document_ids")

@@ -26,15 +26,9 @@ from keras_attention.layers.transformer.blocks import (
 )
 from keras_attention.positions import PositionScheme, Sinusoidal
 from keras_attention.support import checks
-from keras_attention.support.configured import (
-    Shared,
-    check_template,
-    clone,
-    derive_seed,
-    register,
-    stated,
-)
+from keras_attention.support.configured import Shared, register
 from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.templates import check_template, clone, derive_seed, stated
 from keras_attention.support.tensors import zero_rows
 
 StackCache = list[dict[str, full.Cache]]

@@ -9,7 +9,7 @@ from keras_attention.core.masks import Causal
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import checks
-from keras_attention.support.configured import check_template, clone, stated
+from keras_attention.support.templates import check_template, clone, stated
 from keras_attention.support.tensors import both
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None

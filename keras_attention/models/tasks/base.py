@@ -12,13 +12,13 @@ from keras_attention.core.dropout import dropout as drop
 from keras_attention.layers.projection import Projection, new_projection
 from keras_attention.layers.transformer.templates import new_norm
 from keras_attention.models.base import TokenModel
-from keras_attention.models.losses import check_takes_logits
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks.pooling import POOLINGS
 from keras_attention.support import checks
-from keras_attention.support.configured import clone
+from keras_attention.support.templates import clone
 from keras_attention.support.tensors import widen, zero_rows
+from keras_attention.training.losses import check_takes_logits
 
 _DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids"}
 _IS_LOADING = ContextVar("is_loading", default=False)

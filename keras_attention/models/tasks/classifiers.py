@@ -12,11 +12,11 @@ from keras_attention.core.token_positions import token_positions
 from keras_attention.models.base import TokenModel
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.models.tasks.pooling import POOLINGS, pool
-from keras_attention.models.token_metrics import TokenAccuracy
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both, wide_dtype
+from keras_attention.training.token_metrics import TokenAccuracy
 
 PROBLEMS = ("single_label", "multi_label", "regression")
 

@@ -9,13 +9,18 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.models.base import TokenModel
-from keras_attention.models.losses import NeighbourAccuracy, contrastive_loss, directions, partners
-from keras_attention.models.objective import Batch
 from keras_attention.models.tasks.base import TaskModel
 from keras_attention.models.tasks.pooling import pool
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.tensors import both, wide_dtype
+from keras_attention.training.losses import (
+    NeighbourAccuracy,
+    contrastive_loss,
+    directions,
+    partners,
+)
+from keras_attention.training.objective import Batch
 
 _EXACT = 2**24  # Below this, float32 holds every integer.
 

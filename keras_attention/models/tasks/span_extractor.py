@@ -8,11 +8,11 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import take_columns
 from keras_attention.models.base import TokenModel
-from keras_attention.models.losses import exact_match
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.tensors import fill, wide_dtype, with_axes
+from keras_attention.training.losses import exact_match
 
 PADDING_LOGIT = -1e9  # Finite, so that JSON can carry it.
 

@@ -11,15 +11,15 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.models import inputs, labels
-from keras_attention.models.accumulation import Accumulation, weigh_by_labels
-from keras_attention.models.labels import LossKind
-from keras_attention.models.token_metrics import LossPerToken, Updater
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured
-from keras_attention.support.keras_masks import with_mask
+from keras_attention.support.keras_masks import padding_of, with_mask
 from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.tensors import both, fill, zero_rows
+from keras_attention.training import inputs, labels
+from keras_attention.training.accumulation import Accumulation, weigh_by_labels
+from keras_attention.training.labels import LossKind
+from keras_attention.training.token_metrics import LossPerToken, Updater
 
 _IS_STATELESS = ContextVar("is_stateless", default=False)
 
@@ -60,6 +60,34 @@ class TokenObjective(Configured, keras.Model):
 
     def _counted_without_inputs(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
         """The same, where `y_pred` is all that is left of the inputs."""
+        if not self._has_a_label_per_token or len(y_pred.shape) < 3:
+            return None
+        real, pad = padding_of(y_pred), self.pad_token
+        if self._problem is None or len(y.shape) != 2:  # The labels say nothing about padding.
+            if real is None and pad is not None:
+                raise ValueError(self._lacks_inputs)
+            return real
+        counted = y >= 0
+        if pad is not None and self._predicts_tokens:
+            if pad in keras.tree.flatten(getattr(self, "end_token", None)):
+                raise ValueError(self._lacks_inputs)
+            is_pad = ops.equal(y, pad)
+            if real is None:  # The label of the last padding on the left is a real token.
+                backend.check(~is_pad[:, :1] | is_pad | ~counted, self._lacks_inputs)
+            counted = counted & ~is_pad
+        elif pad is not None and real is None:
+            raise ValueError(self._lacks_inputs)
+        return both(counted, real)
+
+    @property
+    def _lacks_inputs(self) -> str:
+        return (
+            f"{type(self).__name__} cannot tell the padding, since y_pred is not the very tensor "
+            "that it gave. Pass the inputs as x to compute_loss and compute_metrics."
+        )
+
+    @property
+    def _predicts_tokens(self) -> bool:
         raise NotImplementedError
 
     @property

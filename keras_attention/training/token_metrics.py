@@ -9,9 +9,9 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.models import metric_inputs
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import with_mask
+from keras_attention.training import metric_inputs
 
 _KNOWN_PACKAGES = ("keras.", "keras_attention.")
 

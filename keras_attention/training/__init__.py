@@ -1,0 +1,1 @@
+"""Losses, metrics and sharding, and the hooks by which `fit` and `evaluate` skip padding."""
