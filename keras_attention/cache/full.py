@@ -9,7 +9,7 @@ coordinates  [B, L, A, ·]   only if the calls pass `coordinates=`
 import math
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from keras import ops
 
@@ -20,20 +20,35 @@ from keras_attention.core.masks import Padding
 from keras_attention.core.scope import Scope
 from keras_attention.core.token_positions import restarts, token_positions
 from keras_attention.support import checks
-from keras_attention.support.inference import inference
 from keras_attention.support.tensors import fill, for_batch, indices, zero_rows
 
 Cache: TypeAlias = dict[str, Tensor]
 
 
+class CacheMode(NamedTuple):
+    """What the program that holds a cache allows. Only generation allows either."""
+
+    in_place: bool = False  # Nothing else refers to the cache, so an append may overwrite it.
+    dynamic_shapes: bool = False  # It is a TensorFlow graph without XLA.
+
+
+SAFE_MODE = CacheMode()
+
+
 def empty(
-    batch_size: Tensor, max_length: Tensor, heads: int, key_size: int, value_size: int, dtype: str
+    batch_size: Tensor,
+    max_length: Tensor,
+    heads: int,
+    key_size: int,
+    value_size: int,
+    dtype: str,
+    mode: CacheMode = SAFE_MODE,
 ) -> Cache:
     if not ops.is_tensor(batch_size):
         batch_size = checks.count("batch_size", batch_size, minimum=0)
     if not ops.is_tensor(max_length):
         max_length = checks.count("max_length", max_length)
-    zeros = backend.fresh_zeros if inference().owns_caches and dtype == "float32" else ops.zeros
+    zeros = backend.fresh_zeros if mode.in_place and dtype == "float32" else ops.zeros
     return {
         "key": zeros((batch_size, heads, max_length, key_size), dtype),
         "value": zeros((batch_size, heads, max_length, value_size), dtype),
@@ -51,10 +66,22 @@ def key_positions(cache: Cache) -> Tensor:
     return cache["positions"] if "positions" in cache else indices(ops.shape(cache["key"])[2])[None]
 
 
-class Step:
+def trimmed(cache: Cache, like: Cache, rows: Tensor, lengths: Tensor) -> Cache:
+    """The first `lengths` tokens of the `rows` of `cache`, with the capacity of `like`."""
+    capacity = like["key"].shape[2]
+
+    def trim(x: Tensor) -> Tensor:
+        x = ops.take(x[:, :, :capacity], rows, axis=0)
+        x = ops.pad(x, [[0, 0], [0, 0], [0, capacity - x.shape[2]], [0, 0]])
+        return fill(indices(capacity)[:, None] < lengths[:, None, None, None], x)
+
+    return like | {"key": trim(cache["key"]), "value": trim(cache["value"]), "length": lengths}
+
+
+class Append:
     """Where the new tokens `x` of one `extend` go, and what they then see.
 
-    The layers of a stack share one step, if their caches are of one `kind_of`. Each part is worked
+    The layers of a stack share one, if their caches are of one `kind_of`. Each part is worked
     out when first asked for.
     """
 
@@ -66,8 +93,9 @@ class Step:
         positions: Tensor | None,
         coordinates: Coordinates | None = None,
         prefix_lengths: Tensor | None = None,
+        mode: CacheMode = SAFE_MODE,
     ) -> None:
-        self._cache, self._count = cache, ops.shape(x)[1]
+        self._cache, self._count, self._mode = cache, ops.shape(x)[1], mode
         self.real, self.positions = real, positions
         self.coordinates, self.prefix_lengths = coordinates, prefix_lengths
         kept = cache.get("coordinates")
@@ -109,9 +137,10 @@ class Step:
             query_coordinates=self.coordinates,
             prefix_lengths=self.prefix_lengths,
             filled_length=ops.max(self._new_length, initial=0),
+            dynamic_shapes=self._mode.dynamic_shapes,
         )
 
-    def append(self, cache: Cache, key: Tensor, value: Tensor, causal: bool) -> tuple[Cache, Cache]:
+    def write(self, cache: Cache, key: Tensor, value: Tensor, causal: bool) -> tuple[Cache, Cache]:
         """Add the real ones of the new keys and values, `[B,F,K,H]`.
 
         Gives the cache to keep, and the key and the value that `scope` describes.
@@ -137,14 +166,14 @@ class Step:
 
     def _added(self, flat: Tensor, rows: Tensor, new: Tensor) -> Tensor:
         """A scatter, as `slice_update` needs XLA. Free slots hold zeros, and padding adds zeros."""
-        return backend.add_rows(flat, rows, new, overwrite=inference().owns_caches)
+        return backend.add_rows(flat, rows, new, overwrite=self._mode.in_place)
 
-    def _has_room(self) -> Tensor:
+    def _fits(self) -> Tensor:
         return self._new_length <= self._capacity
 
     def _valid_rows(self, causal: bool) -> Tensor:
         """`[B,1,1,1]`."""
-        valid = self._has_room()
+        valid = self._fits()
         backend.check(valid, "The cache is full: give new_cache a larger max_length.")
         if causal and self.positions is not None:
             is_one_text = ~ops.any(restarts(self.scope.positions, self.scope.key_mask), axis=1)
@@ -185,7 +214,7 @@ class Step:
 
     @cached_property
     def _bookkeeping(self) -> Cache:
-        """The cache's length after the step, and its places if the step changes them."""
+        """The cache's length after the append, and any positions or coordinates."""
         real, batch = self.real, ops.shape(self._cache["key"])[0]
         after = {"length": self._new_length}
         if self.positions is not None:
@@ -207,12 +236,14 @@ class Step:
 
 
 def kind_of(cache: Cache) -> Hashable:
-    """Equal for caches that one `Step` serves: they share the very tensors that it reads."""
-    room = cache["key"].shape[2]
-    if room is None and "asked" in cache:  # Two windows may differ, though their shapes do not say.
-        room = object()
+    """Equal for caches that one `Append` serves: they share the very tensors that it reads."""
+    capacity = cache["key"].shape[2]
+    if (
+        capacity is None and "asked" in cache
+    ):  # Windows of unknown size may differ.
+        capacity = object()
     return (
         *(id(cache.get(x)) for x in ("length", "positions", "coordinates")),
-        room,
+        capacity,
         "asked" in cache,
     )

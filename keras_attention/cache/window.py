@@ -16,7 +16,7 @@ from keras_attention.cache import full
 from keras_attention.cache.full import Cache
 from keras_attention.core.masks import Padding
 from keras_attention.core.scope import Scope
-from keras_attention.core.token_positions import take_columns
+from keras_attention.core.token_positions import real_first, take_columns
 from keras_attention.support.tensors import fill, indices, swap_heads, zero_rows
 
 
@@ -27,7 +27,7 @@ def as_ring(cache: Cache, max_length: Tensor) -> Cache:
 def grown(cache: Cache, like: Cache) -> Cache:
     """`cache` with the capacity of `like`, a larger one from the same layer. Either may be a ring.
 
-    A ring that has come round is as large as it gets, so every token keeps its slot.
+    A ring that has wrapped around is as large as it gets, so every token keeps its slot.
     """
     added = ops.shape(like["key"])[2] - ops.shape(cache["key"])[2]
     padding = [[0, 0], [0, 0], [0, added], [0, 0]]
@@ -35,44 +35,49 @@ def grown(cache: Cache, like: Cache) -> Cache:
     return as_ring(cache, ops.shape(like["asked"])[2]) if "asked" in like else cache
 
 
+def shortest_prefix(cache: Cache) -> Tensor:
+    """`[B]`: the fewest tokens to which each row can be trimmed. A wrapped ring loses none."""
+    return fill(cache["length"] > ops.shape(cache["key"])[2], cache["length"], 0)
+
+
 def ready_for(cache: Cache, positions: Tensor | None, coordinates: Any = None) -> Cache:
-    """A ring grows to its full size for given places, of which it would keep no record."""
+    """A ring as a full cache, if there are positions or coordinates, which a ring cannot hold."""
     if (
         (positions is None and coordinates is None)
         or not isinstance(cache, dict)
         or "asked" not in cache
     ):
         return cache
-    room, length = ops.shape(cache["key"])[2], cache["length"][:, None, None, None]
+    capacity, length = ops.shape(cache["key"])[2], cache["length"][:, None, None, None]
     slots = indices(ops.shape(cache["asked"])[2])
-    is_free, is_dropped = slots[:, None] >= length, slots[:, None] < length - room
+    is_free, is_dropped = slots[:, None] >= length, slots[:, None] < length - capacity
     key, value = (
-        fill(~is_free, ops.take(cache[x], slots % room, axis=2)) for x in ("key", "value")
+        fill(~is_free, ops.take(cache[x], slots % capacity, axis=2)) for x in ("key", "value")
     )
     # A query that sees a token which has left the ring gets NaN, not another token's value.
     return {"key": fill(~is_dropped, key, float("nan")), "value": value, "length": cache["length"]}
 
 
-def new_step(
+def new_append(
     cache: Cache, x: Tensor, real: Tensor | None, positions: Tensor | None, **extras: Any
-) -> full.Step:
-    kind = full.Step if "asked" not in cache else _OneToken if x.shape[1] == 1 else _SeveralTokens
+) -> full.Append:
+    kind = full.Append if "asked" not in cache else _OneToken if x.shape[1] == 1 else _SeveralTokens
     return kind(cache, x, real, positions, **extras)
 
 
-class _RingStep(full.Step):
+class _RingAppend(full.Append):
     def _numbers(self, length: Tensor) -> Tensor:
         """`[B,L]`: which token of its row each slot holds; negative if none."""
         last = length[:, None] - 1
         return last - ops.mod(last - indices(self._capacity), self._capacity)
 
-    def _has_room(self) -> Tensor:
+    def _fits(self) -> Tensor:
         """A `max_length` that was a tensor may have been less than the window."""
         is_window = self._capacity < ops.shape(self._cache["asked"])[2]
-        return ops.logical_or(super()._has_room(), is_window)
+        return ops.logical_or(super()._fits(), is_window)
 
 
-class _OneToken(_RingStep):
+class _OneToken(_RingAppend):
     """It takes the slot of a token that is out of its reach, and then reads the ring."""
 
     @cached_property
@@ -89,7 +94,7 @@ class _OneToken(_RingStep):
         return super()._added(super()._added(flat, rows, -old), rows, new)
 
 
-class _SeveralTokens(_RingStep):
+class _SeveralTokens(_RingAppend):
     """The first of them need slots that the last will take, so they read both before any write."""
 
     @cached_property
@@ -107,12 +112,11 @@ class _SeveralTokens(_RingStep):
 
     @cached_property
     def _sources(self) -> Tensor:
-        """`[B,L]`: which of the old slots and the new tokens each slot holds after the step."""
+        """`[B,L]`: which of the old slots and the new tokens each slot holds after the append."""
         new = self._numbers(self._new_length) - self._cache["length"][:, None]
         columns = ops.maximum(new, 0)
         if self.real is not None:
-            real_first = ops.cast(ops.argsort(ops.cast(~self.real, "int32"), axis=1), "int32")
-            columns = take_columns(real_first, columns)
+            columns = take_columns(real_first(self.real), columns)
         return ops.where(new < 0, indices(self._capacity), self._capacity + columns)
 
     def _write(self, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:

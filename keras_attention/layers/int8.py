@@ -1,55 +1,81 @@
-"""Keras's int8 product, by the kernels that are fast on a CPU, in this package's own programs.
+"""Keras's int8 matrix product, arranged for the kernels that are fast on a CPU.
 
-XLA has a fast integer product, but only from two rows on. TensorFlow alone has none, so there the
-codes are made floats once. Those sum exactly below 2**24, and beyond it within rounding.
+XLA has a fast integer product, but only from two rows on. TensorFlow without XLA has none, so a
+caller hands the layers their int8 weights as float32, cast once. Those sum exactly below 2**24.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attention import backend
+from keras_attention.backend.compilation import TRACES
 from keras_attention.backend.types import Tensor
-from keras_attention.support.inference import inference
+from keras_attention.support import sublayers
+from keras_attention.support.checks import dtype_of
 from keras_attention.support.target_device import device_for
 from keras_attention.support.tensors import with_axes
 
 
+class Int8Product:
+    """Marks a layer that computes its int8 product with `product`."""
+
+
 def is_faster(layer: keras.Layer) -> bool:
-    """Whether `product` should take the place of the layer's own. It has no gradient."""
-    return (
-        inference().is_ours
-        and backend.NAME != "torch"
-        and layer.quantization_mode == "int8"
-        and getattr(layer, "inputs_quantizer", None) is not None
-        and device_for(None) == "cpu"
-    )
-
-
-def codes_of(layer: keras.Layer) -> keras.Variable:
-    return next(weight for weight in layer.weights if weight.dtype == "int8")
+    """Whether `product` should take the place of Keras's own."""
+    has_int8_inputs = getattr(layer, "inputs_quantizer", None) is not None
+    is_int8 = layer.quantization_mode == "int8" and has_int8_inputs
+    return is_int8 and TRACES and device_for(None) == "cpu"
 
 
 def product(layer: keras.Layer, x: Tensor, scale: Tensor, is_table: bool = False) -> Tensor:
     """`x` `[M,K]`, rounded as Keras rounds it, times a kernel `[K,N]` or a table `[N,K]`."""
-    variable, count = codes_of(layer), x.shape[0]
-    rows, rows_scale = layer.inputs_quantizer(x, axis=-1)
-    if inference().without_xla:
-        widen = inference().widened or (lambda codes: ops.cast(codes, "float32"))
-        rows, codes = ops.cast(rows, "float32"), widen(variable)
-    else:
-        rows = ops.concatenate([rows, rows]) if count == 1 else rows
-        codes = ops.convert_to_tensor(variable)
-    if is_table:  # On the left it is not repacked; the leading axis keeps it there.
-        found = ops.transpose(ops.matmul(with_axes(codes, 0), ops.transpose(rows)[None])[0])
-    else:
-        found = ops.matmul(rows, codes)
-    found = found[:1] if count == 1 else found
-    scale = ops.cast(rows_scale, "float32") * ops.cast(scale, "float32")
-    return ops.cast(ops.cast(found, "float32") / scale, layer.compute_dtype)
+
+    def forward(inputs: list[Tensor], constants: Any) -> tuple[Tensor, tuple[()]]:
+        (rows, rows_scale), (codes, scale) = layer.inputs_quantizer(inputs[0], axis=-1), constants
+        rows = ops.cast(rows, dtype_of(codes))
+        is_doubled = x.shape[0] == 1 and dtype_of(codes) == "int8"
+        rows = ops.concatenate([rows, rows]) if is_doubled else rows
+        if is_table:  # On the left it is not repacked; the leading axis keeps it there.
+            found = ops.transpose(ops.matmul(with_axes(codes, 0), ops.transpose(rows)[None])[0])
+        else:
+            found = ops.matmul(rows, codes)
+        found = ops.cast(found[:1] if is_doubled else found, "float32")
+        return ops.cast(found / (ops.cast(rows_scale, "float32") * scale), layer.compute_dtype), ()
+
+    def backward(inputs: list[Tensor], constants: Any, saved: Any, upstream: Tensor) -> Any:
+        codes, scale = ops.cast(constants[0], "float32"), constants[1]
+        codes = codes if is_table else ops.transpose(codes)
+        return [ops.cast(ops.matmul(ops.cast(upstream, "float32") / scale, codes), dtype_of(x))]
+
+    constants = backend.read_variable(_codes(layer)), ops.cast(scale, "float32")
+    return backend.with_gradient(forward, backward, [x], constants)
 
 
-def as_floats(model: keras.Layer) -> dict[Hashable, Tensor]:
-    """By the id of each int8 variable. A graph drops those that it does not use."""
-    return {id(x): ops.cast(x, "float32") for x in model.variables if x.dtype == "int8"}
+def weights_to_cast(model: keras.Layer) -> list[keras.Variable]:
+    """The int8 weights below `model` that `product` reads."""
+    kinds = Int8Product, keras.layers.ReversibleEmbedding
+    return [_codes(x) for x in sublayers.all_layers(model) if isinstance(x, kinds) and is_faster(x)]
+
+
+@contextmanager
+def as_floats(model: keras.Layer, cast: Callable[[keras.Variable], Tensor]) -> Iterator[None]:
+    """Trace `model` with `cast(weight)` in place of each int8 weight."""
+    if not (weights := weights_to_cast(model)):
+        yield
+        return
+    scope = keras.StatelessScope()
+    for weight in weights:
+        scope.add_update((weight, cast(weight)))
+    with scope:
+        yield
+    for variable in model.variables:  # The scope holds back what a stateful layer assigns.
+        if variable.dtype != "int8" and (value := scope.get_current_value(variable)) is not None:
+            variable.assign(value)
+
+
+def _codes(layer: keras.Layer) -> keras.Variable:
+    return next(weight for weight in layer.weights if weight.dtype == "int8")

@@ -17,7 +17,7 @@ _HOLDS_AN_UPDATE = "holds_an_update"
 
 
 @register
-class Projection(Recomputable, keras.layers.Dense):
+class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
     """A `Dense` whose LoRA update is saved beside the kernel, and can be removed.
 
     Keras saves their sum. That rounds the update out of an int8 kernel, and leaves a resumed run

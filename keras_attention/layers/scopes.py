@@ -40,6 +40,7 @@ def new_scope(
     prefix_lengths: Any = None,
     names: tuple[str, str] = NAMES,
     same: bool = False,
+    max_width: int | None = None,
     cross: Scope | None = None,
 ) -> Scope:
     """Check the arguments against `source` `[B,F,·]` and `target` `[B,T,·]`, and join them.
@@ -75,6 +76,7 @@ def new_scope(
                 f"{own.axis_count} and {extras['coordinates'].axis_count}."
             )
         extras["query_coordinates"] = own
+    extras["max_width"] = max_width
     return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross, **extras)
 
 

@@ -8,7 +8,6 @@ import keras
 
 from keras_attention import backend
 from keras_attention.backend.compilation import TRACES, State, compile_update
-from keras_attention.layers import int8
 from keras_attention.models.stepping import FIRST_STEP_COUNT, may_overwrite
 from keras_attention.support.inference import inferring
 from keras_attention.support.likeness import first_alike
@@ -104,10 +103,7 @@ class Programs:
         def of_model(*arguments: Any) -> Any:
             model = reference()
             facts = {"without_xla": without_xla, "owns_caches": may_overwrite(model, without_xla)}
-            # Here, before any loop, so that it is done once for a call.
-            floats = int8.as_floats(model) if without_xla and "template" not in fixed else {}
-            widened = (lambda codes: floats[id(codes)]) if floats else None
-            with targeting(device), inferring(**facts, widened=widened):
+            with targeting(device), inferring(**facts):
                 return function(model, *arguments, **fixed)
 
         # One that is given a template gets the weights that it reads as arguments.

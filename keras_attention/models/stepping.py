@@ -69,7 +69,7 @@ def is_plain(model: Any) -> bool:
     return (
         keeps_our(model, "start_decoding", "new_cache", "decode_step")
         and keeps_our(decoder, "new_cache", "extend")
-        and decoder._has_plain_caches
+        and decoder._uses_builtin_caches
         and all(never_sees_ahead(block.attention.pattern) for block in decoder.blocks)
         and all(
             keeps_our(x.cross_attention or x.attention, "prepare", "read") for x in decoder.blocks

@@ -21,17 +21,20 @@ class CachingAttention(Attention):
     """The same mechanism as in a call, on keys and values that come from a cache."""
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> Cache:
-        """An empty cache with room for `max_length` real tokens in each row.
+        """An empty cache with capacity for `max_length` real tokens in each row.
 
         Under a `Window`, it keeps no more tokens than a query can see, until `extend` is given
         `positions` or `coordinates`.
         """
+        return self._new_cache(batch_size, max_length, full.SAFE_MODE)
+
+    def _new_cache(self, batch_size: Tensor, max_length: Tensor, mode: full.CacheMode) -> Cache:
         sizes = self.key_value_head_count, self.head_size, self.value_head_size, self.compute_dtype
         reach, is_known = self._reach, not ops.is_tensor(max_length)
         if reach is None or (is_known and checks.count("max_length", max_length) <= reach + 1):
-            return full.empty(batch_size, max_length, *sizes)
-        room = reach + 1 if is_known else ops.minimum(max_length, reach + 1)
-        return window.as_ring(full.empty(batch_size, room, *sizes), max_length)
+            return full.empty(batch_size, max_length, *sizes, mode)
+        capacity = reach + 1 if is_known else ops.minimum(max_length, reach + 1)
+        return window.as_ring(full.empty(batch_size, capacity, *sizes, mode), max_length)
 
     @property
     def _reach(self) -> int | None:
@@ -41,11 +44,11 @@ class CachingAttention(Attention):
         is_ours = keeps_our(self, "new_cache", "extend", "read")
         return reach if is_ours and reach is not None and reach < 2**30 else None
 
-    def _new_step(
+    def _new_append(
         self, cache: Cache, x: Tensor, mask: Tensor | None, positions: Tensor | None, **extras: Any
-    ) -> full.Step:
+    ) -> full.Append:
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
-        return window.new_step(cache, x, mask, positions, **extras)
+        return window.new_append(cache, x, mask, positions, **extras)
 
     @backend.untransformed
     def extend(
@@ -60,7 +63,7 @@ class CachingAttention(Attention):
     ) -> tuple[Tensor, Cache]:
         """Self-attention of the new tokens `x`, `[B,F,D]`, over the cached ones and themselves.
 
-        `mask` `[B,F]` marks the real tokens; the others take no room. Returns the output and a new
+        `mask` `[B,F]` marks the real tokens; the others take no slots. Returns the output and a new
         cache, and leaves `cache` as it was. `coordinates` are the new tokens', and come with
         every call or with none. A prefix of `prefix_lengths` comes whole in the first call.
         """
@@ -73,22 +76,22 @@ class CachingAttention(Attention):
         extras = checked_extras(x, mask, coordinates, prefix_lengths)
         refuse_idle_extras(self, extras)
         cache = window.ready_for(cache, positions, coordinates)
-        return self._extend(x, cache, self._new_step(cache, x, mask, positions, **extras))
+        return self._extend(x, cache, self._new_append(cache, x, mask, positions, **extras))
 
-    def _extend(self, x: Tensor, cache: Cache, step: full.Step) -> tuple[Tensor, Cache]:
+    def _extend(self, x: Tensor, cache: Cache, append: full.Append) -> tuple[Tensor, Cache]:
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
-        self._check_positions(step.positions)
-        key, value = self._project_target(x, None, step.tokens)
+        self._check_positions(append.positions)
+        key, value = self._project_target(x, None, append.tokens)
         is_causal = self.pattern is not None and self.pattern.is_causal
-        cache, keys = step.append(cache, key, value, is_causal)
+        cache, keys = append.write(cache, key, value, is_causal)
         if keeps_our(self, "read"):
-            return self._read(x, keys, step.tokens, step.scope), cache
-        if extras := extras_for(self, step.extras):
+            return self._read(x, keys, append.tokens, append.scope), cache
+        if extras := extras_for(self, append.extras):
             raise ValueError(
                 f"{type(self).__name__} has its own read, which cannot be given {min(extras)}."
             )
-        prepared = {**cache, "mask": step.scope.key_mask}
-        return self.read(x, prepared, step.real, step.tokens.query_positions), cache
+        prepared = {**cache, "mask": append.scope.key_mask}
+        return self.read(x, prepared, append.real, append.tokens.query_positions), cache
 
     def prepare(self, target: Tensor, target_mask: Tensor | None = None) -> Cache:
         """Project `target` once, for any number of calls of `read`."""

@@ -82,6 +82,7 @@ class TransformerBase(Layer):
         encoder_output_mask: Tensor | None = None,
         training: bool | None = None,
         scope: Scope | None = None,
+        max_width: int | None = None,
     ) -> Tensor:
         if scope is None:
             mask, x = padding_of(x, mask), for_each_row(x, encoder_output)
@@ -100,6 +101,7 @@ class TransformerBase(Layer):
                 encoder_document_ids=encoder_document_ids,
                 mask=mask,
                 encoder_output_mask=encoder_output_mask,
+                max_width=max_width,
             )
         x = self._enter(x, scope.query_mask)
         output = leading.unfold(self._transform(x, encoder_output, scope, training))
@@ -117,6 +119,7 @@ class TransformerBase(Layer):
     ) -> tuple[Tensor, Tensor | None, Scope]:
         """Check the arguments. Gives the two sequences with one batch axis, and their scope."""
         checks.width("x", x.shape, "model_size", self.model_size)
+        max_width = others.pop("max_width", None)
         check_padding("mask", others.get("mask"), "..., L", x.shape[:-1])
         given = {"x": x, "encoder_output": encoder_output, **others}
         given = {name: value for name, value in given.items() if value is not None}
@@ -146,10 +149,12 @@ class TransformerBase(Layer):
                 target_mask=given.pop("encoder_output_mask", None),
                 attention_mask=given.pop("cross_attention_mask", None),
                 names=CROSS_NAMES,
+                max_width=max_width,
             )
             if (key_ids := given.pop("encoder_document_ids", None)) is not None:
                 paired = _paired(given.get("document_ids"), key_ids, encoder_output)
                 cross = cross.replace(mask=both(cross.mask, paired))
+        given["max_width"] = max_width
         scope = new_scope(x, x, self.head_count, target_mask=mask, same=True, cross=cross, **given)
         return x, encoder_output, scope
 

@@ -194,41 +194,42 @@ class Block(TransformerBase):
         if not (isinstance(cache, dict) and "attention" in cache):
             raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
         cache = {**cache, "attention": window.ready_for(cache["attention"], positions, coordinates)}
-        return self._extend(x, cache, self._new_step(cache, x, mask, positions, **extras))
+        return self._extend(x, cache, self._new_append(cache, x, mask, positions, **extras))
 
-    def _new_step(
+    def _new_append(
         self,
         cache: dict[str, full.Cache],
         x: Tensor,
         mask: Tensor | None,
         positions: Tensor | None,
         **extras: Any,
-    ) -> full.Step:
+    ) -> full.Append:
         if keeps_our(self.attention, "extend"):
-            return self.attention._new_step(cache["attention"], x, mask, positions, **extras)
-        return full.Step(cache["attention"], x, mask, positions, **extras)
+            return self.attention._new_append(cache["attention"], x, mask, positions, **extras)
+        return full.Append(cache["attention"], x, mask, positions, **extras)
 
     def _extend(
-        self, x: Tensor, cache: dict[str, full.Cache], step: full.Step
+        self, x: Tensor, cache: dict[str, full.Cache], append: full.Append
     ) -> tuple[Tensor, dict[str, full.Cache]]:
         extended = dict(cache)
 
         def attend(x: Tensor) -> Tensor:
             attention, own = self.attention, cache["attention"]
             if keeps_our(attention, "extend"):
-                output, extended["attention"] = attention._extend(x, own, step)
+                output, extended["attention"] = attention._extend(x, own, append)
             else:
-                extras = as_tensors(extras_for(attention, step.extras))
+                extras = as_tensors(extras_for(attention, append.extras))
                 output, extended["attention"] = attention.extend(
-                    x, own, step.real, step.positions, **extras
+                    x, own, append.real, append.positions, **extras
                 )
             return output
 
         def cross_attend(x: Tensor) -> Tensor:
             assert self.cross_attention is not None
-            return self.cross_attention.read(x, cache["cross_attention"], step.real, step.slots)
+            return self.cross_attention.read(x, cache["cross_attention"], append.real, append.slots)
 
-        return self._run(self._enter(x, step.real), attend, cross_attend, training=False), extended
+        output = self._run(self._enter(x, append.real), attend, cross_attend, training=False)
+        return output, extended
 
 
 @register
@@ -266,6 +267,8 @@ class TransformerEncoderLayer(Block):
         mask: `[..., L]`, True at real tokens; by default the Keras mask of `x`.
         training: whether dropout acts.
         scope: how a stack hands down all the masks and positions, checked already. Leave it out.
+        max_width: a promise that no sequence is wider, with its padding, where the shapes leave
+            that open. Short sequences then take the dense path.
 
     Example:
         >>> layer = ka.TransformerEncoderLayer(

@@ -253,15 +253,26 @@ class Stack(TransformerBase):
             x, mask, positions, coordinates, prefix_lengths
         )
         self._cached_lengths(cache, x.shape[0])
+        return self._extend(x, cache, mask, positions, extras, full.SAFE_MODE)
+
+    def _extend(
+        self,
+        x: Tensor,
+        cache: StackCache,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        extras: dict[str, Any],
+        mode: full.CacheMode,
+    ) -> tuple[Tensor, StackCache]:
         x = self._before_blocks(
             x, cache[0]["attention"], mask, positions, extras.get("coordinates")
         )
         extended = []
-        is_plain, steps = self._has_plain_caches, {}
+        is_builtin, appends = self._uses_builtin_caches, {}
         for block, own in zip(self.blocks, cache, strict=True):
             placed = None if self._withholds_positions(block) else positions
             used = extras_for(block, extras)
-            if is_plain and isinstance(own, dict) and isinstance(own.get("attention"), dict):
+            if is_builtin and isinstance(own, dict) and isinstance(own.get("attention"), dict):
                 own = {
                     **own,
                     "attention": window.ready_for(
@@ -269,9 +280,9 @@ class Stack(TransformerBase):
                     ),
                 }
                 kind = full.kind_of(own["attention"]), placed is None, *sorted(used)
-                if kind not in steps:
-                    steps[kind] = block._new_step(own, x, mask, placed, **used)
-                x, own = block._extend(x, own, steps[kind])
+                if kind not in appends:
+                    appends[kind] = block._new_append(own, x, mask, placed, mode=mode, **used)
+                x, own = block._extend(x, own, appends[kind])
             else:
                 x, own = block.extend(x, own, mask, placed, **as_tensors(used))
             extended.append(own)
@@ -285,18 +296,18 @@ class Stack(TransformerBase):
         positions: Tensor | None,
         coordinates: Any = None,
     ) -> Tensor:
-        tokens = full.Step(cache, x, mask, positions, coordinates).tokens
+        tokens = full.Append(cache, x, mask, positions, coordinates).tokens
         return self._add_positions(self._enter(x, mask), tokens)
 
     @property
-    def _has_plain_caches(self) -> bool:
+    def _uses_builtin_caches(self) -> bool:
         """A user's subclass of a block or of attention may keep its cache in its own way."""
         layers = (x for block in self.blocks for x in (block, getattr(block, "attention", None)))
         return all(keeps_our(x, "new_cache", "extend") for x in layers)
 
     def _with_one_length(self, cache: StackCache) -> StackCache:
         """Caches that are known to be equally long, marked so by sharing one tensor for that."""
-        if not self._has_plain_caches:
+        if not self._uses_builtin_caches:
             return cache
         length = cache[0]["attention"]["length"]
         return [{**own, "attention": {**own["attention"], "length": length}} for own in cache]
