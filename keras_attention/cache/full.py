@@ -238,9 +238,7 @@ class Append:
 def kind_of(cache: Cache) -> Hashable:
     """Equal for caches that one `Append` serves: they share the very tensors that it reads."""
     capacity = cache["key"].shape[2]
-    if (
-        capacity is None and "asked" in cache
-    ):  # Windows of unknown size may differ.
+    if capacity is None and "asked" in cache:  # Windows of unknown size may differ.
         capacity = object()
     return (
         *(id(cache.get(x)) for x in ("length", "positions", "coordinates")),

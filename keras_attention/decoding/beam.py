@@ -10,7 +10,7 @@ from keras_attention.backend.types import Tensor
 from keras_attention.decoding.progress import for_each_beam
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
 from keras_attention.support import checks
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.overrides import Shortcut, is_overridden
 from keras_attention.support.tensors import device_indices
 
 TOTALS = "log_totals"  # The setting under which the loop gives the logits' sums before any rule.
@@ -47,6 +47,7 @@ class Beam(Strategy):
 
     finished = "compete"
     early_stopping: bool | str = False
+    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class Beam(Strategy):
         self.early_stopping = checks.choice("early_stopping", early_stopping, False, True, "never")
         if early_stopping and finished != "set_aside":
             raise ValueError(f'{early_stopping=} needs finished="set_aside". Received {finished=}.')
-        if finished == "set_aside" and not keeps_our(self, "choose"):
+        if finished == "set_aside" and is_overridden(self, Beam, "choose"):
             raise ValueError(f'finished="set_aside" would pass by {type(self).__name__}.choose.')
         self.beam_size = checks.count("beam_size", beam_size)
         self.length_penalty = checks.number("length_penalty", length_penalty)

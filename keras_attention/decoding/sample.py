@@ -21,6 +21,7 @@ from keras_attention.decoding.strategy import (
     members,
 )
 from keras_attention.support import checks
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import device_integer, on_device
 from keras_attention.support.tensors import device_indices, fill
 
@@ -54,6 +55,8 @@ class Sample(Strategy):
         >>> np.unique(keras.ops.convert_to_numpy(result.tokens)).tolist()
         [1, 3]
     """
+
+    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def __init__(
         self,
