@@ -89,6 +89,15 @@ def _holds_tensor(nest: Any) -> bool:
     return any(map(checks.is_tensor, keras.tree.flatten(nest)))
 
 
+def refuse_bypassed_call(layer: Layer, method: str, is_builtin: bool, remedy: str = "") -> None:
+    """Raise if `layer` overrides `call` while `method`, which does not run `call`, `is_builtin`."""
+    if is_builtin and not layer._has_builtin_call:
+        raise ValueError(
+            f"{type(layer).__name__} overrides call or __call__, which {method} does not run, so "
+            f"it would compute something else. Override {method} too{remedy and ', or '}{remedy}."
+        )
+
+
 class Attention(Layer):
     """A layer that attends once, and hands its weights to `core.recording.record`."""
 

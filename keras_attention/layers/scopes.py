@@ -11,7 +11,6 @@ from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.mask_analysis import paired_documents
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
-from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.tensors import both, with_axes
 
 # What the errors call the keys' padding and the mask tensor.
@@ -124,8 +123,8 @@ def _pairs(allowed: Any, sizes: Shape, padding_name: str, name: str) -> masks.Pa
 
 
 def takes_scope(layer: Any) -> bool:
-    """A user's own `call` expects the arguments one by one, and may change them."""
-    return keeps_our(layer, "__call__", "call")
+    """An override of `call` expects the documented arguments instead, and may change them."""
+    return getattr(layer, "_has_builtin_call", False)
 
 
 def call_with_arguments(layer: Any, scope: Scope, *inputs: Tensor, training: bool | None) -> Tensor:

@@ -21,6 +21,7 @@ from keras_attention.layers.projection import NamedProjections, new_projection, 
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import Shared, register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import check_template, checked_seed, clone, stated
 from keras_attention.support.tensors import zero_rows
 
@@ -90,6 +91,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
     """
 
     sequences = ("source", "target", "value")
+    _has_builtin_call = Shortcut("__call__", "call")
     _is_from_keras = False
 
     def __init__(

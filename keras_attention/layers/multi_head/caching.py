@@ -11,14 +11,21 @@ from keras_attention.cache.full import Cache
 from keras_attention.core.arguments import check_padding, checked_positions
 from keras_attention.core.mask_analysis import window_sides
 from keras_attention.core.scope import Scope
-from keras_attention.layers.base import Attention
+from keras_attention.layers.base import Attention, refuse_bypassed_call
 from keras_attention.layers.scopes import checked_extras, extras_for, refuse_idle_extras
 from keras_attention.support import checks
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.overrides import Shortcut
+
+_USE_HOOKS = "move the change into project_query, project_key_value or combine_heads"
 
 
 class CachingAttention(Attention):
     """The same mechanism as in a call, on keys and values that come from a cache."""
+
+    _has_builtin_extend = Shortcut("extend")
+    _has_builtin_prepare = Shortcut("prepare")
+    _has_builtin_read = Shortcut("read")
+    _has_builtin_cache = Shortcut("new_cache", "extend", "prepare", "read")
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> Cache:
         """An empty cache with capacity for `max_length` real tokens in each row.
@@ -40,9 +47,8 @@ class CachingAttention(Attention):
     def _reach(self) -> int | None:
         """How many positions back a query may see, if the cache is to keep only those."""
         reach = window_sides(self.pattern)[0]
-        # A user's own methods may expect each token in the slot of its index.
-        is_ours = keeps_our(self, "new_cache", "extend", "read")
-        return reach if is_ours and reach is not None and reach < 2**30 else None
+        # An override may expect each token in the slot of its index.
+        return reach if self._has_builtin_cache and reach is not None and reach < 2**30 else None
 
     def _new_append(
         self, cache: Cache, x: Tensor, mask: Tensor | None, positions: Tensor | None, **extras: Any
@@ -79,12 +85,14 @@ class CachingAttention(Attention):
         return self._extend(x, cache, self._new_append(cache, x, mask, positions, **extras))
 
     def _extend(self, x: Tensor, cache: Cache, append: full.Append) -> tuple[Tensor, Cache]:
+        is_builtin = self._has_builtin_extend and self._has_builtin_read
+        refuse_bypassed_call(self, "extend", is_builtin, _USE_HOOKS)
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
         self._check_positions(append.positions)
         key, value = self._project_target(x, None, append.tokens)
         is_causal = self.pattern is not None and self.pattern.is_causal
         cache, keys = append.write(cache, key, value, is_causal)
-        if keeps_our(self, "read"):
+        if self._has_builtin_read:
             return self._read(x, keys, append.tokens, append.scope), cache
         if extras := extras_for(self, append.extras):
             raise ValueError(
@@ -117,6 +125,8 @@ class CachingAttention(Attention):
 
     def read(self, x: Tensor, prepared: Cache, mask: Tensor | None, positions: Tensor) -> Tensor:
         """Attend from `x`, whose tokens stand at `positions`, to keys already projected."""
+        is_builtin = self._has_builtin_prepare and self._has_builtin_read
+        refuse_bypassed_call(self, "read", is_builtin, _USE_HOOKS)
         if isinstance(prepared, cross.SharedByBeams):  # A row's beams become its queries.
             beams, width = (-1, prepared.beam_size), x.shape[-1]
             x, positions = ops.reshape(x, (*beams, width)), ops.reshape(positions, beams)

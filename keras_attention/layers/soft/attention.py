@@ -10,17 +10,21 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.paths import dense
 from keras_attention.core.recording import attending, note_path, record, recording
-from keras_attention.layers.base import Attention
+from keras_attention.layers.base import Attention, refuse_bypassed_call
 from keras_attention.layers.soft.broadcasting import Folding, any_along, broadcast_shape
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import both, zero_rows
 
 Prepared: TypeAlias = dict[str, Tensor]
 
 
-def _insert(shape: Shape, axis: int, size: int | None) -> Shape:
-    return *shape[:axis], size, *shape[axis:]
+def check_soft_attention(name: str, attention: "GlobalSoftAttention") -> None:
+    """Check the argument of a layer that runs `attention` through `prepare` and `read`."""
+    if not isinstance(attention, GlobalSoftAttention):
+        raise ValueError(f"{name} must be a GlobalSoftAttention. Received {attention!r}.")
+    refuse_bypassed_call(attention, "read", attention._has_builtin_read, "override only score")
 
 
 class GlobalSoftAttention(Attention):
@@ -53,6 +57,8 @@ class GlobalSoftAttention(Attention):
     """
 
     sequences = ("query", "key", "value")
+    _has_builtin_call = Shortcut("__call__", "call")
+    _has_builtin_read = Shortcut("prepare", "read")
 
     def __init__(self, query_size: int, key_size: int, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -172,8 +178,9 @@ class GlobalSoftAttention(Attention):
         self._broadcast(query, key, value, attention_mask)
 
     def _broadcast(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Shape:
+        axis = self._axis(len(key.shape))
         shapes = {
-            "query": _insert(tuple(query.shape[:-1]), self._axis(len(key.shape)), 1),
+            "query": (*query.shape[:axis], 1, *query.shape[axis:-1]),
             "key": key.shape[:-1],
             "value": value.shape[:-1],
         }

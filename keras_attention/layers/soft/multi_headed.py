@@ -8,7 +8,11 @@ from keras import ops
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import attending, is_recording, record, recording
 from keras_attention.layers.projection import NamedProjections, new_projection, project
-from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
+from keras_attention.layers.soft.attention import (
+    GlobalSoftAttention,
+    Prepared,
+    check_soft_attention,
+)
 from keras_attention.layers.soft.scores import fan_in_uniform
 from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import register
@@ -60,10 +64,7 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
         **kwargs: Any,
     ) -> None:
         head = single_head_attention
-        if not isinstance(head, GlobalSoftAttention):
-            raise ValueError(
-                f"single_head_attention must be a GlobalSoftAttention. Received {head!r}."
-            )
+        check_soft_attention("single_head_attention", head)
         if head.axis < 0:
             raise ValueError(
                 "single_head_attention's axis must not be negative, since the heads add an axis "

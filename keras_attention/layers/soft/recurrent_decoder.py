@@ -13,11 +13,12 @@ from keras_attention.backend.scan import Tensors, scan
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.arguments import check_padding
 from keras_attention.core.recording import attending, is_recording, record, recording
-from keras_attention.layers.base import Attention
-from keras_attention.layers.soft.attention import GlobalSoftAttention
+from keras_attention.layers.base import Attention, refuse_bypassed_call
+from keras_attention.layers.soft.attention import GlobalSoftAttention, check_soft_attention
 from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import for_batch, wide_dtype, zero_rows
 
 Cache: TypeAlias = dict[str, Any]
@@ -60,6 +61,8 @@ class AttentionDecoder(Attention):
     """
 
     sequences = ("x", "memory")
+    _has_builtin_call = Shortcut("__call__", "call")
+    _has_builtin_extend = Shortcut("extend")
 
     def __init__(self, cell: Any, attention: GlobalSoftAttention, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -69,8 +72,7 @@ class AttentionDecoder(Attention):
                 "cell must be an RNN cell, such as keras.layers.LSTMCell, or a list of them. "
                 f"Received {cell!r}."
             )
-        if not isinstance(attention, GlobalSoftAttention):
-            raise ValueError(f"attention must be a GlobalSoftAttention. Received {attention!r}.")
+        check_soft_attention("attention", attention)
         if attention.axis not in (1, -2):
             raise ValueError(
                 f"attention must be over axis 1, memory's time. Received axis={attention.axis}."
@@ -147,6 +149,7 @@ class AttentionDecoder(Attention):
     @backend.untransformed
     def extend(self, x: Tensor, cache: Cache, mask: Tensor | None = None) -> tuple[Tensor, Cache]:
         """The output for the new steps `x`, `[B,F,D]`, and the cache after them."""
+        refuse_bypassed_call(self, "extend", self._has_builtin_extend)
         if not (isinstance(cache, dict) and set(cache) == {"state", "context", "memory"}):
             raise ValueError(
                 f"cache must come from this layer's new_cache. Received {type(cache)}."

@@ -17,6 +17,7 @@ from keras_attention.layers.soft.attention import GlobalSoftAttention, Prepared
 from keras_attention.layers.soft.broadcasting import Folding
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import checked_seed, derive_seed
 
 
@@ -33,6 +34,7 @@ class _Factored(GlobalSoftAttention):
 
     rule: scores.Score
     seed: int | None
+    _is_factored = Shortcut("score")
 
     def build(
         self,
@@ -68,10 +70,6 @@ class _Factored(GlobalSoftAttention):
         query, key = (ops.cast(x, self.compute_dtype) for x in (query, key))
         call, folding = self._folded_call(query, self._map_key(key), None, None)
         return folding.unfold_pairs(dense.scores(call))
-
-    @property
-    def _is_factored(self) -> bool:
-        return type(self).score is _Factored.score
 
     def _prepare(self, key: Tensor, value: Tensor, mask: Tensor | None) -> Prepared:
         if not self.built:

@@ -16,6 +16,7 @@ from keras_attention.layers.scopes import CROSS_NAMES, checked_extras, new_scope
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import checked_seed
 from keras_attention.support.tensors import both, zero_rows
 
@@ -35,6 +36,7 @@ class TransformerBase(Layer):
 
     sequences = ("x", "encoder_output")
     has_cross_attention: bool
+    _has_builtin_call = Shortcut("__call__", "call")
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
+from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import (
     as_tensors,
@@ -22,7 +23,7 @@ from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import indices, with_axes
 
 _Sublayer = Callable[[Tensor], Tensor]
@@ -32,6 +33,8 @@ class Block(TransformerBase):
     """Self-attention, cross-attention if any, and feed-forward, with residuals and norms."""
 
     causal = False
+    _has_builtin_extend = Shortcut("extend")
+    _has_builtin_cache = Shortcut("new_cache", "extend")
 
     def __init__(
         self,
@@ -204,18 +207,19 @@ class Block(TransformerBase):
         positions: Tensor | None,
         **extras: Any,
     ) -> full.Append:
-        if keeps_our(self.attention, "extend"):
+        if self.attention._has_builtin_extend:
             return self.attention._new_append(cache["attention"], x, mask, positions, **extras)
         return full.Append(cache["attention"], x, mask, positions, **extras)
 
     def _extend(
         self, x: Tensor, cache: dict[str, full.Cache], append: full.Append
     ) -> tuple[Tensor, dict[str, full.Cache]]:
+        refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
         extended = dict(cache)
 
         def attend(x: Tensor) -> Tensor:
             attention, own = self.attention, cache["attention"]
-            if keeps_our(attention, "extend"):
+            if attention._has_builtin_extend:
                 output, extended["attention"] = attention._extend(x, own, append)
             else:
                 extras = as_tensors(extras_for(attention, append.extras))

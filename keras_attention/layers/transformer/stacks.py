@@ -9,6 +9,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
+from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.scopes import (
     as_tensors,
@@ -27,7 +28,7 @@ from keras_attention.layers.transformer.blocks import (
 from keras_attention.positions import PositionScheme, Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import Shared, register
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import check_template, clone, derive_seed, stated
 from keras_attention.support.tensors import zero_rows
 
@@ -53,6 +54,11 @@ def _acts_in_attention(scheme: Any) -> bool:
     return kind.rotate is not PositionScheme.rotate or kind.bias is not PositionScheme.bias
 
 
+def _is_builtin(layer: keras.Layer | None) -> bool:
+    """Whether `layer` overrides neither `call` nor a decoding method. Hooks do not count."""
+    return takes_scope(layer) and getattr(layer, "_has_builtin_cache", False)
+
+
 def _uses_positions(block: Block) -> bool:
     return getattr(getattr(block, "attention", None), "uses_positions", True)
 
@@ -61,6 +67,8 @@ class Stack(TransformerBase):
     """Positions, then `layer_count` blocks, with a norm before and after them if asked for."""
 
     block_class: type[Block]
+    _has_builtin_extend = Shortcut("extend")
+    _has_builtin_cache = Shortcut("new_cache", "extend")
 
     def __init__(
         self,
@@ -264,11 +272,12 @@ class Stack(TransformerBase):
         extras: dict[str, Any],
         mode: full.CacheMode,
     ) -> tuple[Tensor, StackCache]:
+        refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
         x = self._before_blocks(
             x, cache[0]["attention"], mask, positions, extras.get("coordinates")
         )
         extended = []
-        is_builtin, appends = self._uses_builtin_caches, {}
+        is_builtin, appends = self._has_builtin_blocks, {}
         for block, own in zip(self.blocks, cache, strict=True):
             placed = None if self._withholds_positions(block) else positions
             used = extras_for(block, extras)
@@ -300,14 +309,23 @@ class Stack(TransformerBase):
         return self._add_positions(self._enter(x, mask), tokens)
 
     @property
+    def _has_builtin_blocks(self) -> bool:
+        """Whether the blocks' caches are the built-in ones, and so may share one `Append`."""
+        return all(
+            _is_builtin(block)
+            and _is_builtin(block.attention)
+            and (block.cross_attention is None or _is_builtin(block.cross_attention))
+            for block in self.blocks
+        )
+
+    @property
     def _uses_builtin_caches(self) -> bool:
-        """A user's subclass of a block or of attention may keep its cache in its own way."""
-        layers = (x for block in self.blocks for x in (block, getattr(block, "attention", None)))
-        return all(keeps_our(x, "new_cache", "extend") for x in layers)
+        """Whether generation may use the private methods of this stack and of its blocks."""
+        return _is_builtin(self) and self._has_builtin_blocks
 
     def _with_one_length(self, cache: StackCache) -> StackCache:
         """Caches that are known to be equally long, marked so by sharing one tensor for that."""
-        if not self._uses_builtin_caches:
+        if not self._has_builtin_blocks:
             return cache
         length = cache[0]["attention"]["length"]
         return [{**own, "attention": {**own["attention"], "length": length}} for own in cache]

@@ -13,6 +13,7 @@ from keras_attention.support.templates import check_template, clone, stated
 from keras_attention.support.tensors import both
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
+USE_TEMPLATES = "move the change into a template, such as feed_forward= or the hooks of attention="
 
 
 def default_head_size(model_size: int, head_count: int, head_size: int | None) -> int:
