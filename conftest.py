@@ -1,4 +1,25 @@
-"""Shared by the tests and by the package's doctests: backend marks and the doctests' names.
+"""Shared by the tests and by the package's doctests: the marks, and the doctests' names.
+
+How to mark a test:
+
+| The test | Its mark | Where it runs |
+|---|---|---|
+| Most tests | none | `make test`, on TensorFlow |
+| Takes over a second, or needs the `dev` extra | `slow` | CI, on TensorFlow |
+| Needs the Hugging Face hub | `download` | CI, on TensorFlow |
+| Checks something that differs by backend | `every_backend` | Also on JAX and torch, in CI |
+| Makes sense on some backends only | `tensorflow`, `jax`, `torch` | On those that it names |
+| Repeats a CI test on more published checkpoints | `manual` | `pytest -m manual`, by hand |
+
+What differs by backend is the code in `keras_attention/backend/` and what rests on it: the paths
+and kernels, custom gradients, recomputation, random bits, integer widths, compiled loops, training
+steps and saving. Mark one case of such a mechanism, not a sweep: JAX compiles each operation for
+each shape, so a case costs seconds there. `tests.helpers.sweep` marks single cases. Any test that
+names no backend can still be run on another by hand, with `KERAS_BACKEND=jax pytest FILE`.
+
+On tiny inputs the cost is tracing: a `fit`, a `generate` or an export takes seconds, and an eager
+call a hundredth of one. So sweep options eagerly, and compile or export one case. Look at
+`--durations=10` before adding a test.
 
 Keras is imported late, so that pytest-xdist's own process, which runs no test, does without it.
 """
@@ -12,14 +33,16 @@ from typing import Any
 import numpy as np
 import pytest
 
-# On tiny inputs, tracing and compiling are the cost. Tracing makes millions of objects, which
-# the collector would walk again and again. `XLA_FLAGS=""` brings back optimized machine code.
+# Tracing makes millions of objects, which the collector would walk again and again.
 gc.set_threshold(100_000, 20, 100)
+# Optimizing takes longer than running tiny inputs. `XLA_FLAGS=""` brings back optimized code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 BACKENDS = ("tensorflow", "jax", "torch")
-CORE = Path(__file__).parent / "tests" / "core"
-SERVING = Path(__file__).parent / "keras_attention" / "serving"
+PACKAGE = Path(__file__).parent / "keras_attention"
+# A doctest cannot carry a mark of its own, so it gets those of its folder.
+DOCTEST_MARKS = {"generation": ["slow"], "models": ["slow"], "serving": ["slow", "tensorflow"]}
 
 # A backend's module imports its framework, which may not be installed. They have no doctests.
 collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]
@@ -36,26 +59,16 @@ def pytest_runtest_setup() -> None:
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects, so that it sees the marks added here.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """Skip a test that has backend marks, unless one of them names the running backend."""
+    """Mark the doctests, and skip a test that names backends but not the running one."""
     import keras
 
-    seen = set()
     for item in items:
-        if SERVING in item.path.parents:  # A doctest cannot carry a mark of its own.
-            item.add_marker(pytest.mark.tensorflow)
+        if item.path.is_relative_to(PACKAGE):
+            for name in DOCTEST_MARKS.get(item.path.relative_to(PACKAGE).parts[0], ()):
+                item.add_marker(name)
         backends = [name for name in BACKENDS if item.get_closest_marker(name)]
         if backends and keras.backend.backend() not in backends:
             item.add_marker(pytest.mark.skip(reason=f"needs the {' or '.join(backends)} backend"))
-        elif keras.backend.backend() == "jax" and not backends and CORE not in item.path.parents:
-            # JAX compiles each operation for each shape. All that differs between backends lies
-            # under the core, so above it JAX takes one case of each test, and the others take all.
-            test = (
-                item.nodeid.partition("[")[0],
-                *(x.args for x in item.iter_markers("also_on_jax")),
-            )
-            if test in seen:
-                item.add_marker(pytest.mark.skip(reason="JAX runs this test's first case"))
-            seen.add(test)
 
 
 @pytest.fixture(autouse=True)

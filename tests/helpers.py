@@ -6,39 +6,19 @@ import keras
 import numpy as np
 import pytest
 
-# JAX compiles each operation anew for each shape, so it leaves the long sweeps to the others.
-NOT_ON_JAX = [pytest.mark.tensorflow, pytest.mark.torch]
 
+def sweep(argument, values, **marked):
+    """Parametrize a test by `values`. Each keyword names a mark, and lists the values that get it.
 
-def sweep(argument, values, on_jax):
-    """Parametrize a test by `values`, of which JAX runs only those in `on_jax`."""
-    cases = [
-        pytest.param(
-            x, marks=pytest.mark.also_on_jax(str(x)) if x in on_jax else NOT_ON_JAX, id=str(x)
-        )
-        for x in values
-    ]
-    return pytest.mark.parametrize(argument, cases)
+    For example, `sweep("name", CASES, every_backend=["tiled"], slow=["xla"])`.
+    """
+    assert all(x in values for chosen in marked.values() for x in chosen)
 
+    def case(x):
+        marks = [getattr(pytest.mark, name) for name, chosen in marked.items() if x in chosen]
+        return pytest.param(x, marks=marks, id=str(x))
 
-def slow_on_every_backend(test):
-    """Leave a test out of `make test`. With `slow` alone, CI would run it on TensorFlow only."""
-    for name in ("slow", "tensorflow", "jax", "torch"):
-        test = getattr(pytest.mark, name)(test)
-    return test
-
-
-@pytest.fixture(autouse=True, scope="module")
-def compile_quickly():
-    """On tiny inputs, JAX spends far longer optimizing than running. Import this to use it."""
-    if keras.backend.backend() != "jax":
-        yield
-        return
-    import jax
-
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    return pytest.mark.parametrize(argument, [*map(case, values)])
 
 
 def to_numpy(x):

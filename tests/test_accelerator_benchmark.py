@@ -3,13 +3,13 @@
 import re
 
 import keras
+import pytest
 
 from benchmarks.accelerator import checks
 from tests.distribution.processes import launch
-from tests.helpers import slow_on_every_backend
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_it_checks_and_times(tmp_path):
     (output,) = launch(["-m", "benchmarks.accelerator", "--toy"], tmp_path)
     assert "| Documents, as strips | strips | 0.00" in output
@@ -17,7 +17,7 @@ def test_it_checks_and_times(tmp_path):
     assert len(timed) == (6 if keras.backend.backend() == "torch" else 7)
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_a_wrong_path_fails_its_check(monkeypatch):
     check = checks.Check("Wrong", checks.STRIPS, 9)
     monkeypatch.setattr(

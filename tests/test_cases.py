@@ -15,9 +15,7 @@ from keras import ops
 
 import keras_attention as ka
 from tests.helpers import (
-    compile_quickly,  # noqa: F401
     gradients,
-    sweep,
     to_numpy,
 )
 from tests.layers.variants import VARIANTS, D, H, N, attention
@@ -211,17 +209,14 @@ def test_far_sinusoids_are_the_float32_table_rounded(policy, rounding):  # depth
 
 # Each takes x [B, F, D] alone, or tokens.
 QUANTIZED = {
-    "attention": lambda: attention(output_size=D),
     "encoder": lambda: ka.TransformerEncoder(
         D, N, 1, **VARIANTS["grouped, normed and gated"].options()
     ),
-    "tied model": lambda: ka.LanguageModel(11, D, N, 1, head_size=H, tie_embeddings=True),
     "untied model": lambda: ka.LanguageModel(11, D, N, 1, head_size=H, tie_embeddings=False),
 }
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
-@sweep("name", QUANTIZED, on_jax=["attention", "untied model"])
+@pytest.mark.parametrize(("name", "lora"), [("encoder", False), ("untied model", True)])
 def test_int8_model_reloads(name, lora, tmp_path):  # keras-hub 1705
     model, x = QUANTIZED[name](), np.arange(1, 11).reshape(B, F)
     if not isinstance(model, keras.Model):

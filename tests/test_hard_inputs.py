@@ -12,9 +12,7 @@ from keras import ops
 
 import keras_attention as ka
 from tests.helpers import (
-    compile_quickly,  # noqa: F401
     gradients,
-    sweep,
     to_numpy,
 )
 from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N, T, attention
@@ -78,7 +76,7 @@ LAYERS = {
         VARIANTS["sinusoidal"].reference(causal=True, cross=True),
     ),
 }
-every_layer = sweep("name", LAYERS, on_jax=["decoder"])
+every_layer = pytest.mark.parametrize("name", LAYERS)
 
 
 @functools.cache
@@ -190,8 +188,10 @@ def test_huge_scores_pick_the_best_allowed_key(implementation, size):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("name", "traced"),
+    [*((name, False) for name in LAYERS), ("multi-head", True), ("decoder", True)],
+)
 def test_ragged_batch_equals_each_row_alone(name, traced):
     import tensorflow as tf
 

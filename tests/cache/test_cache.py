@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.layers.variants import MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N, T, attention
 from tests.references import positions
 from tests.references.compare import assert_close, each_document, normal, randomize, weights_of
@@ -41,21 +41,21 @@ def assert_cached_equals_reference(layer, reference, crosses=False, size=D, cuts
     assert_close(output[REAL], each_document(alone, size, REAL)[REAL])
 
 
-@sweep("name", VARIANTS, on_jax=[MODERN])
+@pytest.mark.parametrize("name", ["sinusoidal", "learned", "alibi", "window", "additive", MODERN])
 def test_decoder_only_stack(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, cross_attention=False, **variant.options())
     assert_cached_equals_reference(stack, variant.reference(causal=True))
 
 
-@sweep("name", ["sinusoidal", "rotary", "relative buckets"], on_jax=["relative buckets"])
+@pytest.mark.parametrize("name", ["rotary", "relative buckets"])
 def test_stack_with_cross_attention(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, **variant.options())
     assert_cached_equals_reference(stack, variant.reference(causal=True, cross=True), crosses=True)
 
 
-@pytest.mark.parametrize("cuts", [(), (3, 6), (1, 4)], ids=str)
+@pytest.mark.parametrize("cuts", [(), (1, 4)], ids=str)
 def test_any_cutting_of_the_sequence(cuts):
     variant = VARIANTS[MODERN]
     stack = ka.TransformerDecoder(D, N, 1, H, cross_attention=False, **variant.options())
@@ -72,7 +72,7 @@ def test_encoder_with_a_causal_template():
     assert_cached_equals_reference(stack, VARIANTS["sinusoidal"].reference(causal=True))
 
 
-@sweep("implementation", ["dense", "tiled"], on_jax=["dense"])
+@pytest.mark.parametrize("implementation", ["dense", "tiled"])
 def test_attention_layer(implementation):
     layer = attention(
         key_value_head_count=3,
@@ -84,6 +84,7 @@ def test_attention_layer(implementation):
     assert_cached_equals_reference(layer, expected, size=N * H)
 
 
+@pytest.mark.every_backend
 def test_a_cache_is_a_value_that_extend_leaves_unchanged():
     layer = attention(pattern=ka.masks.Causal())
     layer(X)

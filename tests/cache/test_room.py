@@ -9,7 +9,7 @@ import keras_attention as ka
 from keras_attention.backend.compilation import compile_function
 from keras_attention.core.paths import filled
 from tests.cache.test_cache import extend_in_pieces
-from tests.helpers import gradients, sweep, to_numpy
+from tests.helpers import gradients, to_numpy
 from tests.layers.variants import D, H, N, attention
 from tests.references import positions
 from tests.references.compare import assert_close, each_document, normal, randomize, weights_of
@@ -36,7 +36,9 @@ def whole(layer, reference, at=None):
     return each_document(alone, N * H, REAL)[REAL]
 
 
-@sweep("cuts", [tuple(range(1, L)), (9, 10, 11, 13, 22), (2, 3)], on_jax=[(2, 3)])
+@pytest.mark.parametrize(
+    "cuts", [tuple(range(1, L)), (9, 10, 11, 13, 22), (2, 3)], ids=["ones", "mixed", "long"]
+)
 def test_a_window_keeps_only_itself_and_gives_what_a_whole_pass_does(cuts):
     options = {"key_value_head_count": 2, "position": ka.positions.RelativeBuckets(8, 7)}
     layer = built(pattern=ka.masks.Window(3, 0), **options)
@@ -47,8 +49,6 @@ def test_a_window_keeps_only_itself_and_gives_what_a_whole_pass_does(cuts):
     assert_close(output[REAL], whole(layer, reference))
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 @pytest.mark.parametrize("counted", [0, 9])
 def test_a_window_follows_given_positions_even_those_that_repeat(counted):
     """The first `counted` tokens come without positions."""
@@ -109,8 +109,14 @@ def small_tiles(monkeypatch):
 
 
 @pytest.mark.usefixtures("small_tiles")
-@pytest.mark.parametrize("is_compiled", [True, False])
-@pytest.mark.parametrize("name", ROOMY)
+@pytest.mark.parametrize(
+    ("name", "is_compiled"),
+    [
+        pytest.param("grouped", True, marks=pytest.mark.every_backend),
+        ("window and buckets", True),
+        ("grouped", False),
+    ],
+)
 def test_free_slots_are_not_read(name, is_compiled):
     options, reference = ROOMY[name]
     layer = built(**{"pattern": ka.masks.Causal()} | options())
@@ -124,6 +130,7 @@ def test_free_slots_are_not_read(name, is_compiled):
     assert_close(np.concatenate(outputs, 1)[REAL], whole(layer, MultiHead(N, **reference)))
 
 
+@pytest.mark.every_backend
 @pytest.mark.usefixtures("small_tiles")
 def test_gradients_pass_through_a_roomy_cache():
     layer = built(pattern=ka.masks.Causal(), position=ka.positions.RelativeBuckets(8, 7))

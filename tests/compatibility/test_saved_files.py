@@ -25,6 +25,7 @@ STRATEGIES = {  # No model holds one, but a user's own config may.
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_saved_files_give_their_outputs(name, tmp_path):
     shutil.unpack_archive(FILES / f"{name}.zip", tmp_path)

@@ -22,7 +22,7 @@ from keras_attention.decoding import (
 )
 from tests.convert.peers import edit_json, load, random_peer, torch, transformers
 from tests.decoding.toy import rows
-from tests.helpers import slow_on_every_backend, sweep, to_numpy
+from tests.helpers import to_numpy
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformers")
 
@@ -174,13 +174,13 @@ def check_random_settings(pair, seed):
 
 
 # torch traces nothing, so a case costs little there.
-@slow_on_every_backend
-@sweep("seed", range(16 if keras.backend.backend() == "torch" else 3), on_jax=[2])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16 if keras.backend.backend() == "torch" else 3))
 def test_random_settings_give_the_tokens_of_transformers(pair, seed):
     check_random_settings(pair, seed)
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_each_kind_of_early_stopping(gpt2):
     answers = []
     for kind in (False, True, "never"):

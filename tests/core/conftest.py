@@ -1,7 +1,6 @@
 import pytest
 
 from keras_attention.core.paths import tiled
-from tests.helpers import compile_quickly  # noqa: F401
 
 
 @pytest.fixture

@@ -5,18 +5,19 @@ from keras import ops
 
 import keras_attention as ka
 from tests.core.random_calls import compiled, draw, normal, reference
-from tests.helpers import gradients, slow_on_every_backend, to_numpy
+from tests.helpers import gradients, sweep, to_numpy
 
 both_paths = pytest.mark.parametrize("implementation", ["dense", "tiled"])
 SHAPES = (2, 5, 4, 3), (2, 7, 2, 3), (2, 7, 2, 11)
 
 
-@pytest.mark.parametrize("seed", range(100, 116))
+@sweep("seed", range(100, 116), every_backend=[100, 101])
 def test_dense_matches_the_reference(seed):
     drawn = draw(seed)
     np.testing.assert_allclose(to_numpy(drawn.attend(*drawn.inputs)), drawn.expected, atol=1e-5)
 
 
+@pytest.mark.every_backend
 @both_paths
 def test_gradients_match_finite_differences_of_the_reference(implementation, small_tiles):
     *inputs, upstream = normal(0, *SHAPES, (1, 4, 5, 7), (2, 5, 4, 11))
@@ -40,7 +41,7 @@ def test_gradients_match_finite_differences_of_the_reference(implementation, sma
 
 @both_paths
 @pytest.mark.parametrize("causal", [False, True])
-@slow_on_every_backend  # `make test` does not install torch.
+@pytest.mark.slow  # `make test` does not install torch.
 def test_agrees_with_torch(implementation, causal, small_tiles):
     torch = pytest.importorskip("torch")
     inputs = normal(1, (2, 7, 4, 3), *SHAPES[1:])
@@ -56,6 +57,7 @@ def test_agrees_with_torch(implementation, causal, small_tiles):
     np.testing.assert_allclose(to_numpy(actual), expected.transpose(1, 2).numpy(), atol=1e-5)
 
 
+@pytest.mark.every_backend
 @both_paths
 @pytest.mark.parametrize("as_tensor", [False, True])
 def test_nan_in_padding_reaches_no_output_or_gradient(implementation, as_tensor, small_tiles):
@@ -86,6 +88,7 @@ def test_a_huge_common_bias_keeps_the_gradient_of_a_mean(implementation, small_t
     np.testing.assert_allclose(gradient, 5 * 2 / 7, rtol=1e-5)  # 5 queries, 2 heads a key, 7 keys
 
 
+@pytest.mark.every_backend
 @both_paths
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_scores_do_not_overflow(implementation, dtype):
@@ -97,7 +100,7 @@ def test_half_precision_scores_do_not_overflow(implementation, dtype):
 
 
 @both_paths
-@pytest.mark.parametrize("sizes", [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+@sweep("sizes", [(0, 3, 3), (2, 0, 3), (2, 3, 0)], every_backend=[(2, 3, 0)])
 def test_empty_inputs_give_zeros_of_the_right_shape(implementation, sizes):
     batch, source_length, length = sizes
     query, key = normal(5, (batch, source_length, 2, 4), (batch, length, 2, 4))

@@ -25,6 +25,7 @@ def test_the_rate_holds_overall_and_in_each_row_and_column(rate):
         assert 0.85 < np.std(z.mean(axis) * np.sqrt(SIDE)) < 1.15
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_neighbours_rows_and_columns_are_independent(rate):
     z = standardized(kept(rate, seed=2), rate)
@@ -38,6 +39,7 @@ def test_neighbours_rows_and_columns_are_independent(rate):
         assert np.abs(correlations).max() < 7
 
 
+@pytest.mark.every_backend
 def test_steps_and_seeds_are_independent():
     first, second = keras.random.SeedGenerator(0), keras.random.SeedGenerator(1)
     masks = np.stack([standardized(kept(0.5, g), 0.5).ravel() for g in (first, second) * 3])

@@ -87,6 +87,7 @@ def test_no_scope_outlives_its_call(implementation, monkeypatch):
     assert made and not any(scope() for scope in made)
 
 
+@pytest.mark.slow
 def test_blocks_with_different_rules_share_nothing_that_differs(small_tiles):
     """Neighbours differ in one option each, so that a value shared by mistake would show."""
     options = {"implementation": "tiled", "position": ka.positions.Rotary()}
@@ -170,6 +171,7 @@ def test_in_an_encoder_positions_that_start_again_are_one_text():
     assert_close(model(inputs), model(inputs | {"document_ids": 0 * PACKED}))
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 @pytest.mark.parametrize("implementation", ["dense", "tiled"])
 def test_ids_that_differ_only_in_their_high_bits_are_two_documents(
@@ -186,6 +188,7 @@ def test_ids_that_differ_only_in_their_high_bits_are_two_documents(
         assert_close(layer(X, document_ids=ids), each_half_alone(layer))
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -42,22 +42,23 @@ def test_a_row_decodes_the_same_alone_and_in_a_batch(strategy):
     assert rows(generate(*CHAIN.arguments(pairs), **options)) == alone
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.every_backend
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
-def test_compiled_equals_eager(strategy, jit_compile):
+def test_compiled_equals_eager(strategy):
     def run(before, start_tokens):
         state = CHAIN.state(before)
         options = {"max_new_tokens": 5, "strategy": strategy, "stop_tokens": 3}
         return generate_candidates(CHAIN.step, state, start_tokens, **options)
 
     arguments = [ops.convert_to_tensor(column) for column in np.array(PAIRS, "int32").T.copy()]
-    compiled = compile_function(run, [], jit_compile)(*arguments)
+    compiled = compile_function(run, [], True)(*arguments)
     for found, expected in zip(arrays(compiled), arrays(run(*arguments)), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("strategy", [*STRATEGIES, Sample()], ids=repr)
+@pytest.mark.parametrize("strategy", STRATEGIES[1:], ids=repr)
 def test_the_graph_has_one_loop_and_no_xla_op_at_any_batch_size(strategy):
     import tensorflow as tf
 
@@ -73,8 +74,6 @@ def test_the_graph_has_one_loop_and_no_xla_op_at_any_batch_size(strategy):
     assert run([1, 2, 3]).tokens.shape == (3, 4)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_the_loop_ends_when_every_row_has():
     calls = []
 

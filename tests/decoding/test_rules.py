@@ -68,7 +68,7 @@ def decoded(options, **others):
     return arrays(ka.decoding.generate_candidates(*CHAIN.arguments(PAIRS), **options, **others))
 
 
-@sweep("name", CASES, on_jax=["no triple twice, and no 4"])
+@sweep("name", CASES, every_backend=["no triple twice, and no 4"])
 def test_greedy_decoding(name):
     options, changes = CASES[name]
     found = decoded(options)
@@ -98,7 +98,7 @@ def set_aside(pair, options, changes, size, penalty):
     return aside
 
 
-@sweep("name", CASES, on_jax=["stop sequences"])
+@sweep("name", CASES, every_backend=["stop sequences"])
 def test_finished_beams_are_set_aside(name):
     options, changes = CASES[name]
     penalty = [1.0, 0.0, 2.0][list(CASES).index(name) % 3]

@@ -71,6 +71,7 @@ def draw(seed, count, length=12):
     return arrays(result).tokens
 
 
+@pytest.mark.every_backend
 def test_neighbouring_seeds_draw_independently():
     tokens = draw(np.arange(DRAW_COUNT), DRAW_COUNT, length=1).reshape(-1, 2)
     assert_frequencies(tokens[:, 0] * 7 + tokens[:, 1], np.outer(*[filtered([])] * 2).ravel())

@@ -81,7 +81,8 @@ def twins(kind, inputs, *sizes, **options):
     return layers
 
 
-@sweep("seed", range(56), on_jax=range(8))
+# Seeds 2, 6, ..., 26 have each kind of `attention_axes`.
+@sweep("seed", [*range(8), 9, 11, *range(10, 28, 4)], every_backend=[0, 3])
 def test_outputs_scores_and_gradients_equal_keras(seed):
     kind, options, inputs, arguments = draw(seed)
 
@@ -173,15 +174,14 @@ def test_dropout_acts_in_training_only_and_not_on_the_scores():
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("jit_compile", [False, True])
-def test_fit_at_unknown_lengths_takes_the_steps_of_keras(jit_compile):
+def test_fit_at_unknown_lengths_takes_the_steps_of_keras():
     import tensorflow as tf
 
     rows = tf.data.Dataset.range(2, 6).map(lambda n: (tf.range(1, n), tf.ones(6)))
     ours, theirs = (two_layers(home, KINDS[0]) for home in (ka.drop_in, keras.layers))
     ours.set_weights(theirs.get_weights())
     for model in (ours, theirs):
-        model.compile("sgd", "mse", jit_compile=jit_compile)
+        model.compile("sgd", "mse", jit_compile=True)
         model.fit(rows.padded_batch(2), shuffle=False, verbose=0)
     for actual, expected in zip(ours.get_weights(), theirs.get_weights(), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-6)

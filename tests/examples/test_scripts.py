@@ -162,6 +162,7 @@ def test_validation_words_are_neither_training_nor_test_words(lexicon_path):
     assert sorted([*rest, *validation, *test]) == sorted([*train, *test]) == sorted(WORDS)
 
 
+@pytest.mark.slow
 def test_a_users_test_words_are_left_out_of_the_cmu_dictionary(tmp_path):
     from pronunciation.splits import load_splits
 

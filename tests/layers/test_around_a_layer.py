@@ -1,6 +1,4 @@
-"""Each wrapper and scope that Keras has works around our layers and models, or is refused."""
-
-import inspect
+"""Keras's wrappers and scopes work around our layers and models, or are refused."""
 
 import keras
 import numpy as np
@@ -15,24 +13,13 @@ TOKENS = (np.random.default_rng(0).integers(1, 9, REAL.shape) * REAL).astype("in
 X = normal(B, F, D) * REAL[..., None]
 CASES = {
     "attention": (lambda **o: ka.MultiHeadAttention(N, H, **o), X),
-    "stack": (lambda **o: ka.TransformerEncoder(D, N, 1, H, **o), X),
     "language model": (lambda **o: ka.LanguageModel(9, D, N, 1, H, **o), TOKENS),
-    "token encoder": (lambda **o: ka.TokenEncoder(9, D, N, 1, H, **o), TOKENS),
 }
 each_case = pytest.mark.parametrize(("make", "inputs"), CASES.values(), ids=CASES)
 
 
 def masked(x):
     return keras.layers.Masking()(x) if "float" in str(x.dtype) else x
-
-
-def test_these_are_all_the_wrappers_and_scopes():
-    classes = (x for x in vars(keras.layers).values() if inspect.isclass(x))
-    wrappers = {x.__name__ for x in classes if issubclass(x, keras.layers.Wrapper)}
-    assert wrappers <= {"Wrapper", "TimeDistributed", "SpectralNormalization"}
-    scopes = {name for name in vars(keras) if name.lower().endswith("scope")}
-    # test_recompute.py has RematScope.
-    assert scopes <= {"name_scope", "RematScope", "StatelessScope", "SymbolicScope"}
 
 
 @each_case

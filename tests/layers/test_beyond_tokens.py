@@ -29,7 +29,6 @@ TIMES = np.where(REAL, 3 * normal(B, L).cumsum(axis=1), np.nan)
 PLACES = np.where(REAL[..., None], 2 * normal(B, L, 2), np.nan)
 CELLS = np.stack([reference.cells(GRID, 12)[::step][:L] for step in (1, -1)]).astype("int32")
 PREFIX = np.array([5, 3], "int32")
-EVERYWHERE = [pytest.mark.tensorflow, pytest.mark.jax, pytest.mark.torch]
 
 
 @keras.saving.register_keras_serializable(package="tests")
@@ -153,15 +152,20 @@ def tiny_tiles(monkeypatch):
     monkeypatch.setattr(filled, "STEP_TILE", 4)
 
 
-def on_paths(name):
-    """Only what a path treats in its own way goes beyond the dense one, or to JAX there."""
-    paths = ["dense"] + ["tiled", "strips"] * (name.split()[0] not in ("rotary", "sinusoidal"))
-    slow = {"dense": [], "tiled": [pytest.mark.slow], "strips": [pytest.mark.slow]}
-    backends = {x: EVERYWHERE if x == "dense" or name == "sink" else EVERYWHERE[::2] for x in paths}
-    return [pytest.param(name, path, marks=backends[path] + slow[path]) for path in paths]
+# Only what a path treats in its own way goes beyond the dense one.
+BEYOND_DENSE = [
+    *((name, "tiled") for name in ("first", "neighbourhood", "sink", "alibi places", "grid cells")),
+    *((name, "strips") for name in ("blocks", "prefix", "sink", "grid", "a user's bias")),
+]
 
 
-@pytest.mark.parametrize(("name", "path"), [x for name in CASES for x in on_paths(name)])
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        *((name, "dense") for name in CASES),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in BEYOND_DENSE),
+    ],
+)
 def test_outputs_and_gradients(name, path):
     case = CASES[name]
     layer = case.layer(implementation=path)
@@ -234,6 +238,7 @@ def test_a_shift_of_all_times_changes_nothing(scheme, shift):
     assert_close(layer.attention_weights(X, mask=REAL, coordinates=times + shift), expected)
 
 
+@pytest.mark.every_backend
 def test_sinusoids_of_unix_times_are_exact():
     times = 1.8e9 + np.nan_to_num(TIMES).astype("float64")
     found = positions.Sinusoidal(50.0)(np.zeros_like(X), coordinates=times)
@@ -298,11 +303,13 @@ def test_bounds_skip_the_tiles_that_allow_nothing(mask, visited):
     assert (to_numpy(tile_grid.classify(mask, tiles, axis, axis)) < 2).sum() == visited
 
 
+@pytest.mark.jax
+@pytest.mark.torch
 def test_a_sink_keeps_a_call_from_the_vendors_kernels():
     layer = ka.MultiHeadAttention(N, 8, sink=True, dtype="mixed_bfloat16")
     with ka.tuned_for("gpu"):
         ((path, reason),) = ka.attention_paths(layer, X).values()
-    assert path == "dense" and ("a sink" in reason or keras.backend.backend() == "tensorflow")
+    assert path == "dense" and "a sink" in reason
 
 
 def test_attend_takes_a_sink():

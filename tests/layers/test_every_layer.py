@@ -2,7 +2,7 @@
 
 Each layer sits in a functional model from two batches of tokens, of unknown size and length, whose
 embeddings carry Keras masks. The other tests hold float32 eager results to the references; these
-hold every other way of running a layer to those results.
+hold the other ways of running a layer to those results.
 """
 
 import functools
@@ -167,11 +167,7 @@ CASES = {
     "RelativeGrid": (lambda: attention(position=ka.positions.RelativeGrid((2, 4))), alone),
 }
 
-# Compiling is the cost. These contain most of the others, so JAX and `make test` compile only them.
-QUICK = ("MultiHeadedAttention", "LanguageModel", "Seq2SeqTransformer")
-ON_JAX = ["LanguageModel"]
-every_layer = sweep("name", CASES, on_jax=ON_JAX)
-SLOW = [pytest.mark.slow, pytest.mark.tensorflow]
+every_layer = pytest.mark.parametrize("name", CASES)
 
 
 # Each of these runs inside the case that it names.
@@ -188,11 +184,9 @@ INSIDE_ANOTHER = {
 }
 
 
-def every_layer_compiled(*backends, quick=QUICK, slow=CASES):
-    marks = [getattr(pytest.mark, backend) for backend in backends]
-    names = [name for name in CASES if name in (*quick, *slow) and name not in INSIDE_ANOTHER]
-    cases = [pytest.param(name, marks=marks if name in quick else SLOW) for name in names]
-    return pytest.mark.parametrize("name", cases)
+OUTERMOST = [name for name in CASES if name not in INSIDE_ANOTHER]
+# Tracing is the cost, so only these are traced. They hold most of the others.
+TRACED = ["MultiHeadedAttention", "AttentionPooling", "LanguageModel", "Seq2SeqTransformer"]
 
 
 def wired(layer, wire):
@@ -278,7 +272,7 @@ class UsersLayer(keras.Layer):
         return self.model(inputs)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in INSIDE_ANOTHER])
+@sweep("name", TRACED, every_backend=["LanguageModel"])
 def test_keras_infers_the_shape_through_a_users_layer(name):
     make, wire = CASES[name]
     model = wired(make(), wire)
@@ -302,10 +296,8 @@ class MaskReader(keras.Layer):
         return ops.zeros_like(x[..., 0], "bool") if mask is None else ops.logical_and(mask, True)
 
 
-@sweep(
-    "name",
-    [x for x in CASES if CASES[x][1] not in (pooling, gathered, pooled, spanning)],
-    on_jax=ON_JAX,
+@pytest.mark.parametrize(
+    "name", [x for x in CASES if CASES[x][1] not in (pooling, gathered, pooled, spanning)]
 )
 def test_the_keras_mask_flows_through(name):
     make, wire = CASES[name]
@@ -313,30 +305,27 @@ def test_the_keras_mask_flows_through(name):
     np.testing.assert_array_equal(to_numpy(MaskReader()(output)), REAL)
 
 
-def assert_fit_steps_down_the_eager_gradient(name, jit_compile):
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("name", ["MultiHeadedAttention", "Alibi", "LanguageModel"])
+def test_a_step_under_xla_follows_the_eager_gradient(name):
     _, _, target, expected = eager(name)
     model = fresh(name)
     before = [to_numpy(variable) for variable in model.trainable_weights]
-    model.compile(keras.optimizers.SGD(1.0), loss, jit_compile=jit_compile)
-    assert model.jit_compile == jit_compile
+    model.compile(keras.optimizers.SGD(1.0), loss, jit_compile=True)
+    assert model.jit_compile
     model.fit(feed(model), target, shuffle=False, verbose=0)
     for variable, old, gradient in zip(model.trainable_weights, before, expected, strict=True):
         assert_close(old - to_numpy(variable), gradient)
 
 
-# The XLA test traces every layer's gradient; without XLA, only the loops differ.
-@every_layer_compiled("tensorflow", "torch", slow=("Alibi", "AttentionDecoder"))
-def test_fit(name):
-    assert_fit_steps_down_the_eager_gradient(name, jit_compile=False)
-
-
-@every_layer_compiled("tensorflow", "jax")
-def test_fit_under_xla(name):
-    assert_fit_steps_down_the_eager_gradient(name, jit_compile=True)
-
-
-@pytest.mark.parametrize(("policy", "error"), [("mixed_float16", 0.01), ("mixed_bfloat16", 0.08)])
-@every_layer
+@pytest.mark.parametrize(
+    ("name", "policy", "error"),
+    [
+        *((name, "mixed_bfloat16", 0.08) for name in OUTERMOST),
+        *((name, "mixed_float16", 0.01) for name in TRACED),
+    ],
+)
 def test_mixed_precision_is_close_to_float32(name, policy, error):
     _, output, target, expected = eager(name)
     keras.config.set_dtype_policy(policy)
@@ -355,14 +344,18 @@ def test_mixed_precision_is_close_to_float32(name, policy, error):
     assert np.linalg.norm(found - expected) < 3 * error * np.linalg.norm(expected)
 
 
-@every_layer
+@pytest.mark.parametrize("name", OUTERMOST)
 def test_reload_from_a_keras_file(name, tmp_path):
     model, output, *_ = eager(name)
     model.save(tmp_path / "model.keras")
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(feed(model)), output, 0)
 
 
-@every_layer_compiled("tensorflow", quick=["LanguageModel"])
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize(
+    "name", ["MultiHeadedAttention", "TransformerMultiheadAttention", "RelativeBuckets"]
+)
 def test_reload_from_keras_export_takes_any_shape(name, tmp_path):
     import tensorflow as tf
 

@@ -129,7 +129,7 @@ def test_an_explicit_padding_mask_becomes_the_keras_mask_of_the_output():
     np.testing.assert_array_equal(to_numpy(MaskReader()(output)), REAL)
 
 
-@pytest.mark.parametrize("name", ["sinusoidal", "learned", "additive", MODERN])
+@pytest.mark.parametrize("name", ["learned", MODERN])
 def test_ordinary_use_gives_no_warning(name, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
@@ -140,6 +140,8 @@ def test_ordinary_use_gives_no_warning(name, tmp_path):
         assert_close(reloaded(model, tmp_path)(tokens), model(tokens))
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), keras.models.clone_model]
 )
@@ -167,6 +169,8 @@ def test_training_reaches_dropout_through_a_functional_model():
         assert not np.allclose(to_numpy(model(X, training=True)), to_numpy(model(X)))
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 @pytest.mark.parametrize(
     ("make", "arguments"),
     [
@@ -204,6 +208,8 @@ def test_a_layer_made_frozen_can_be_thawed(make, arguments):
     assert not layer.non_trainable_weights
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 def test_a_frozen_part_is_still_frozen_after_a_reload(tmp_path):
     model = ka.LanguageModel(5, D, N, 2, H)
     model.build()

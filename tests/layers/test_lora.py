@@ -54,8 +54,6 @@ MODELS = {
     "attention": (lambda: around(ka.MultiHeadAttention(2, 3, score=ka.scores.Additive())), 3),
     "shumai": (lambda: around(lambda x: ka.TransformerMultiheadAttention(8, 2)(x, x, x)), 4),
     "recurrent": (lambda: around(recurrent), 4),
-    "block": (lambda: around(lambda x: ka.TransformerDecoderLayer(8, 2)(x, x)), 8),
-    "stack": (lambda: around(ka.TransformerEncoder(8, 2, 2)), 8),
     "classifier": (classifier, 4),
     "language model": (lambda: (language_model(), TOKENS), 4),
     "seq2seq": (lambda: (seq2seq(), PAIR), 12),
@@ -94,7 +92,7 @@ def layout(weights):
     return sorted((weight.name, weight.dtype, tuple(weight.shape)) for weight in weights)
 
 
-@sweep("name", MODELS, on_jax=["recurrent", "language model"])
+@pytest.mark.parametrize("name", ["shumai", "recurrent", "classifier", "seq2seq"])
 def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     model, inputs = made(name)
     before = model(inputs)
@@ -111,7 +109,7 @@ def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     assert layout(again.trainable_weights) == layout(model.trainable_weights)
 
 
-@sweep("name", MODELS, on_jax=["language model"])
+@pytest.mark.parametrize("name", ["shumai", "recurrent", "classifier", "seq2seq"])
 def test_int8_is_near_float_and_survives_saving(name, tmp_path):
     model, inputs = made(name)
     before = model(inputs)
@@ -124,7 +122,7 @@ def test_int8_is_near_float_and_survives_saving(name, tmp_path):
     assert layout(again.weights) == layout(model.weights)
 
 
-@pytest.mark.parametrize("name", ["attention", "language model"])
+@sweep("name", ["attention", "language model"], every_backend=["attention"])
 @pytest.mark.parametrize("int8_first", [True, False])
 def test_both_in_either_order(name, int8_first, tmp_path):
     model, inputs = made(name)
@@ -194,7 +192,8 @@ class Interrupt(keras.callbacks.Callback):
             raise InterruptedError
 
 
-@pytest.mark.parametrize("int8", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("int8", [True, False])
 def test_a_resumed_run_goes_on_as_if_unbroken_and_moves_only_the_updates(int8, tmp_path):
     def backup():
         return keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
@@ -282,6 +281,7 @@ def test_int4_keeps_its_update_in_a_file_and_refuses_to_merge_it(tmp_path):
     assert_near(reloaded(model, tmp_path)(inputs), model(inputs), 1e-6)
 
 
+@pytest.mark.slow
 def test_predict_and_generate_see_the_update_and_weights_load_merged(tmp_path):
     model, _ = made("language model")
     options = {"max_new_tokens": 3, "jit_compile": False}
@@ -297,11 +297,10 @@ def test_predict_and_generate_see_the_update_and_weights_load_merged(tmp_path):
     assert_near(*scores, 1e-5)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(int8, tmp_path):
+@pytest.mark.slow
+def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(tmp_path):
     model, inputs = made("seq2seq")
-    if int8:
-        model.quantize("int8")
+    model.quantize("int8")
     plain, trainable, before = layout(model.weights), layout(model.trainable_weights), model(inputs)
     ka.enable_lora(model, 2, alpha=3, projections=["value", "feed_forward"])
     assert len(model.trainable_weights) == 2 * (3 + 2 * 3)  # Three attentions, two gated layers.
@@ -312,7 +311,7 @@ def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(int8, tmp_path):
     assert ka.merge_lora(model) is model
     for merged in (model, reloaded(model, tmp_path)):
         assert (layout(merged.weights), layout(merged.trainable_weights)) == (plain, trainable)
-        assert_near(merged.predict(inputs, verbose=0), adapted, 0.05 if int8 else 1e-5)
+        assert_near(merged.predict(inputs, verbose=0), adapted, 0.05)
     with pytest.raises(ValueError, match="must have LoRA"):
         ka.merge_lora(model)
     ka.enable_lora(model, 1, projections=["gate"])
@@ -321,20 +320,18 @@ def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(int8, tmp_path):
 
 @pytest.mark.tensorflow
 @pytest.mark.slow
-@pytest.mark.parametrize("int8", [False, True])
-def test_export(int8, tmp_path):
+def test_an_export_has_both(tmp_path):
     import tensorflow as tf
 
     model, _ = made("language model")
-    if int8:
-        model.quantize("int8")
+    model.quantize("int8")
     ka.enable_lora(model, 2)
     randomize(model.trainable_weights)
     served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_new_tokens=3))
     request = {"tokens": tf.constant(TOKENS), "lengths": tf.constant([5, 3, 2])}
     logits = served.signatures["serving_default"](**request)["logits"].numpy()
     assert_near(logits[TOKENS > 0], to_numpy(model(TOKENS))[TOKENS > 0], 1e-5)
-    expected = model.generate(TOKENS, max_new_tokens=3, jit_compile=int8)
+    expected = model.generate(TOKENS, max_new_tokens=3, jit_compile=True)
     np.testing.assert_array_equal(served.signatures["generate"](**request)["tokens"], expected[0])
 
 

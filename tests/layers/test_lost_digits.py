@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.helpers import to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.layers.test_beyond_tokens import Fading
 from tests.references.compare import assert_close, normal, randomize
 
@@ -28,7 +28,7 @@ def refused():
     return pytest.raises(Exception, match="coordinates have lost digits")
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@sweep("dtype", ["float64", "float32"], slow=["float32"])
 def test_unix_times_are_refused_by_predict_evaluate_and_fit(dtype):
     inputs = [X, SECONDS + 1.8e9]
     for step, labels in ("predict", []), ("evaluate", [X]), ("fit", [X]):

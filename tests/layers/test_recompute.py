@@ -58,6 +58,7 @@ def test_training_with_dropout_gives_the_same_weights(options):
     assert_same(found, trained_plainly())
 
 
+@pytest.mark.every_backend
 def test_the_gradient_does_run_each_block_again():
     runs = []
 
@@ -100,6 +101,7 @@ def test_every_input_and_weight_of_a_tiled_decoder_gets_its_gradient(dtype):
         assert_close(found, expected, 1e-5 if dtype == "float32" else 0.1)
 
 
+@pytest.mark.every_backend
 def test_keras_layers_inside_keep_their_dropout_statistics_and_losses():
     def model(recompute):
         layers = keras.layers
@@ -128,8 +130,8 @@ def test_a_recomputing_model_saves_generates_and_shows_its_weights(tmp_path):
     [
         {"mode": "full"},
         {"mode": "list_of_layers", "layer_names": ["attention", "block_1"]},
-        {"mode": "larger_than", "output_size_threshold": 8},
-        {"mode": "activations"},
+        pytest.param({"mode": "larger_than", "output_size_threshold": 8}, marks=pytest.mark.slow),
+        pytest.param({"mode": "activations"}, marks=pytest.mark.slow),
     ],
     ids=lambda mode: mode["mode"],
 )
@@ -139,6 +141,8 @@ def test_a_remat_scope_gives_the_same_weights(mode):
     assert_same(trained(model, TOKENS, TOKENS[::-1], run_eagerly=not IS_JAX), trained_plainly())
 
 
+@pytest.mark.tensorflow
+@pytest.mark.torch
 @pytest.mark.parametrize(
     "make",
     [
@@ -149,8 +153,6 @@ def test_a_remat_scope_gives_the_same_weights(mode):
     ],
     ids=["attention", "stack"],
 )
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_a_users_remat_gives_the_gradient_of_the_masks_of_the_forward_pass(make):
     """One layer is called twice inside a `remat`, in a nested one, and in a later one."""
 

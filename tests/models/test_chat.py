@@ -11,7 +11,7 @@ from keras_attention.decoding import Beam, PrefixCache, Sample
 from keras_attention.models import programs, run
 from keras_attention.support.likeness import first_alike
 from tests.decoding.toy import arrays, rows
-from tests.helpers import slow_on_every_backend, sweep, to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.models.test_generation import PROMPTS, assert_greedy, log_probabilities
 from tests.models.tiny import language_model, shaken, translator
 
@@ -31,6 +31,7 @@ def compiled(monkeypatch):
     return made
 
 
+@pytest.mark.every_backend
 def test_a_stream_gives_the_tokens_of_generate_and_ends_with_the_last_row(model, compiled):
     options = {"max_new_tokens": 50, "stop_tokens": 4, "strategy": Sample(2.0, seed=[1, 2, 3])}
     expected = arrays(model.generate(PROMPTS, **options))
@@ -47,7 +48,6 @@ def test_a_stream_gives_the_tokens_of_generate_and_ends_with_the_last_row(model,
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.jax
 def test_random_sizes_and_new_settings_seldom_compile(model, compiled):
     draw, counts = np.random.default_rng(0), []
     for seed in range(31):
@@ -87,7 +87,7 @@ def alternating():
     return shaken(ka.LanguageModel(13, 8, 2, 4, attention=[local, ka.MultiHeadAttention()]))
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_long_prompts_are_read_in_pieces():
     assert_greedy(alternating(), [TEXT[:300], TEXT[5:50], TEXT[:1]], atol=1e-3)
 
@@ -107,6 +107,7 @@ def test_only_blocks_that_are_alike_share_a_program():
     assert first_alike(shaken(ka.LanguageModel(13, 8, 2, 2, norm=Own())).decoder.blocks) is None
 
 
+@pytest.mark.slow
 def test_a_users_layer_may_read_a_variable_of_the_model():
     gate = keras.layers.Dense(8)
     gate.build((None, 8))
@@ -132,8 +133,6 @@ class SeesItsBlock(ka.masks.Causal):
         return (key <= query) | (key < 40)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_a_prompt_that_sees_ahead_is_read_whole():
     model = shaken(
         ka.LanguageModel(13, 8, 2, 2, attention=ka.MultiHeadAttention(pattern=SeesItsBlock()))
@@ -154,6 +153,7 @@ def turn(model, cache, prompts, reused, **options):
     return rows(found)[0]
 
 
+@pytest.mark.every_backend
 def test_a_prefix_cache_reuses_what_still_holds(monkeypatch):
     monkeypatch.setattr(run, "STREAM_SECONDS", 0)  # So that the stream is really left half way.
     model, cache, text = language_model(position=ka.positions.Rotary()), PrefixCache(), TEXT[:20]
@@ -188,8 +188,6 @@ def test_a_prefix_cache_reuses_what_still_holds(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_a_prefix_cache_with_other_rows_sizes_and_models():
     model, cache, options = alternating(), PrefixCache(), {"jit_compile": False}
     text = TEXT[:120] + turn(model, cache, [TEXT[:120]], [0], **options)
@@ -201,7 +199,7 @@ def test_a_prefix_cache_with_other_rows_sizes_and_models():
     turn(other, cache, [text], [40], **options)
 
 
-@sweep("form", ["one row", "each row"], on_jax=["each row"])
+@pytest.mark.parametrize("form", ["one row", "each row"])
 def test_a_translation_goes_on_from_the_decoders_prompt(form):
     model, begun = translator(), [[4, 5]] * 3 if form == "one row" else [[4, 5], [], [6, 3, 3]]
     given = begun[:1] if form == "one row" else [[model.start_token, *begun[0]], *begun[1:]]
@@ -213,8 +211,6 @@ def test_a_translation_goes_on_from_the_decoders_prompt(form):
         assert score == pytest.approx(table.max(axis=1).sum(), abs=1e-4)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_a_users_decode_step_is_not_passed_by():
     class Contrary(ka.Seq2SeqTransformer):
         def decode_step(self, tokens, state):
@@ -250,8 +246,9 @@ def test_mistakes_are_named_at_the_call(model):
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*quantiz")
-@pytest.mark.parametrize("jit_compile", [True, False])
+@sweep("jit_compile", [True, False], every_backend=[True])
 def test_int8_generates_what_the_whole_pass_of_keras_says(jit_compile):
     model = shaken(ka.LanguageModel(13, 8, 2, 2, tie_embeddings=True))
     model.quantize("int8")

@@ -9,7 +9,7 @@ import keras_attention as ka
 from keras_attention.core.paths import sizes, tiled
 from tests.core.paths.conftest import paths_run, small_blocks  # noqa: F401
 
-pytestmark = pytest.mark.tensorflow
+pytestmark = [pytest.mark.slow, pytest.mark.tensorflow]
 
 LENGTH = 12
 SLOTS = np.arange(LENGTH, dtype="int32")[None]

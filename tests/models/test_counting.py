@@ -7,7 +7,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.helpers import NOT_ON_JAX, sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.models.tiny import language_model, shaken
 from tests.references.models import cross_entropy
 
@@ -55,7 +55,7 @@ def test_the_padding_of_labels_does_not_count_in_any_coding(model, coding):
     assert to_numpy(seen) == pytest.approx(logits[counted, 1].mean(), rel=1e-5)
 
 
-@sweep("kind", ["ends", "tagger", "span"], on_jax=["ends"])
+@pytest.mark.parametrize("kind", ["ends", "tagger", "span"])
 def test_the_loss_needs_no_inputs(kind):
     model, x, y = {
         "ends": lambda: (
@@ -148,10 +148,10 @@ def trained(make, labels, batch_size, steps=None, **options):
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param("own step", marks=[pytest.mark.jax, *NOT_ON_JAX]),
-        pytest.param("float16", marks=[pytest.mark.jax, pytest.mark.tensorflow]),
+        pytest.param("own step", marks=pytest.mark.every_backend),
+        pytest.param("float16", marks=pytest.mark.tensorflow),
         pytest.param("xla", marks=pytest.mark.tensorflow),
-        pytest.param("classifier", marks=NOT_ON_JAX),
+        "classifier",
     ],
 )
 def test_accumulated_batches_give_the_step_and_the_logs_of_one_large_batch(kind):
@@ -206,8 +206,6 @@ def test_large_ids_keep_their_groups_apart():
         model.compute_loss(X, np.float32(groups + 1e8), model(X))
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_the_contrastive_loss_is_a_mean_over_the_texts_that_have_a_partner():
     model, groups = shaken(ka.SentenceEncoder(encoder())), np.array([0, 0, 1, 2])
     model.compile(**QUICK)
@@ -215,8 +213,6 @@ def test_the_contrastive_loss_is_a_mean_over_the_texts_that_have_a_partner():
     assert model.evaluate(X, groups, batch_size=3, verbose=0)[0] == pytest.approx(expected)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_labels_that_a_task_cannot_have_are_refused():
     backbone = encoder()
     classes, tags = ka.Classifier(backbone, 3), ka.TokenClassifier(backbone, 3)

@@ -13,7 +13,7 @@ import keras_attention as ka
 from keras_attention.decoding import Beam, Choice, Greedy, Sample, Strategy
 from keras_attention.models.prompts import bucket_length
 from tests.decoding.toy import arrays, rows
-from tests.helpers import slow_on_every_backend, to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.models.tiny import language_model, shaken, translator
 
 PROMPTS = [[5, 3, 9, 4, 7], [8], [12, 6, 6]]
@@ -50,11 +50,12 @@ def model():
     return language_model(position=ka.positions.Learned(40), dropout=0.5)
 
 
-@pytest.mark.parametrize("jit_compile", [True, False])
+@sweep("jit_compile", [True, False], every_backend=[True])
 def test_a_language_model_continues_as_its_whole_pass_says(model, jit_compile):
     assert len(np.unique(assert_greedy(model, jit_compile=jit_compile).tokens)) > 2
 
 
+@pytest.mark.slow
 def test_a_translator_does_too_and_stops_at_its_end_token():
     endless = assert_greedy(translator()).tokens.tolist()
     end_token = endless[0][1]
@@ -83,6 +84,7 @@ def test_every_way_to_give_prompts_means_the_same(model):
         assert rows(model.generate(tokens, **options)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [Sample(1.5, repetition_penalty=2, seed=3), Beam(3)], ids=repr)
 def test_a_row_decodes_the_same_alone_and_in_a_batch(model, strategy):
     options = {"max_new_tokens": NEW, "strategy": strategy, "stop_tokens": 4}
@@ -91,8 +93,8 @@ def test_a_row_decodes_the_same_alone_and_in_a_batch(model, strategy):
     assert rows(model.generate(prompts, **options))[:3] == alone
 
 
-@pytest.mark.tensorflow  # test_beam.py has the search itself on JAX.
-@pytest.mark.torch
+@pytest.mark.every_backend
+@pytest.mark.slow
 def test_a_wide_beam_ranks_every_translation():
     model, every = translator(), list(itertools.product(range(7), repeat=2))
     options = {"max_new_tokens": 2, "strategy": Beam(49), "stop_tokens": ()}
@@ -134,7 +136,7 @@ def test_buckets():
     assert [bucket_length(n, 20) for n in (3, 17, 21)] == [16, 20, 21]
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_the_compiled_loop_follows_the_weights_and_is_not_saved(tmp_path):
     model = language_model()
     scores = [assert_greedy(model).scores]

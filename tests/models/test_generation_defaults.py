@@ -71,6 +71,7 @@ def test_a_strategy_that_would_lose_its_arguments_is_not_saved(model):
         model.get_config()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("defaults", "given", "count"),
     [
@@ -96,12 +97,14 @@ def test_a_missing_or_spent_length_is_refused(model):
         model.generate([[3]], max_length=4, max_new_tokens=2)
 
 
+@pytest.mark.slow
 def test_without_a_pad_token_rows_are_filled_with_the_end_token(model):
     model.end_token = (7, 5)
     only_five = [Suppress(set(range(11)) - {5})]
     assert rows(model.generate([[3]], max_new_tokens=3, rules=only_five)) == [[5, 7, 7]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("tokens", "padding_mask"), ("input_ids", "attention_mask")])
 def test_a_dict_holds_the_prompts_and_their_mask(model, names):
     expected = rows(model.generate([[3, 4, 5], [6]], max_new_tokens=4))

@@ -35,6 +35,8 @@ def assert_scores_are_a_whole_passes(model, found):
     return table
 
 
+@pytest.mark.slow
+@pytest.mark.every_backend
 def test_tokens_are_those_of_a_whole_pass_across_each_growth(early_growth):
     model, options = windowed(), {"max_new_tokens": 12, "stop_tokens": ()}
     found = arrays(model.generate(PROMPTS, **options))
@@ -43,8 +45,7 @@ def test_tokens_are_those_of_a_whole_pass_across_each_growth(early_growth):
     np.testing.assert_array_equal(np.stack([*model.stream(PROMPTS, **options)], 1), found.tokens)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
+@pytest.mark.slow
 def test_beams_grow_too(early_growth):
     model, beam = translator(), ka.decoding.Beam(2, finished="set_aside")
     options = {"max_new_tokens": 7, "stop_tokens": (), "jit_compile": False}
@@ -52,8 +53,6 @@ def test_beams_grow_too(early_growth):
     assert_scores_are_a_whole_passes(model, found._asdict())
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_a_text_that_ends_early_gets_a_small_cache_whatever_max_new_tokens(monkeypatch):
     capacities, empty = [], full.empty
     monkeypatch.setattr(full, "empty", lambda *x: capacities.append(x[1]) or empty(*x))

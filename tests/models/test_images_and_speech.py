@@ -32,6 +32,7 @@ TASKS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_fit_lowers_the_loss_and_a_file_keeps_the_model(task, tmp_path):
     make, x, y = TASKS[task]
@@ -72,6 +73,7 @@ def test_a_scheme_gets_each_patchs_row_and_column():
     assert_close(model(IMAGES), model.encoder(x, coordinates=np.array([places])))
 
 
+@pytest.mark.slow
 def test_padded_frames_change_neither_logits_nor_tokens():
     model, features = hearing(), np.where(HEARD[..., None], FEATURES, np.nan)
     logits = to_numpy(

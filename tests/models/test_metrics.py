@@ -58,9 +58,6 @@ def tagger():
     return model, to_numpy(model(TOKENS))[REAL]
 
 
-# Each metric costs JAX a second to compile. test_training.py has one of each kind there.
-@pytest.mark.tensorflow
-@pytest.mark.torch
 @pytest.mark.parametrize("sparse", [False, True], ids=["one-hot labels", "class labels"])
 def test_every_metric_of_keras_counts_real_tokens_only(sparse):
     (model, predictions), labels = tagger(), CLASSES if sparse else ONE_HOT
@@ -229,8 +226,6 @@ def test_keras_metrics_of_classes_read_the_probabilities_of_real_tokens(kind):
     assert found == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.tensorflow
-@pytest.mark.torch
 def test_weights_in_a_column_and_then_no_metrics():
     model, x = ka.Classifier(ka.TokenEncoder(9, 4, 1, 1), 3), np.array([[3, 4], [5, 6]])
     right = to_numpy(model(x)).argmax(axis=1)

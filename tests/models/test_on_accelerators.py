@@ -15,7 +15,6 @@ from tests.helpers import gradients
 TOKENS = np.array([[3, 4, 5, 6, 0, 0, 0], [0, 0, 7, 8, 9, 3, 4], [5, 0, 6, 0, 7, 8, 0], [0] * 7])
 DEFAULT_MODELS = {
     "language": lambda **o: (ka.LanguageModel(11, 16, 2, 2, **o), TOKENS, 2),
-    "encoder": lambda **o: (ka.TokenEncoder(11, 16, 2, 2, **o), TOKENS, 2),
     "translator": lambda **o: (
         ka.Seq2SeqTransformer(11, 11, 16, 2, 1, **o),
         {"encoder_tokens": TOKENS[::-1], "decoder_tokens": TOKENS[:, :5]},
@@ -89,6 +88,7 @@ def test_a_training_step_lowers_without_a_loop(device, platform, length, is_defa
     }
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(("device", "length"), [("gpu", 2049), ("tpu", 8192)])
 def test_a_step_under_xla_has_no_loop_and_multiplies_in_the_compute_dtype(device, length):

@@ -6,7 +6,7 @@ import pytest
 
 import keras_attention as ka
 from tests.cache.test_cache import extend_in_pieces
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.layers.variants import DOCUMENT_IDS, MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N
 from tests.references.compare import (
     assert_close,
@@ -62,9 +62,8 @@ SEQ2SEQ_INPUTS = {
 }
 
 
-@sweep("name", ["sinusoidal", "learned"], on_jax=["learned"])
-def test_token_encoder_with_types_and_documents(name):
-    variant, types = VARIANTS[name], WORDS % 2
+def test_token_encoder_with_types_and_documents():
+    variant, types = VARIANTS["learned"], WORDS % 2
     model = ka.TokenEncoder(V, D, N, 2, head_size=H, token_type_count=2, **variant.options())
     reference = Model(encoder=variant.reference())
 
@@ -120,7 +119,7 @@ def test_what_counts_as_padding(name):
     assert_matches(model, expected, call=lambda: model(inputs), real=real, differentiate=False)
 
 
-@sweep("name", ["sinusoidal", "learned", "relative buckets"], on_jax=["sinusoidal"])
+@pytest.mark.parametrize("name", ["learned", "relative buckets"])
 def test_seq2seq(name):
     model, expected = seq2seq(name, decoder_layer_count=2)
     assert_matches(model, expected, call=lambda: model(SEQ2SEQ_INPUTS), real=REAL)
@@ -279,6 +278,7 @@ def test_mistake_is_named(cause, mistake):
         mistake()
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_packed_pairs_make_no_tensor_over_all_pairs():
     import tensorflow as tf

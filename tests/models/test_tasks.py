@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import slow_on_every_backend, sweep, to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.models.tiny import shaken
 
 ROWS = [[5, 3, 9, 4], [8], [12, 7, 6]]
@@ -36,7 +36,7 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
 
 
-@sweep("pooling", ["first", "mean", "last", "max"], on_jax=["last"])
+@pytest.mark.parametrize("pooling", ["first", "mean", "last", "max"])
 def test_pooling_reads_the_real_tokens_wherever_the_padding_is(pooling):
     model = shaken(ka.Classifier(encoder(), 3, pooling=pooling))
     pool = {"first": lambda x: x[0], "last": lambda x: x[-1]}.get(pooling)
@@ -47,8 +47,16 @@ def test_pooling_reads_the_real_tokens_wherever_the_padding_is(pooling):
     np.testing.assert_allclose(found, [*(pooled @ kernel + bias), bias], atol=1e-5)
 
 
-@pytest.mark.parametrize("backbone", BACKBONES)
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ("task", "backbone"),
+    [
+        *((task, "encoder") for task in TASKS),
+        ("Classifier", "language"),
+        ("SpanExtractor", "language"),
+        ("TokenClassifier", "translator"),
+        ("SentenceEncoder", "translator"),
+    ],
+)
 def test_any_backbone_gives_a_padded_row_its_result_alone_and_the_symbolic_shape(task, backbone):
     model = shaken(TASKS[task](BACKBONES[backbone]()))
     together = to_numpy(model(PADDED))
@@ -84,7 +92,7 @@ def expected_logs(task, outputs):
     return {"loss": loss, name.get(task, "accuracy"): is_right.mean()}
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_compile_picks_the_objective_and_fit_learns_and_a_file_keeps_it(task, tmp_path):
     model = shaken(TASKS[task](encoder(seed=0), dropout=0.01), seed=2)
@@ -187,7 +195,7 @@ def test_a_causal_backbone_refuses_first_pooling_unless_a_file_has_it():
     assert ka.Classifier.from_config(config).pooling == "first"
 
 
-@sweep("case", ["class", "binary", "token"], on_jax=["class", "token"])
+@sweep("case", ["class", "binary", "token"], every_backend=["token"])
 def test_a_label_out_of_range_gives_an_error_or_nan(case):
     model, labels = {
         "class": lambda: (ka.Classifier(encoder(), 2), np.arange(len(PADDED))),

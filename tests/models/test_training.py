@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import slow_on_every_backend, to_numpy
+from tests.helpers import to_numpy
 from tests.layers.variants import MEMORY_REAL, REAL, VARIANTS, B, D, H, N
 from tests.references.compare import assert_close, each_document, normal, randomize, weights_of
 from tests.references.models import Model, cross_entropy
@@ -15,10 +15,6 @@ RANDOM = np.random.default_rng(0)
 WORDS, NEXT_WORDS = RANDOM.integers(1, V, (2, *REAL.shape)).astype("int32")
 ENCODER_TOKENS = (RANDOM.integers(1, V, MEMORY_REAL.shape) * MEMORY_REAL).astype("int32")
 STACK = VARIANTS["sinusoidal"].reference
-
-jit_on_and_off = pytest.mark.parametrize(
-    "jit_compile", [False, pytest.param(True, marks=[pytest.mark.tensorflow, pytest.mark.jax])]
-)
 
 
 def language_model(**options):
@@ -42,13 +38,13 @@ def assert_scores(logs, logits, labels, counted, weights=1.0):
         assert logs["token_accuracy"] == pytest.approx(accuracy)
 
 
-@jit_on_and_off
-def test_language_model_trains_on_the_labels_that_are_not_padding(jit_compile):
+@pytest.mark.every_backend
+def test_language_model_trains_on_the_labels_that_are_not_padding():
     model = language_model()
     counted = REAL & (np.arange(REAL.shape[1]) != 6)  # A real token may have no label.
     tokens, labels, w = WORDS * REAL, NEXT_WORDS * counted, weights_of(model)
     logits = language_logits(w)
-    model.compile(keras.optimizers.SGD(1.0), jit_compile=jit_compile)
+    model.compile(keras.optimizers.SGD(1.0), jit_compile=keras.backend.backend() != "torch")
     assert_close(model.predict(tokens, verbose=0)[REAL], logits[REAL])
     assert_scores(
         model.evaluate(tokens, labels, verbose=0, return_dict=True), logits, labels, counted
@@ -69,8 +65,7 @@ def test_language_model_trains_on_the_labels_that_are_not_padding(jit_compile):
     assert (loss_at(-1e-6) - loss_at(1e-6)) / 2e-6 == pytest.approx(squared_length, rel=1e-4)
 
 
-@jit_on_and_off
-def test_seq2seq_scores_the_labels_that_are_not_padding(jit_compile):
+def test_seq2seq_scores_the_labels_that_are_not_padding():
     model = ka.Seq2SeqTransformer(V, V, D, N, 1, head_size=H)
     model.build()
     w, reference = weights_of(randomize(model)), Model(STACK(), STACK(causal=True, cross=True))
@@ -80,7 +75,7 @@ def test_seq2seq_scores_the_labels_that_are_not_padding(jit_compile):
         return reference.seq2seq(w, ENCODER_TOKENS[row, MEMORY_REAL[row]], WORDS[row, columns])
 
     inputs = {"encoder_tokens": ENCODER_TOKENS, "decoder_tokens": WORDS * real}
-    model.compile(jit_compile=jit_compile)
+    model.compile(run_eagerly=True)
     logs = model.evaluate(inputs, NEXT_WORDS * real, verbose=0, return_dict=True)
     assert_scores(logs, each_document(alone, V, real), NEXT_WORDS, real)
 
@@ -158,6 +153,7 @@ def test_a_reloaded_model_goes_on_training_where_it_stopped(tmp_path):
         assert_close(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_batches_of_different_lengths_weigh_each_token_alike():
     import tensorflow as tf
@@ -200,7 +196,7 @@ def test_a_token_encoders_loss_ignores_padding():
     assert logs["loss"] == pytest.approx(((states - target)[REAL] ** 2).mean(), rel=1e-5)
 
 
-@slow_on_every_backend
+@pytest.mark.slow
 def test_an_unbuilt_model_with_dropout_learns_to_count_in_mixed_precision():
     keras.utils.set_random_seed(0)
     model = ka.LanguageModel(V, 16, 2, 1, dropout=0.1, dtype="mixed_float16")

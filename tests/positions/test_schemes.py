@@ -51,7 +51,7 @@ def through_json(layer):
     return keras.saving.deserialize_keras_object(json.loads(config))
 
 
-@pytest.mark.parametrize("name", ROTARY)
+@sweep("name", ROTARY, every_backend=["yarn"])
 def test_rotary_matches_complex_rotation_after_a_config_round_trip(name):
     options, expected = ROTARY[name]
     layer = through_json(ka.MultiHeadAttention(N, H, position=ka.positions.Rotary(**options())))
@@ -78,7 +78,7 @@ def test_reference_slopes_are_the_published_ones():
     assert reference.alibi_slopes(6).tolist() == [2.0**-i for i in (2, 4, 6, 8, 1, 3)]
 
 
-@sweep("head_count", [1, 3, 8, 12], on_jax=[3])
+@pytest.mark.parametrize("head_count", [1, 3, 8, 12])
 def test_alibi_for_any_head_count(head_count):
     layer = ka.MultiHeadAttention(head_count, 2, position=ka.positions.Alibi())
     expected = MultiHead(head_count, position=reference.Alibi())

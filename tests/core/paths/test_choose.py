@@ -19,6 +19,7 @@ from tests.helpers import gradients
 FUSED = "sdpa" if backend.NAME == "torch" else "tiled"
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("lengths", "mask", "score", "expected"),
     [
@@ -66,6 +67,7 @@ ROWS = [  # backends, device, length, the layer's options, its path, part of the
 ROWS = [row[1:] for row in ROWS if backend.NAME in row[0]]
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize(("device", "length", "options", "path", "reason"), ROWS)
 def test_attention_paths_names_the_path_that_runs(
     device, length, options, path, reason, on_gpu, paths_run
@@ -87,6 +89,7 @@ def test_attention_paths_names_the_path_that_runs(
     assert reason in named["layer"][1]
 
 
+@pytest.mark.every_backend
 def test_those_cases_cover_the_table():
     rows = {
         (device, path.__name__.rpartition(".")[2]) for device in TABLE for path, _ in TABLE[device]
@@ -159,6 +162,7 @@ def test_a_users_bias_gets_int32_after_ours_got_the_devices_integers(implementat
     assert dtypes == {"int32"}
 
 
+@pytest.mark.every_backend
 def test_a_recomputed_block_takes_its_path_again_after_the_block_has_ended(paths_run):
     block = ka.TransformerEncoderLayer(4, 1, recompute=True)
     block.build((1, 600, 4))
@@ -171,8 +175,8 @@ def test_a_recomputed_block_takes_its_path_again_after_the_block_has_ended(paths
     assert set(paths_run) == {"dense"}  # A CPU would take tiles.
 
 
-@pytest.mark.tensorflow
-@pytest.mark.jax  # torch traces nothing.
+@pytest.mark.slow
+@pytest.mark.tensorflow  # torch traces nothing, and the next test has JAX.
 def test_generate_does_not_reuse_a_loop_that_was_traced_for_another_device(paths_run):
     model, prompt = ka.LanguageModel(5, 4, 1, 1), np.ones((1, 600), "int32")
     found = []

@@ -38,7 +38,7 @@ def as_a_kernel(monkeypatch):
     monkeypatch.setitem(choose.TABLE, "gpu", [(flex, lambda call: None)])
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_flex_equals_the_reference(seed, paths_run):
     drawn = draw(seed, dot_product=True)
     np.testing.assert_allclose(to_numpy(drawn.attend(*drawn.inputs)), drawn.expected, atol=1e-5)

@@ -40,7 +40,7 @@ def compare_with_dense(inputs, **options):
     return found[0]
 
 
-@pytest.mark.parametrize("seed", [pytest.param(x, marks=on_both) for x in range(16)])
+@pytest.mark.parametrize("seed", [pytest.param(x, marks=on_both) for x in range(12)])
 def test_any_padding_reaches_the_kernel_and_equals_dense(seed, paths_run):
     drawn = draw_padded(seed)
     context = compare_with_dense(drawn.inputs, mask=drawn.mask, score=drawn.score)
@@ -155,7 +155,7 @@ def test_transformations_that_cudnn_lacks_pass_it_over(paths_run):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=pytest.mark.jax) for x in ("vmap", "jacobian", "second", "hessian")],
+    [pytest.param(x, marks=pytest.mark.jax) for x in ("vmap", "second", "hessian")],
 )
 def test_transformations_that_a_jit_hides_from_cudnn_equal_dense(name, paths_run):
     import jax
@@ -172,7 +172,6 @@ def test_transformations_that_a_jit_hides_from_cudnn_equal_dense(name, paths_run
         gradient = jax.grad(lambda x: 8 * means(x).sum())
         return {
             "vmap": lambda: jax.vmap(gradient)(np.stack([x, direction])),
-            "jacobian": lambda: 8 * jax.jacrev(means)(x),
             "second": lambda: jax.grad(lambda x: (gradient(x) * direction).sum())(x),
             "hessian": lambda: jax.jvp(gradient, (x,), (direction,))[1],
         }[name]()

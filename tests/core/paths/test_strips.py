@@ -1,4 +1,3 @@
-import keras
 import numpy as np
 import pytest
 from keras import ops
@@ -9,14 +8,13 @@ from keras_attention.core.paths import strip_plans
 from keras_attention.core.paths.blocks import Blocks
 from keras_attention.core.scope import Scope
 from tests.core.random_calls import assert_like_dense, draw, normal, reference
-from tests.helpers import gradients, to_numpy
+from tests.helpers import gradients, sweep, to_numpy
 
 masks = ka.masks
 pytestmark = pytest.mark.usefixtures("on_gpu")
 
 
-# JAX compiles each draw anew, so it gets fewer.
-@pytest.mark.parametrize("seed", range(100, 110 if keras.backend.backend() == "jax" else 130))
+@sweep("seed", range(100, 112), every_backend=[100, 102])
 def test_strips_equal_dense_in_values_and_all_gradients(seed, small_blocks, paths_run):
     assert_like_dense(draw(seed), "strips", {"dropout": 0.3, "seed": seed} if seed % 3 == 0 else {})
     assert paths_run == ["strips", "dense"]
@@ -108,8 +106,11 @@ def test_one_pair_beyond_a_narrow_plan_is_not_lost(far, small_blocks):
     np.testing.assert_allclose(to_numpy(actual), reference(*inputs, allowed[:, None]), atol=1e-5)
 
 
-@pytest.mark.parametrize("implementation", ["dense", "strips", "tiled"])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.every_backend
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [("dense", "float16"), ("strips", "bfloat16"), ("tiled", "float16")],
+)
 def test_narrow_factors_give_scores_that_neither_overflow_nor_round(implementation, dtype):
     # The two scores are 65,536 and 65,537: too large for float16, and equal in bfloat16.
     query = np.array([256, 1], "float32").reshape(1, 1, 1, 2)
@@ -129,7 +130,7 @@ def test_narrow_factors_give_scores_that_neither_overflow_nor_round(implementati
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_graph_of_unknown_batch_size_picks_its_plan_as_it_runs(xla, small_blocks):
     import tensorflow as tf
 

@@ -7,7 +7,7 @@ import keras_attention as ka
 from keras_attention.core.paths import tile_grid
 from keras_attention.core.scope import Scope
 from tests.core.random_calls import assert_like_dense, draw, normal, reference
-from tests.helpers import gradients, to_numpy
+from tests.helpers import gradients, sweep, to_numpy
 
 pytestmark = pytest.mark.usefixtures("small_tiles")
 
@@ -16,13 +16,18 @@ def weighted_sum(x):
     return ops.sum(x * ops.convert_to_tensor(normal(0, tuple(x.shape))[0]))
 
 
-# JAX compiles each draw anew, so it gets fewer.
-@pytest.mark.parametrize("seed", range(12 if keras.backend.backend() == "jax" else 24))
+@sweep("seed", range(12), every_backend=[0, 1, 2])
 def test_tiled_equals_dense_in_values_and_all_gradients(seed):
     assert_like_dense(draw(seed), "tiled", {"dropout": 0.3, "seed": seed} if seed % 3 == 0 else {})
 
 
-@pytest.mark.parametrize("scheme", [ka.positions.Alibi, ka.positions.RelativeBuckets])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        ka.positions.Alibi,
+        pytest.param(ka.positions.RelativeBuckets, marks=pytest.mark.every_backend),
+    ],
+)
 def test_position_biases_and_their_gradients_equal_dense(scheme):
     (x,) = normal(1, (2, 11, 6))
     real, ids = np.arange(11) >= np.array([[0], [3]]), np.arange(11)[None] // 6
@@ -69,9 +74,9 @@ def _sized(length, bias_rows):
     return normal(length, *shapes), np.arange(length) >= np.array([[0], [2]])
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("jit_compile", [False, True])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("jit_compile", "device"), [(False, "cpu"), (True, "gpu")])
 def test_lengths_unknown_at_trace_time(jit_compile, device):
     import tensorflow as tf
 
@@ -96,8 +101,7 @@ def test_lengths_unknown_at_trace_time(jit_compile, device):
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("is_plain", [True, False])
-def test_passes_that_were_traced_without_xla_compile_with_it(is_plain):
+def test_passes_that_were_traced_without_xla_compile_with_it():
     import tensorflow as tf
 
     options = {"position": ka.positions.RelativeBuckets(), "attention_dropout_probability": 1e-9}
@@ -107,8 +111,8 @@ def test_passes_that_were_traced_without_xla_compile_with_it(is_plain):
         keras.utils.set_random_seed(0)
         tokens = keras.Input((None,), dtype="int32")
         x = keras.layers.Embedding(12, 5, mask_zero=True)(tokens)
-        bias = None if is_plain else ops.matmul(x, ops.swapaxes(x, 1, 2))[:, None]
-        layer = ka.MultiHeadAttention(2, 7, **({} if is_plain else options))
+        bias = ops.matmul(x, ops.swapaxes(x, 1, 2))[:, None]
+        layer = ka.MultiHeadAttention(2, 7, **options)
         model = keras.Model(tokens, layer(x, attention_bias=bias))
         model.compile("sgd", "mse", jit_compile=jit_compile)
         model.fit(rows.padded_batch(2), shuffle=False, verbose=0)

@@ -56,7 +56,7 @@ INPUT_FORMS = {
 }
 
 
-@sweep("form", INPUT_FORMS, on_jax=["rank 3", "tensor batch size", "a row per sequence"])
+@sweep("form", INPUT_FORMS, every_backend=["tensor batch size"])
 def test_every_input_form_matches_reference(form):
     layer = ka.MultiHeadAttention(N, H, source_size=SOURCE_SIZE, target_size=TARGET_SIZE)
     wrap = INPUT_FORMS[form]
@@ -91,10 +91,8 @@ def test_separate_value_output_projection_and_no_bias():
     assert sorted(tuple(v.shape) for v in layer.weights) == sorted(shapes)
 
 
-@sweep(
-    "shape",
-    [(1, F, T), (B, 1, T), (B, F, 1), (B, N, F, T), (1, N, 1, T), (B, 1, F, T)],
-    on_jax=[(1, N, 1, T)],
+@pytest.mark.parametrize(
+    "shape", [(1, F, T), (B, 1, T), (B, F, 1), (B, N, F, T), (1, N, 1, T), (B, 1, F, T)]
 )
 def test_mask_and_bias_broadcast_along_axes_of_one(shape):
     layer, mask = built(), coin_flips(*shape)
@@ -237,6 +235,7 @@ def test_attention_input_survives_a_keras_file(functional, tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(inputs), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_attention_input_survives_export(functional, tmp_path):
     import tensorflow as tf

@@ -118,6 +118,7 @@ def test_padded_rows_match_the_reference_on_each_row_alone(case):
     assert not output[~REAL].any()
 
 
+@pytest.mark.every_backend
 def test_gradients_match_the_reference_and_ignore_nan_in_padding():
     layer, score = make(), soft_attention.general_score
     upstream = normal(B, F, U + M, seed=1)
@@ -245,22 +246,14 @@ def test_keras_masks_reach_the_attention_and_the_loss():
     assert model.evaluate(TOKENS, TOKENS[0], verbose=0) == pytest.approx(np.mean(losses), 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("kinds", "jit_compile"),
-    [
-        ((SimpleRNNCell, SimpleRNNCell), True),
-        # Each gate draws dropout masks of its own, which take long to compile.
-        pytest.param((GRUCell, LSTMCell), True, marks=pytest.mark.slow),
-        pytest.param((GRUCell, LSTMCell), False, marks=pytest.mark.slow),
-    ],
-)
-def test_fit_with_dropout_on_batches_of_different_lengths(kinds, jit_compile):
-    if jit_compile and keras.backend.backend() == "torch":
-        pytest.skip("torch has no XLA")
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.jax
+def test_fit_with_dropout_on_batches_of_different_lengths():
     keras.utils.set_random_seed(0)
-    cells = [kinds[0](3, dropout=0.1), kinds[1](U, dropout=0.1, recurrent_dropout=0.1)]
+    cells = [SimpleRNNCell(3, dropout=0.1), SimpleRNNCell(U, dropout=0.1, recurrent_dropout=0.1)]
     model = token_model(cells, ka.ConcatSoftAttention(U, M, hidden_size=3))
-    model.compile(keras.optimizers.SGD(0.5), cross_entropy(), jit_compile=jit_compile)
+    model.compile(keras.optimizers.SGD(0.5), cross_entropy(), jit_compile=True)
     before = model.get_weights()
     # A second shape makes TensorFlow trace with unknown lengths. JAX would only compile again.
     short = TOKENS if keras.backend.backend() == "jax" else (TOKENS[0][:, :3], TOKENS[1][:, :4])
@@ -296,6 +289,7 @@ def test_a_saved_model_gives_the_same_outputs_and_alignments(tmp_path):
         assert_close(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_an_export_needs_no_xla_and_takes_any_length(tmp_path):
     import tensorflow as tf

@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.references import soft_attention as reference
 from tests.references.compare import (
     assert_close,
@@ -73,7 +73,7 @@ def inputs(layout, query_size, key_size):
     )
 
 
-@sweep("layout", LAYOUTS, on_jax=["batch first", "all broadcast"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", SCORES)
 def test_single_head_matches_reference(name, layout):
     (make, score), axis = SCORES[name], LAYOUTS[layout][0]
@@ -108,7 +108,7 @@ def test_multi_headed_matches_reference(name, layout):
     )
 
 
-@sweep("layout", ["batch first", "many queries, time first"], on_jax=["batch first"])
+@pytest.mark.parametrize("layout", ["batch first", "many queries, time first"])
 @pytest.mark.parametrize("name", SCORES)
 def test_attention_weights_have_the_shape_of_the_scores(name, layout):
     (make, score), axis = SCORES[name], LAYOUTS[layout][0]

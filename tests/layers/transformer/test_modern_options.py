@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.layers.variants import (
     DOCUMENT_IDS,
     MEMORY_REAL,
@@ -43,7 +43,7 @@ def per_document(reference, document_ids=None, size=D):
     return run
 
 
-@sweep("name", VARIANTS, on_jax=["learned", MODERN])
+@pytest.mark.parametrize("name", VARIANTS)
 def test_padded_packed_encoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
     stack = ka.TransformerEncoder(D, N, 2, H, **variant.options())
@@ -51,7 +51,7 @@ def test_padded_packed_encoder_equals_each_document_alone(name):
     assert_matches(stack, per_document(variant.reference(), DOCUMENT_IDS), X, call=call, real=REAL)
 
 
-@sweep("name", ["sinusoidal", "rotary", "relative buckets", "window"], on_jax=["window"])
+@pytest.mark.parametrize("name", ["relative buckets", "window"])
 def test_padded_packed_decoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
     stack = ka.TransformerDecoder(D, N, 2, H, **variant.options())
@@ -96,7 +96,7 @@ ATTENTIONS = {
 
 
 @pytest.mark.parametrize("implementation", ["dense", "tiled"])
-@sweep("name", ATTENTIONS, on_jax=["window, buckets, layer norm"])
+@pytest.mark.parametrize("name", ATTENTIONS)
 def test_padded_packed_attention_equals_each_document_alone(name, implementation):
     options, expected = ATTENTIONS[name]
     layer = attention(implementation=implementation, **options())
@@ -144,6 +144,7 @@ def test_final_norm_can_be_set_against_its_default(norm_first):
     assert (stack.final_norm is None) == norm_first
 
 
+@pytest.mark.slow
 def test_listed_templates_repeat_in_order_each_with_its_own_scheme():
     local = attention(pattern=ka.masks.Window(1, 1), position=ka.positions.Rotary(50.0))
     options = {"norm_first": True, "norm_outputs": True}

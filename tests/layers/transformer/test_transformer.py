@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.references import transformer as reference
 from tests.references.basics import gelu, silu
 from tests.references.compare import (
@@ -26,7 +26,7 @@ B, N, F, T, H, D, HIDDEN = 2, 3, 5, 7, 11, 13, 17
 X, MEMORY = normal(B, F, D), normal(B, T, D)
 ENCODER = Block(MultiHead(N))
 DECODER = Block(MultiHead(N, window=CAUSAL), MultiHead(N))
-batch_axes = sweep("batch", [(B,), (), (B, 19)], on_jax=[(B,)])
+batch_axes = pytest.mark.parametrize("batch", [(B,), (), (B, 19)])
 
 
 @pytest.mark.parametrize("size", [1, 2, D])
@@ -153,7 +153,7 @@ def test_a_stack_has_its_layer_count_and_each_layer_starts_differently():
     assert np.concatenate(kernels, axis=None).std() == pytest.approx(0.02 * 0.8796, rel=0.05)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", ["encoder layer", "decoder"])
 def test_dropout_acts_only_in_training_and_follows_the_seed(name):
     make, expected, crosses = LAYERS[name]
     arguments = [X, MEMORY][: 1 + crosses]

@@ -1,1 +1,0 @@
-from tests.helpers import compile_quickly  # noqa: F401
