@@ -21,6 +21,7 @@ def test_it_checks_and_times(tmp_path):
 def test_a_wrong_path_fails_its_check(monkeypatch):
     check = checks.Check("Wrong", checks.STRIPS, 9)
     monkeypatch.setattr(
-        "keras_attention.core.paths.strip_passes.Passes._dropped", lambda *x: x[2] * 1.1
+        "keras_attention.core.paths.strips.unrolled.StripPasses._dropped",
+        lambda self, hashes, *tensors: [x * 1.1 for x in tensors],
     )
     assert checks.run("float16", [check]) == ["Wrong"]

@@ -33,11 +33,13 @@ strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Ker
 HASH_DTYPE                         a 32-bit integer type whose products wrap around
 GPU_INTEGER                        a signed integer type whose arithmetic stays on a GPU
 
+Each is defined in `on_<backend>.py`, or else in `defaults.py`.
 The vendors' kernels are in `kernels`, a module that differs by backend. TensorFlow has none.
 """
 
 import importlib
 import os
+from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -59,44 +61,51 @@ if NAME not in ("tensorflow", "jax", "torch"):
         f"keras_attention needs Keras's tensorflow, jax or torch backend. Received {NAME!r}: "
         "set KERAS_BACKEND to one of those."
     )
-active = importlib.import_module(f"{__name__}.on_{NAME}")
-kernels: Any = (
-    None if NAME == "tensorflow" else importlib.import_module(f"{active.__name__}_kernels")
-)
 
-GPU_INTEGER = active.GPU_INTEGER
-HASH_DTYPE = active.HASH_DTYPE
-add_rows = active.add_rows
-add_tile = active.add_tile
-after = active.after
-argmax = active.argmax
-assert_in_graph = active.assert_in_graph
-densify = active.densify
-device_of = active.device_of
-fresh_zeros = active.fresh_zeros
-is_concrete = active.is_concrete
-loop = active.loop
-matmul = active.matmul
-may_be_replica_thread = active.may_be_replica_thread
-read_tiles = active.read_tiles
-read_variable = active.read_variable
-recompute = active.recompute
-recomputation_of = active.recomputation_of
-replica_count = active.replica_count
-replica_id = active.replica_id
-replica_sum = active.replica_sum
-softmax = active.softmax
-strategy_for_keras = active.strategy_for_keras
-switch = active.switch
-trace = active.trace
-traced_once = active.traced_once
-traces_apart = active.traces_apart
-true_select = active.true_select
-untransformed = active.untransformed
-vjp = active.vjp
-wide_matmul = active.wide_matmul
-with_gradient = active.with_gradient
-zero_tiles = active.zero_tiles
+EXPORTS_SAVED_MODELS = TAKES_TF_TENSORS = NAME == "tensorflow"
+KEEPS_64_BITS = NAME == "tensorflow"  # Elsewhere Keras cuts int64 and float64 to 32 bits.
+TENSORS_TAKE_ATTRIBUTES = NAME != "jax"
+TRAINS_STATELESSLY = NAME == "jax"  # A training step can assign only the variables passed to it.
+KERNEL_NAMES = {"jax": ("cudnn",), "torch": ("sdpa", "flex")}.get(NAME, ())
+
+_own = importlib.import_module(f"{__name__}.on_{NAME}")
+_defaults = importlib.import_module(f"{__name__}.defaults")
+_active = SimpleNamespace(**vars(_defaults) | vars(_own))
+kernels: Any = importlib.import_module(f"{_own.__name__}_kernels") if KERNEL_NAMES else None
+
+GPU_INTEGER = _active.GPU_INTEGER
+HASH_DTYPE = _active.HASH_DTYPE
+add_rows = _active.add_rows
+add_tile = _active.add_tile
+after = _active.after
+argmax = _active.argmax
+assert_in_graph = _active.assert_in_graph
+densify = _active.densify
+device_of = _active.device_of
+fresh_zeros = _active.fresh_zeros
+is_concrete = _active.is_concrete
+loop = _active.loop
+matmul = _active.matmul
+may_be_replica_thread = _active.may_be_replica_thread
+read_tiles = _active.read_tiles
+read_variable = _active.read_variable
+recompute = _active.recompute
+recomputation_of = _active.recomputation_of
+replica_count = _active.replica_count
+replica_id = _active.replica_id
+replica_sum = _active.replica_sum
+softmax = _active.softmax
+strategy_for_keras = _active.strategy_for_keras
+switch = _active.switch
+trace = _active.trace
+traced_once = _active.traced_once
+traces_apart = _active.traces_apart
+true_select = _active.true_select
+untransformed = _active.untransformed
+vjp = _active.vjp
+wide_matmul = _active.wide_matmul
+with_gradient = _active.with_gradient
+zero_tiles = _active.zero_tiles
 
 
 def check(condition: Tensor, message: str) -> None:

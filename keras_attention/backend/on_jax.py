@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from keras_attention.backend.types import Tensor
 
-GPU_INTEGER = "int32"
 HASH_DTYPE = "uint32"
 
 argmax = partial(jnp.argmax, axis=-1)
@@ -19,23 +18,11 @@ loop = jax.lax.fori_loop
 softmax = jax.nn.softmax
 switch = jax.lax.switch
 traced_once = jax.jit
-zero_tiles = jnp.zeros
-
-
-def untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
+fresh_zeros = zero_tiles = jnp.zeros
 
 
 def is_concrete(x: Tensor) -> bool:
     return not isinstance(x, jax.core.Tracer)
-
-
-def densify(x: Tensor) -> tuple[Tensor, None]:
-    return x, None
-
-
-def assert_in_graph(condition: Tensor, message: str) -> None:
-    """A host callback would stall an accelerator and could not be exported."""
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
@@ -59,24 +46,12 @@ def _narrow_derivative(factors: Any, tangents: Any) -> tuple[Tensor, Tensor]:
     return _wide_matmul(a, b), (d_a @ b + a @ d_b).astype(jnp.float32)
 
 
-def true_select(condition: Tensor) -> Tensor:
-    return condition
-
-
-def fresh_zeros(shape: Sequence[int], dtype: str) -> Tensor:
-    return jnp.zeros(shape, dtype)
-
-
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
     return x.at[rows].add(updates)
 
 
 def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
     return jax.lax.dynamic_update_index_in_dim(buffer, buffer[index] + update, index, 0)
-
-
-def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
-    return buffer
 
 
 def vjp(
@@ -103,10 +78,6 @@ def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[A
 
 def recomputation_of(frame: FrameType) -> None:
     """JAX traces the function once, and runs that trace twice."""
-
-
-def read_variable(variable: Any) -> Tensor:
-    return variable.value
 
 
 def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
@@ -142,21 +113,5 @@ def device_of(x: Tensor) -> str:
     return {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}.get(platform, "tpu")
 
 
-def may_be_replica_thread() -> bool:
-    return False
-
-
 def replica_id() -> int:
     return 0  # JAX runs one program over the global batch, whose rows already differ.
-
-
-def replica_count() -> int:
-    return 1
-
-
-def replica_sum(x: Tensor) -> Tensor:
-    return x
-
-
-def strategy_for_keras(strategy: Any) -> Any:
-    return strategy

@@ -1,8 +1,7 @@
 """The backend functions on TensorFlow. None emits an op that only XLA can run."""
 
 import re
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -285,10 +284,6 @@ def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     firsts = [tf.reshape(x[:1, :1, :1, :1], [-1]) > float("inf") for x in previous]
     never = tf.reduce_any(tf.concat(firsts, 0))
     return [x | never if x.dtype.is_bool else x + tf.cast(never, x.dtype) for x in tensors]
-
-
-def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
-    return nullcontext()  # TensorFlow has no such thing.
 
 
 def trace(function: Callable[[], None], training: bool) -> None:

@@ -1,7 +1,6 @@
 """The backend functions on torch."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -11,26 +10,11 @@ import torch.utils.checkpoint
 
 from keras_attention.backend.types import Tensor
 
-GPU_INTEGER = "int32"
 HASH_DTYPE = "int32"  # torch has few kernels for uint32.
-
-zero_tiles = keras.ops.zeros
-
-
-def untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
 
 
 def is_concrete(x: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or (isinstance(x, torch.Tensor) and x.is_meta))
-
-
-def densify(x: Tensor) -> tuple[Tensor, None]:
-    return x, None
-
-
-def assert_in_graph(condition: Tensor, message: str) -> None:
-    """Reading the condition would split a compiled graph."""
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
@@ -59,14 +43,6 @@ def switch(index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
     return branches[int(index)]()
 
 
-def true_select(condition: Tensor) -> Tensor:
-    return condition
-
-
-def fresh_zeros(shape: Sequence[int], dtype: str) -> Tensor:
-    return keras.ops.zeros(shape, dtype)
-
-
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
     return (x.index_add_ if overwrite else x.index_add)(
         0, rows.flatten(), updates.flatten(0, rows.ndim - 1)
@@ -75,10 +51,6 @@ def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) 
 
 def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
     buffer[int(index)].add_(update)
-    return buffer
-
-
-def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return buffer
 
 
@@ -95,8 +67,8 @@ def vjp(
 
 class _WithGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, rules: Any, *inputs: Tensor) -> Tensor:
-        forward, _, constants = context.rules = rules
+    def forward(context: Any, passes: Any, *inputs: Tensor) -> Tensor:
+        forward, _, constants = context.passes = passes
         output, saved = forward(list(inputs), constants)
         context.input_count = len(inputs)
         context.save_for_backward(*inputs, *saved)
@@ -106,7 +78,7 @@ class _WithGradient(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, ...]:
         if torch.is_grad_enabled():  # create_graph=True
             raise RuntimeError('Second derivatives of attention need implementation="dense".')
-        _, backward, constants = context.rules
+        _, backward, constants = context.passes
         kept, count = context.saved_tensors, context.input_count
         return None, *backward(list(kept[:count]), constants, kept[count:], upstream)
 
@@ -116,10 +88,6 @@ def with_gradient(
     forward: Callable[..., Any], backward: Callable[..., Any], inputs: list[Tensor], constants: Any
 ) -> Tensor:
     return _WithGradient.apply((forward, backward, constants), *inputs)
-
-
-def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
 
 
 def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Any]:
@@ -135,16 +103,8 @@ def recomputation_of(frame: FrameType) -> tuple[Any, bool] | None:
     return None if forward is None else (forward.gi_frame.f_locals["kwargs"], False)
 
 
-def read_variable(variable: Any) -> Tensor:
-    return variable.value
-
-
 def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     return tensors
-
-
-def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
-    return nullcontext()
 
 
 def trace(function: Callable[[], None], training: bool) -> None:
@@ -156,24 +116,8 @@ def device_of(x: Tensor) -> str:
     return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "tpu")
 
 
-def may_be_replica_thread() -> bool:
-    return False
-
-
 def replica_id() -> int:
     distributed = torch.distributed
     return (
         distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
     )
-
-
-def replica_count() -> int:
-    return 1  # Keras does not scale a loss for torch's replicas.
-
-
-def replica_sum(x: Tensor) -> Tensor:
-    return x
-
-
-def strategy_for_keras(strategy: Any) -> Any:
-    return strategy

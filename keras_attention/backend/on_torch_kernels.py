@@ -148,7 +148,7 @@ def pair_reader(x: Tensor) -> Callable[..., Tensor]:
 
 
 @torch.compiler.disable
-def pair_rule(allows: Callable[..., Tensor], operands: Sequence[Tensor]) -> Any:
+def pair_predicate(allows: Callable[..., Tensor], operands: Sequence[Tensor]) -> Any:
     """`allows(*operands)` as a function of one pair's four indices; None if it is not elementwise.
 
     It is traced to torch's own ops first, since the compiler cannot follow Keras's.
@@ -163,20 +163,20 @@ def pair_rule(allows: Callable[..., Tensor], operands: Sequence[Tensor]) -> Any:
     constants = list(_constants_to_inputs(traced))
     if not all(map(_is_elementwise, traced.graph.nodes)) or any(x.ndim for x in constants):
         return None
-    rule = _RULES.setdefault(traced.code, traced)  # A new object would compile a new kernel.
+    predicate = _PREDICATES.setdefault(traced.code, traced)  # A new object would compile again.
     readers = [pair_reader(x) for x in operands]
 
     def allows_pair(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return rule(*[read(row, head, query, key) for read in readers], *constants)
+        return predicate(*[read(row, head, query, key) for read in readers], *constants)
 
     return allows_pair
 
 
-_RULES: dict[str, Any] = {}
+_PREDICATES: dict[str, Any] = {}
 
 
 def _constants_to_inputs(traced: Any) -> Iterator[Tensor]:
-    """Take out the tensors that the rule holds, so that its code alone says what it does."""
+    """Make inputs of the tensors that the predicate holds, so that its code identifies it."""
     graph = traced.graph
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in list(graph.nodes):
@@ -200,7 +200,7 @@ def _is_elementwise(node: Any) -> bool:
     return node.target in untagged or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
-def block_mask(kinds: Tensor, size: int, rule: Callable[..., Tensor]) -> Any:
+def block_mask(kinds: Tensor, size: int, predicate: Callable[..., Tensor]) -> Any:
     """`kinds`, `[B,N,I,J]`, is 0 for a block that allows all pairs, 1 for some and 2 for none."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -209,7 +209,7 @@ def block_mask(kinds: Tensor, size: int, rule: Callable[..., Tensor]) -> Any:
         order = is_other.argsort(dim=-1, stable=True)
         return (kinds == kind).sum(-1).int().contiguous(), order.int().contiguous()
 
-    return BlockMask.from_kv_blocks(*listed(1), *listed(0), size, rule)
+    return BlockMask.from_kv_blocks(*listed(1), *listed(0), size, predicate)
 
 
 @torch.compiler.disable

@@ -13,11 +13,11 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 
 Tensors: TypeAlias = list[Tensor]
-Step: TypeAlias = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+Body: TypeAlias = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 def scan(
-    step: Step,
+    step: Body,
     state: Tensors,
     sequences: Tensors,
     blanks: Tensors,
@@ -54,7 +54,7 @@ def _swap_batch_and_time(tensors: Tensors) -> Tensors:
 
 
 def _scan_on_tensorflow(
-    step: Step, state: Tensors, sequences: Tensors, blanks: Tensors
+    step: Body, state: Tensors, sequences: Tensors, blanks: Tensors
 ) -> tuple[Tensors, Tensors]:
     import tensorflow as tf
 
@@ -81,7 +81,7 @@ def _scan_on_tensorflow(
 
 
 def _scan_with_seeds(
-    step: Step, state: Tensors, sequences: Tensors, seeds: Sequence[keras.Variable]
+    step: Body, state: Tensors, sequences: Tensors, seeds: Sequence[keras.Variable]
 ) -> tuple[Tensors, Tensors]:
     """JAX traces the step once, so whatever the step changes has to travel with the state."""
 

@@ -48,7 +48,7 @@ def checked_ids(name: str, x: Any) -> Tensor:
     """Ids as integers. Those of 64 bits are never cut down, since two might then be equal."""
     x = checks.as_exact_tensor(name, x)
     dtype = checks.dtype_of(x)
-    if dtype in ("int64", "uint64") and backend.NAME == "tensorflow":
+    if dtype in ("int64", "uint64") and backend.KEEPS_64_BITS:
         return ops.cast(x, "int64")
     if dtype == "float32" and not isinstance(x, keras.KerasTensor):
         backend.check(

@@ -118,9 +118,9 @@ def _checked_inputs(*inputs: Tensor) -> list[Tensor]:
 def context_of(call: AttentionCall, implementation: str = "auto") -> Tensor:
     """The context `[B,F,N,V]`, by the path that suits the call."""
     call = _prepared(call)
-    choice = choose(call, implementation)
-    note_path(choice.name, choice.reason)
-    return choice.path.context(call)
+    chosen = choose(call, implementation)
+    note_path(chosen.name, chosen.reason)
+    return chosen.path.context(call)
 
 
 def weights_of(call: AttentionCall) -> Tensor:

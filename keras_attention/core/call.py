@@ -8,18 +8,17 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.masks import along_keys, along_queries
-from keras_attention.core.position_bias import PlacedBias, PositionBias
+from keras_attention.core.position_bias import PlacedBias, PositionBias, is_builtin_bias
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, NarrowDot, Score
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import swap_heads, transposed, wide_dtype, with_axes
 
 
 @dataclass(frozen=True)
 class AttentionCall:
-    """What one layer brings, and the `scope` that it shares with the others.
+    """One layer's tensors and settings, and the `scope` that it shares with other layers.
 
     The rows that the scope does not use must be finite: see `Scope.tokens_in_use`.
     """
@@ -64,6 +63,11 @@ class AttentionCall:
     def score_weights(self) -> list[Tensor]:
         return [self.widened(x) for x in self.score.operands(self.query.shape[-1])]
 
+    def tables(self) -> list[Tensor]:
+        """The score's weights, and then the position bias's table if there is one."""
+        bias = self.position_bias
+        return [*self.score_weights(), *([self.widened(bias.table)] if bias else [])]
+
     def widened(self, weight: Tensor) -> Tensor:
         """A variable or a tensor as a tensor in the dtype of the scores."""
         return ops.cast(ops.convert_to_tensor(weight), self.dtype)
@@ -76,16 +80,17 @@ class AttentionCall:
     def position_kind(self) -> tuple[bool, Any]:
         """Equal for the calls in one scope that have the same `position_operands`."""
         bias = self.position_bias
-        return keeps_our(bias, "function"), bias.read if isinstance(bias, PlacedBias) else None
+        is_builtin = bias is not None and is_builtin_bias(bias.function)
+        return is_builtin, bias.read if isinstance(bias, PlacedBias) else None
 
     def position_operands(self) -> tuple[Tensor, Tensor]:
         """What a position bias reads, `[B,·,F,1]` and `[B,·,1,T]`."""
-        is_ours, read = self.position_kind
+        is_builtin, read = self.position_kind
         if read is not None:
             query, key = (transposed(x, (0, 2, 1)) for x in read(self.scope))
             return with_axes(query, 3), with_axes(key, 2)
         query, key = self.scope.query_positions, self.scope.key_positions
-        if is_ours:  # A user's own function expects int32.
+        if is_builtin:  # A user's own function expects int32.
             query, key = on_device(query), on_device(key)
         return along_queries(query), along_keys(key)
 

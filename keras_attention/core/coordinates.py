@@ -1,7 +1,7 @@
 """Times and places, held exactly in float32.
 
 A Unix time has more digits than float32, and JAX and TPUs have no wider number. So a coordinate is
-kept as a few parts of 24 bits, from which differences and angles are worked out without loss.
+kept as a few parts of 24 bits, from which differences and angles are computed without loss.
 """
 
 from fractions import Fraction
@@ -17,7 +17,6 @@ from keras_attention.core import lost_digits
 from keras_attention.core.token_positions import take_columns
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.subclasses import keeps_our
 from keras_attention.support.tensors import fill, with_axes, zero_rows
 
 PART_COUNT = 4  # The fraction, then the whole number's digits, lowest first.
@@ -110,7 +109,7 @@ class Coordinates:
 
     def as_tensor(self) -> Tensor:
         """For a user's own `call` or `extend`, in the widest floats that the backend has."""
-        dtype = "float64" if backend.NAME == "tensorflow" else "float32"
+        dtype = "float64" if backend.KEEPS_64_BITS else "float32"
         x = joined(ops.unstack(ops.cast(self.parts, dtype), axis=-1))
         if dtype != "float32":
             return x
@@ -182,14 +181,14 @@ class Coordinates:
         return within_a_turn(exact + rest + fraction * constant(turns)) * (2 * np.pi)
 
 
-def as_argument(layer: keras.Layer, name: str, x: Any) -> Any:
+def as_argument(name: str, x: Any, takes_exact: bool) -> Any:
     """Coordinates for a layer's `call`, in a form that Keras's `__call__` does not round."""
     x = backend.densify(x)[0]
     if checks.is_tensor(x):
         return x
-    if keeps_our(layer, "call"):
+    if takes_exact:
         return Coordinates.of(name, x)
-    is_exact = backend.NAME == "tensorflow" or not str(getattr(x, "dtype", "64")).endswith("64")
+    is_exact = backend.KEEPS_64_BITS or not str(getattr(x, "dtype", "64")).endswith("64")
     return x if is_exact else Coordinates.of(name, x).as_tensor()
 
 

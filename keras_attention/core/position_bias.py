@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from keras_attention.backend.types import Tensor
-
-if TYPE_CHECKING:
-    from keras_attention.core.scope import Scope
+from keras_attention.core.scope import Scope
 
 BiasFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
 PairFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of two positions and a head
 PairForm = Callable[[Tensor], PairFunction]  # from the table
+Places = tuple[Tensor, Tensor]  # of the queries and the keys, each [B, L, ·]
 
-_PAIR_FORMS: dict[int, PairForm] = {}  # by the id of a function, since a user's may have no hash
+_BUILTIN: dict[int, PairForm | None] = {}  # By a function's id, since a user's may have no hash.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,24 +56,25 @@ class PositionBias:
     @property
     def for_pairs(self) -> PairForm | None:
         # The function on scalars and in torch's ops, for FlexAttention, if it has such a form.
-        return _PAIR_FORMS.get(id(self.function))
+        return _BUILTIN.get(id(self.function))
 
 
 @dataclass(frozen=True, eq=False)
 class PlacedBias(PositionBias):
-    """One whose function takes other numbers than positions."""
+    """A bias whose function takes what `read` gives, such as coordinates, instead of positions."""
 
-    read: "Callable[[Scope], Places]"
-
-
-Places = tuple[Tensor, Tensor]  # of the queries and the keys, each [B, L, ·]
+    read: Callable[[Scope], Places]
 
 
-def with_pair_form(form: PairForm) -> Callable[[BiasFunction], BiasFunction]:
-    """Decorates a module's function, to give every bias that uses it `form` as its `for_pairs`."""
+def builtin_bias(for_pairs: PairForm | None) -> Callable[[BiasFunction], BiasFunction]:
+    """Declare that a bias function holds no tensor, and takes positions of any integer dtype."""
 
-    def record(function: BiasFunction) -> BiasFunction:
-        _PAIR_FORMS[id(function)] = form
+    def declare(function: BiasFunction) -> BiasFunction:
+        _BUILTIN[id(function)] = for_pairs
         return function
 
-    return record
+    return declare
+
+
+def is_builtin_bias(function: BiasFunction) -> bool:
+    return id(function) in _BUILTIN

@@ -1,4 +1,4 @@
-"""The `Scope` of a call: who may see whom, and where each token stands."""
+"""The `Scope` of a call: which queries may attend to which keys."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -6,33 +6,29 @@ from typing import Any, TypeVar
 
 from keras import ops
 
-from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core import mask_analysis
 from keras_attention.core.coordinates import Coordinates
-from keras_attention.core.masks import Documents, Mask, Padding, Pairs, Prefix
-from keras_attention.core.token_positions import restarts, take_columns, token_positions
+from keras_attention.core.layout import Layout
+from keras_attention.core.masks import Documents, Mask, Padding, Pairs, Prefix, analysis
+from keras_attention.core.token_positions import restarts
 from keras_attention.support.tensors import both, indices, with_axes
 
 Value = TypeVar("Value")
 
 
-class Scope:
-    """The mask, bias and positions of F queries and T keys, and all that follows from them.
+class Scope(Layout):
+    """A `Layout` with its mask, bias and coordinates, and all that is computed from them.
 
-    The outermost layer of a call builds it and hands it down, so that the layers below work out
+    The outermost layer of a call builds it and passes it down, so that the layers below compute
     nothing twice. It lives for that call alone. Inside a loop, a branch or a recomputed block, use
     a `replace`d copy: a tensor that is made there cannot be used outside.
 
     Args:
-        source_length, target_length: F and T.
+        source_length, target_length, positions, query_positions, same: as for a `Layout`.
         mask: the padding, documents, pair masks and pattern, joined with `&`.
         bias: added to the scores; broadcasts to `[B,N,F,T]`.
-        positions: `[B,T]`, to use instead of counting.
-        query_positions: `[B,F]`, where they are known already, as they are in a cache.
         coordinates, query_coordinates: of the keys, and of the queries if they have their own.
         prefix_lengths: `[B]`; under a causal pattern, the tokens below it see each other.
-        same: the queries are the keys, as in self-attention.
         filled_length: for the keys of a cache, a scalar: from this slot on, every key is padding.
         dynamic_shapes: the program is a TensorFlow graph without XLA, where a shape may follow
             `filled_length`.
@@ -58,32 +54,23 @@ class Scope:
         max_width: int | None = None,
         cross: "Scope | None" = None,
     ) -> None:
+        super().__init__(
+            source_length,
+            target_length,
+            *analysis.real_tokens(mask),
+            document_ids=analysis.document_ids(mask),
+            positions=positions,
+            query_positions=query_positions,
+            same=same,
+            compares_positions=positions is not None
+            or analysis.reads_positions(mask)
+            or (coordinates is not None and query_coordinates is None),
+        )
+        self.mask, self.bias, self.prefix_lengths, self.cross = mask, bias, prefix_lengths, cross
+        self.coordinates, self.given_query_coordinates = coordinates, query_coordinates
         self.filled_length, self.dynamic_shapes = filled_length, dynamic_shapes
         self.max_width = max_width
-        self.source_length, self.target_length = source_length, target_length
-        self.mask, self.bias, self.positions, self.cross = mask, bias, positions, cross
-        self.query_mask, self.key_mask = mask_analysis.real_tokens(mask)
-        self.document_ids = mask_analysis.document_ids(mask)
-        self._given_query_positions = query_positions
-        self.coordinates, self.given_query_coordinates = coordinates, query_coordinates
-        self.prefix_lengths = prefix_lengths
         self._shared: dict[Hashable, tuple[Any, Any]] = {}
-
-        # Whatever compares positions takes the queries to be the last of the real keys.
-        compares_positions = positions is not None or mask_analysis.reads_positions(mask)
-        compares_positions |= coordinates is not None and query_coordinates is None
-        self._queries_are_last = compares_positions and query_positions is None
-        known = isinstance(source_length, int) and isinstance(target_length, int)
-        slot_for_slot = known and source_length == target_length and self.query_mask is None
-        self.same = same or (self._queries_are_last and slot_for_slot)
-        is_symbolic = source_length is None or target_length is None
-        if self._queries_are_last and not (self.same or is_symbolic):
-            backend.check(
-                source_length <= target_length,
-                "With a pattern, documents, positions or coordinates, the queries are the last of "
-                "the keys, so there cannot be more queries (F) than keys (T)."
-                + (f" Received F={source_length}, T={target_length}." if known else ""),
-            )
 
     @classmethod
     def of_tokens(
@@ -98,7 +85,7 @@ class Scope:
         return cls(length, length, mask, positions=positions, coordinates=coordinates, same=True)
 
     def replace(self, **changes: Any) -> "Scope":
-        """A scope with some arguments changed, which has worked out nothing yet."""
+        """A scope with some arguments changed, which shares no computed tensor with this one."""
         arguments = {
             "mask": self.mask,
             "bias": self.bias,
@@ -119,26 +106,26 @@ class Scope:
         """A cache's scope over its first `count` slots."""
         assert self.key_mask is not None
         mask: Any = Padding(self.key_mask[:, :count], self.query_mask)
-        for part in mask_analysis.conjuncts(self.mask):
+        for part in analysis.conjuncts(self.mask):
             mask = mask if isinstance(part, Padding) else mask & part
-        placed: dict[str, Any] = {
-            "coordinates": self.coordinates and Coordinates(self.coordinates.parts[:, :count]),
-            "query_coordinates": self.given_query_coordinates,
-            "positions": self.key_positions[:, :count],
-            "query_positions": self.query_positions,
-        }
-        return Scope(self.source_length, count, mask, **placed)
+        return Scope(
+            self.source_length,
+            count,
+            mask,
+            positions=self.key_positions[:, :count],
+            query_positions=self.query_positions,
+            coordinates=self.coordinates and Coordinates(self.coordinates.parts[:, :count]),
+            query_coordinates=self.given_query_coordinates,
+        )
 
     def shared(self, name: Hashable, compute: Callable[[], Value], given: Any = None) -> Value:
-        """`compute()`, worked out once for all layers that ask for `name` with an equal `given`.
+        """`compute()`, run once for all layers that ask for `name` with an equal `given`.
 
         Only a name's latest value is kept, so that layers which differ do not pile theirs up.
         """
         if name not in self._shared or self._shared[name][0] != given:
             self._shared[name] = given, compute()
         return self._shared[name][1]
-
-    # Who sees whom.
 
     def under(self, pattern: Mask | None) -> "Scope":
         """This scope with a layer's `pattern` added. Layers with equal patterns get the same."""
@@ -154,8 +141,8 @@ class Scope:
                 mask = both(mask, Documents(ops.cumsum(ops.cast(starts, "int32"), axis=1)))
             return self.replace(mask=mask)
 
-        rule = mask_analysis.rule_of(pattern)
-        return add_pattern() if rule is None else self.shared(rule, add_pattern)
+        key = analysis.sharing_key(pattern)
+        return add_pattern() if key is None else self.shared(key, add_pattern)
 
     @property
     def _positions_may_mark_documents(self) -> bool:
@@ -176,7 +163,7 @@ class Scope:
     @property
     def pair_mask(self) -> Tensor | None:
         """The mask tensor, which broadcasts to `[B,N,F,T]`."""
-        return mask_analysis.pair_mask(self.mask)
+        return analysis.pair_mask(self.mask)
 
     @cached_property
     def tokens_in_use(self) -> tuple[Tensor | None, Tensor | None]:
@@ -184,45 +171,12 @@ class Scope:
 
         The others must be zeroed before any product, since a weight of 0 does not remove their NaN.
         """
-        return mask_analysis.tokens_in_use(self.mask)
+        return analysis.tokens_in_use(self.mask)
 
     @cached_property
     def mask_operands(self) -> tuple[Any, ...]:
-        """The tensors that the mask's rule reads. Each broadcasts to `[B,N,F,T]`."""
+        """The tensors that the mask's `allows` reads. Each broadcasts to `[B,N,F,T]`."""
         return () if self.mask is None else self.mask.operands(self)
-
-    # Where each token stands. Users' masks read these in `Mask.operands`.
-
-    @property
-    def queries_are_keys(self) -> bool:
-        """Whether each query is known to stand on the key in its own slot."""
-        has_one_padding = self.key_mask is not None and self.query_mask is self.key_mask
-        return self.same or (has_one_padding and self._queries_are_last)
-
-    @property
-    def counts_slots(self) -> bool:
-        """Whether each key's position is its index in the tensor."""
-        others = self.key_mask, self.document_ids, self.positions
-        return all(x is None for x in others)
-
-    @cached_property
-    def key_positions(self) -> Tensor:
-        """`[B,T]` or `[1,T]`."""
-        if self.positions is not None:
-            return self.positions
-        return token_positions(self.target_length, self.key_mask, self.document_ids)
-
-    @cached_property
-    def query_positions(self) -> Tensor:
-        """`[B,F]` or `[1,F]`."""
-        if self._given_query_positions is not None:
-            return self._given_query_positions
-        if self.same:
-            return self.key_positions
-        if not self._queries_are_last:
-            return token_positions(self.source_length, self.query_mask)
-        # A query with no key to stand on comes before them all.
-        return self.of_queries(self.key_positions) + ops.minimum(self._query_slots, 0)
 
     @cached_property
     def key_coordinates(self) -> Coordinates | None:
@@ -241,22 +195,3 @@ class Scope:
         if self.same or self.key_coordinates is None:
             return self.key_coordinates
         return self.key_coordinates.at(self.of_queries(with_axes(indices(self.target_length), 0)))
-
-    def of_queries(self, x: Tensor) -> Tensor:
-        """Read `x`, which is `[B,T]`, at the keys where the queries stand: `[B,F]`."""
-        return x if self.same else take_columns(x, ops.maximum(self._query_slots, 0))
-
-    @cached_property
-    def _query_slots(self) -> Tensor:
-        """The key that each query stands on; negative where the real keys are too few."""
-        own = token_positions(self.source_length, self.query_mask)
-        keys = token_positions(self.target_length, self.key_mask)
-        rank = own + keys[:, -1:] - own[:, -1:]  # among the real keys
-        if self.key_mask is None:
-            return rank
-        real_first = ops.argsort(ops.cast(~self.key_mask, "int32"), axis=1)
-        slots = take_columns(ops.cast(real_first, "int32"), ops.maximum(rank, 0))
-        slots = ops.where(rank < 0, rank, slots)
-        if self.query_mask is None:  # Equal lengths pair up slot for slot, padding included.
-            slots = ops.where(ops.equal(self.source_length, self.target_length), own, slots)
-        return slots

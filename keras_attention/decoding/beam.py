@@ -62,7 +62,7 @@ class Beam(Strategy):
         if early_stopping and finished != "set_aside":
             raise ValueError(f'{early_stopping=} needs finished="set_aside". Received {finished=}.')
         if finished == "set_aside" and is_overridden(self, Beam, "choose"):
-            raise ValueError(f'finished="set_aside" would pass by {type(self).__name__}.choose.')
+            raise ValueError(f'finished="set_aside" would bypass {type(self).__name__}.choose.')
         self.beam_size = checks.count("beam_size", beam_size)
         self.length_penalty = checks.number("length_penalty", length_penalty)
 
@@ -110,6 +110,6 @@ def sets_aside(strategy: Strategy) -> bool:
 
 
 def log_probabilities(logits: Tensor, totals: Tensor | None) -> Tensor:
-    """`[R,V]`, never NaN. With `totals` `[R]`, what rules took away is not shared out again."""
+    """`[R,V]`, never NaN. With `totals` `[R]`, what rules took away is not renormalized."""
     found = ops.log_softmax(logits) if totals is None else logits - totals[:, None]
     return ops.where(logits == -math.inf, logits, found)

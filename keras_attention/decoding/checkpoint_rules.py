@@ -60,7 +60,7 @@ class SuppressAfterForced(Rule):
 
 @register
 class Renormalize(Rule):
-    """Shares out what all other rules took away, so that the probabilities sum to 1 again."""
+    """Runs after all other rules, and makes the probabilities sum to 1 again."""
 
     _takes_padded_batch = Shortcut("apply")
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.decoding.strategy import members
+from keras_attention.decoding.strategy import members, penalize_repeats
 from keras_attention.support import checks
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import Option, register
@@ -63,7 +63,7 @@ class Rule(Option):
         raise NotImplementedError(f"{type(self).__name__} must define apply(logits, text).")
 
     def __repr__(self) -> str:
-        config = self.get_config() if _is_ours(self) else {}
+        config = self.get_config() if _is_builtin(self) else {}
         return f"{type(self).__name__}({', '.join(f'{k}={x!r}' for k, x in config.items())})"
 
 
@@ -218,8 +218,7 @@ class RepetitionPenalty(Rule):
         self.penalty = checks.positive("penalty", penalty)
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
-        penalized = ops.where(logits > 0, logits / self.penalty, logits * self.penalty)
-        return ops.where(members(text.tokens, ops.shape(logits)[1]), penalized, logits)
+        return penalize_repeats(logits, text.tokens, self.penalty)
 
     def get_config(self) -> dict[str, Any]:
         return {"penalty": self.penalty}
@@ -254,11 +253,11 @@ def check_below(name: str, tokens: Iterable[int], size: int) -> None:
         raise ValueError(f"{name} must be below the vocabulary size, {size}. Received {highest}.")
 
 
-def _is_ours(rule: Rule) -> bool:
-    return type(rule).__module__.startswith("keras_attention.")
+def _is_builtin(rule: Rule) -> bool:
+    return "_takes_padded_batch" in vars(type(rule))  # A user's subclass only inherits it.
 
 
 def structure_of(rule: Rule) -> object:
     """A dict key that two rules share only if one compiled loop serves both."""
     # The compiled loop keeps a user's rule alive, so no other gets its id.
-    return (type(rule), repr(rule.get_config())) if _is_ours(rule) else id(rule)
+    return (type(rule), repr(rule.get_config())) if _is_builtin(rule) else id(rule)

@@ -19,6 +19,7 @@ from keras_attention.decoding.strategy import (
     Strategy,
     largest,
     members,
+    penalize_repeats,
 )
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
@@ -109,9 +110,7 @@ class Sample(Strategy):
     ) -> Choice:
         vocabulary_size = ops.shape(logits)[1]
         if "penalty" in settings:
-            penalty = settings["penalty"]
-            penalized = ops.where(logits > 0, logits / penalty, logits * penalty)
-            logits = ops.where(_seen(progress, prompt, vocabulary_size), penalized, logits)
+            logits = penalize_repeats(logits, _text_so_far(progress, prompt), settings["penalty"])
 
         is_greedy = settings["temperature"] < 1e-30  # Some processors flush smaller ones to 0.
         logits = logits - ops.max(logits, axis=-1, keepdims=True)  # So that none overflows upward.
@@ -188,10 +187,10 @@ def _count_earlier_equals(values: Tensor) -> Tensor:
     return ranks - ops.cast(ops.searchsorted(ops.sort(values), values), "int32")
 
 
-def _seen(progress: Progress, prompt: Prompt, vocabulary_size: Tensor) -> Tensor:
-    """Return which tokens are in each row's text so far: `[B, V]`."""
+def _text_so_far(progress: Progress, prompt: Prompt) -> Tensor:
+    """Return each row's tokens, with -1 in the slots that hold none."""
     is_written = ops.arange(ops.shape(progress.tokens)[1]) < progress.index
     text = ops.where(is_written, progress.tokens, -1)
     if prompt.is_continued:
         text = ops.concatenate([ops.where(prompt.mask, prompt.tokens, -1), text], 1)
-    return members(text, vocabulary_size)
+    return text

@@ -46,20 +46,22 @@ def advance(
     width = beam_size + count
     aside = of_rows(both, best(ranks_of(both, both.scores, width), beam_size, width))
 
-    going_on = grown._replace(scores=fill(~grown.finished, grown.scores, -math.inf))
-    kept = best(going_on.scores, beam_size, count)
-    running = of_rows(going_on, kept)
+    unfinished = grown._replace(scores=fill(~grown.finished, grown.scores, -math.inf))
+    kept = best(unfinished.scores, beam_size, count)
+    running = of_rows(unfinished, kept)
     # A row ends once its best beam, at its present length, ranks no higher than all set aside.
-    hope, bar = (ranks_of(x, x.scores, beam_size) for x in (running, aside))
-    hope, bar = hope[:, 0], bar[:, -1]  # The bar is -inf until K are set aside.
+    best_running, worst_aside = (ranks_of(x, x.scores, beam_size) for x in (running, aside))
+    best_running, worst_aside = best_running[:, 0], worst_aside[:, -1]  # -inf until K are set aside
     if (early_stopping := getattr(plan.strategy, "early_stopping", False)) == "never":
         longest = ops.power(ops.cast(ops.maximum(limits, 1), "float32"), penalty)
-        hope = ops.where(
-            penalty > 0, ops.reshape(running.scores, (batch, beam_size))[:, 0] / longest, hope
+        best_running = ops.where(
+            penalty > 0,
+            ops.reshape(running.scores, (batch, beam_size))[:, 0] / longest,
+            best_running,
         )
     elif early_stopping:
-        hope = ops.where(bar > -math.inf, -math.inf, hope)
-    is_open = for_each_beam(hope > bar, beam_size) & ~running.finished
+        best_running = ops.where(worst_aside > -math.inf, -math.inf, best_running)
+    is_open = for_each_beam(best_running > worst_aside, beam_size) & ~running.finished
     running = running._replace(scores=fill(is_open, running.scores, -math.inf), finished=~is_open)
     return running, aside, Choice(ops.take(tokens, kept), ops.take(parents, kept))
 

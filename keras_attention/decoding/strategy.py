@@ -139,6 +139,12 @@ def as_strategy(strategy: Strategy | None) -> Strategy:
     return strategy
 
 
+def penalize_repeats(logits: Tensor, tokens: Tensor, penalty: Tensor) -> Tensor:
+    """Divide the positive logits of `tokens` `[R, n]` by `penalty`, and multiply the others."""
+    penalized = ops.where(logits > 0, logits / penalty, logits * penalty)
+    return ops.where(members(tokens, ops.shape(logits)[1]), penalized, logits)
+
+
 def members(tokens: Tensor, vocabulary_size: Tensor) -> Tensor:
     """Return which tokens of the vocabulary each row holds: `[B, n] -> [B, V]`."""
     dtype, batch_size = device_integer(), ops.shape(tokens)[0]

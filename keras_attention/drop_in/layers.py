@@ -1,5 +1,6 @@
 """Subclasses of Keras's attention layers, which keep their weights and replace their `call`."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import keras
@@ -15,6 +16,7 @@ from keras_attention.core.scope import Scope
 from keras_attention.drop_in import scopes
 from keras_attention.drop_in.axes import Axes
 from keras_attention.support import checks, sublayers
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.recompute import Recomputable
 from keras_attention.support.tensors import both, for_batch, zero_rows
 
@@ -31,6 +33,8 @@ class _Parts(NamedTuple):
 
 
 class _OnOurCore(Recomputable, keras.Layer):
+    _uses_core: Shortcut
+
     def _parts(self) -> _Parts:
         held = {child.name: child for _, child in sublayers.children(self)}
         dropout = next(x for x in held.values() if isinstance(x, keras.layers.Dropout))
@@ -51,7 +55,7 @@ class _OnOurCore(Recomputable, keras.Layer):
         training: bool | None = None,
         use_causal_mask: bool = False,
     ) -> Any:
-        if _changes_keras_steps(type(self)):
+        if not self._uses_core:
             masks = query_mask, value_mask, key_mask, attention_mask
             options = return_attention_scores, training, use_causal_mask
             return super().call(query, value, key, *masks, *options)
@@ -113,19 +117,7 @@ class _OnOurCore(Recomputable, keras.Layer):
     def _head_count(self) -> int:
         return getattr(self, "num_query_heads", None) or self.num_heads
 
-    def compute_output_spec(
-        self,
-        query: Tensor,
-        value: Tensor,
-        key: Tensor | None = None,
-        query_mask: Tensor | None = None,
-        value_mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        return_attention_scores: bool = False,
-        training: bool | None = None,
-        use_causal_mask: bool = False,
-    ) -> Any:
+    def compute_output_spec(self, query: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         attended = getattr(self, "attention_axes", (1,))
         rows = [
             other if size == 1 and axis not in attended else size
@@ -133,19 +125,17 @@ class _OnOurCore(Recomputable, keras.Layer):
         ]
         features = self.get_config().get("output_shape") or query.shape[-1:]
         output = keras.KerasTensor((*rows, *features), self.compute_dtype)
-        if not return_attention_scores:
+        given = inspect.signature(_OnOurCore.call).bind(self, query, value, *args, **kwargs)
+        if not given.arguments.get("return_attention_scores"):
             return output
         batch = [size for axis, size in enumerate(rows) if axis not in attended]
         pairs = [x.shape[axis] for x in (query, value) for axis in attended]
         return output, keras.KerasTensor((*batch, self._head_count, *pairs), self.compute_dtype)
 
 
-def _changes_keras_steps(kind: type) -> bool:
-    """Whether a user's subclass overrides a private step of Keras's `call`, which ours has not."""
-    order = kind.__mro__
-    original = next(x for x in order if x.__module__.startswith("keras."))
-    steps = {name for name in vars(original) if name.startswith(("_compute", "_masked"))}
-    return any(steps & set(vars(x)) for x in order[: order.index(original)])
+def _private_steps(keras_class: type) -> list[str]:
+    """The methods that Keras's `call` runs and ours does not. An override needs Keras's `call`."""
+    return [name for name in vars(keras_class) if name.startswith(("_compute", "_masked"))]
 
 
 @_register
@@ -162,6 +152,8 @@ class MultiHeadAttention(_OnOurCore, keras.layers.MultiHeadAttention):
         (3, 5, 8)
     """
 
+    _uses_core = Shortcut(*_private_steps(keras.layers.MultiHeadAttention))
+
 
 @_register
 class GroupedQueryAttention(_OnOurCore, keras.layers.GroupQueryAttention):
@@ -175,3 +167,4 @@ class GroupedQueryAttention(_OnOurCore, keras.layers.GroupQueryAttention):
     """
 
     # Weight files name a layer after its class, and Keras's class has this longer name.
+    _uses_core = Shortcut(*_private_steps(keras.layers.GroupQueryAttention))

@@ -25,6 +25,7 @@ class Layer(Configured):
     """
 
     sequences: ClassVar[tuple[str, ...]] = ("x",)
+    _call_takes_exact: Any = False  # Whether `call` takes `Coordinates`, not only tensors.
 
     @backend.untransformed
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +56,7 @@ class Layer(Configured):
             if name in integers and value is not None:
                 kwargs[name] = checks.as_exact_tensor(name, value)  # Keras would cut it to 32 bits.
             elif name in ("coordinates", "source_coordinates") and value is not None:
-                kwargs[name] = as_argument(self, name, value)
+                kwargs[name] = as_argument(name, value, self._call_takes_exact)
             elif isinstance(value, list) and not _holds_tensor(value):
                 kwargs[name] = ops.convert_to_tensor(value)
         return args, kwargs

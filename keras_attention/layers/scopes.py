@@ -8,7 +8,7 @@ from keras import ops
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core import arguments, masks
 from keras_attention.core.coordinates import Coordinates
-from keras_attention.core.mask_analysis import paired_documents
+from keras_attention.core.masks.analysis import paired_documents
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
 from keras_attention.support.tensors import both, with_axes

@@ -8,8 +8,8 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core import grids
-from keras_attention.core.mask_analysis import grid_shapes
+from keras_attention.core.masks import grids
+from keras_attention.core.masks.analysis import grid_shapes
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.projection import new_projection, project

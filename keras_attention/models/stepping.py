@@ -16,7 +16,7 @@ from keras_attention import backend
 from keras_attention.backend.compilation import loop_while
 from keras_attention.backend.types import Tensor
 from keras_attention.cache import cross, window
-from keras_attention.core.mask_analysis import never_sees_ahead
+from keras_attention.core.masks.analysis import never_sees_ahead
 from keras_attention.core.token_positions import token_positions
 from keras_attention.decoding import search
 from keras_attention.decoding.plan import Plan

@@ -12,10 +12,11 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.arguments import check_padding
 from keras_attention.core.coordinates import Coordinates, as_argument
 from keras_attention.core.token_positions import token_positions
-from keras_attention.positions.scheme import PositionScheme, as_coordinates
+from keras_attention.positions.scheme import PositionScheme, as_coordinates, rounded
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import fill, for_batch, indices, wide_dtype, zero_rows
@@ -24,13 +25,15 @@ from keras_attention.support.tensors import fill, for_batch, indices, wide_dtype
 class _Absolute(PositionScheme):
     """Can also be called on `[..., L, D]`, as a layer of its own."""
 
+    _call_takes_exact = Shortcut("call")
+
     @backend.untransformed
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x, real = backend.densify(x)
         if real is not None and kwargs.get("mask") is None:
             kwargs["mask"] = real
         if (given := kwargs.get("coordinates")) is not None:
-            kwargs["coordinates"] = as_argument(self, "coordinates", given)
+            kwargs["coordinates"] = as_argument("coordinates", given, self._call_takes_exact)
         return super().__call__(x, *args, **kwargs)
 
     def build_for(self, size: int, head_count: int, head_size: int) -> None:
@@ -95,6 +98,8 @@ class Sinusoidal(_Absolute):
     """
 
     takes_coordinates = True
+    _add_takes_exact = Shortcut("add")
+    _table_takes_exact = Shortcut("table")
 
     def __init__(self, base: float = 10_000.0, *, axis_count: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -120,7 +125,9 @@ class Sinusoidal(_Absolute):
         return ops.cast(ops.where(is_sine, ops.sin(angles), ops.cos(angles)), self.compute_dtype)
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x + self.table(self._handed(positions, "table"), x.shape[-1])
+        return x + self.table(
+            positions if self._table_takes_exact else rounded(positions), x.shape[-1]
+        )
 
 
 @register

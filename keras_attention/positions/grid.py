@@ -8,13 +8,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core import grids
+from keras_attention.core.masks import grids
 from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
 from keras_attention.positions.relative import TrainedBias, by_distance
 from keras_attention.positions.scheme import as_coordinates
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import fill, with_axes, zero_rows
 
 
@@ -40,6 +41,7 @@ class RelativeGrid(TrainedBias):
     """
 
     takes_coordinates = True
+    _shares_bias = Shortcut("bias")
 
     def __init__(
         self,
@@ -65,14 +67,14 @@ class RelativeGrid(TrainedBias):
     def _numbers(self, scope: Scope) -> Places:
         """The tokens' numbers on the grid of offsets. Two differ by their row in the table."""
         if scope.coordinates is None:
-            grids.check_filled(self.grid_shape, scope)
+            grids.check_covers(self.grid_shape, scope)
         far = math.prod(self.embeddings.shape[:-1])  # Any pair with such a token reads NaN.
         query = self._number(self._places(scope, "query"), scope.query_mask, -far)
         return query, self._number(self._places(scope, "key"), scope.key_mask, 2 * far)
 
     def _number(self, places: Any, real: Tensor | None, outside: int) -> Tensor:
         if ops.is_tensor(places):
-            axes = grids.places_of(zero_rows(places, real), self.grid_shape)
+            axes = grids.unravel(zero_rows(places, real), self.grid_shape)
         else:
             coordinates: Any = as_coordinates(self, places)
             axes = ops.unstack(coordinates.rounded(), axis=-1)

@@ -1,4 +1,4 @@
-"""Schemes that add a bias by distance to the scores. It is worked out for one tile at a time."""
+"""Schemes that add a bias by distance to the scores. It is computed for one tile at a time."""
 
 from typing import Any
 
@@ -13,12 +13,13 @@ from keras_attention.core.position_bias import (
     PlacedBias,
     Places,
     PositionBias,
-    with_pair_form,
+    builtin_bias,
 )
 from keras_attention.core.scope import Scope
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import transposed, wide_dtype
 
@@ -28,11 +29,12 @@ def _times_distance_for_pairs(table: Tensor) -> PairFunction:
     return lambda query, key, head: (key - query).abs() * slopes[head]
 
 
-@with_pair_form(_times_distance_for_pairs)
+@builtin_bias(for_pairs=_times_distance_for_pairs)
 def _times_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
     return ops.cast(ops.abs(key - query), slopes.dtype) * slopes
 
 
+@builtin_bias(for_pairs=None)
 def _times_exact_distance(query: Tensor, key: Tensor, slopes: Tensor) -> Tensor:
     """From the parts of coordinates, with those of each axis side by side."""
     gaps = [key[:, n : n + 1] - query[:, n : n + 1] for n in range(query.shape[1])]
@@ -55,7 +57,7 @@ def _by_distance_for_pairs(table: Tensor) -> PairFunction:
     return lambda query, key, head: table[(key - query).clip(-limit, limit) + limit, head]
 
 
-@with_pair_form(_by_distance_for_pairs)
+@builtin_bias(for_pairs=_by_distance_for_pairs)
 def by_distance(query: Tensor, key: Tensor, table: Tensor) -> Tensor:
     """`table` has a row `[N]` for each distance from -limit to limit."""
     limit = table.shape[0] // 2
@@ -75,6 +77,7 @@ class Alibi(PositionScheme):
     """
 
     takes_coordinates = True
+    _shares_bias = Shortcut("bias")
 
     def slopes(self, head_count: int) -> np.ndarray:
         """Geometric down to 2^-8. Heads past a power of two take the slopes in between."""
@@ -137,6 +140,8 @@ class RelativeBuckets(TrainedBias):
         >>> tuple(encoder.position.embeddings.shape)
         (32, 2)
     """
+
+    _shares_bias = Shortcut("bias")
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import with_axes, zero_rows
 
 
@@ -35,6 +35,10 @@ class PositionScheme(Configured):
 
     max_length: int | None = None
     takes_coordinates = False
+    # Whether the method takes `Coordinates`, which are exact. A user's own gets float32.
+    _add_takes_exact = Shortcut("add")
+    _rotate_takes_exact = Shortcut("rotate")
+    _shares_bias = Shortcut("bias")  # A user's own bias may differ from layer to layer.
 
     @property
     def is_absolute(self) -> bool:
@@ -57,24 +61,19 @@ class PositionScheme(Configured):
         """A term for the scores."""
         return None
 
-    # Attention asks through these, so that the layers of a call can share the work.
+    # Attention calls these, so that the layers of a call can share the work.
 
     def _places(self, scope: Scope, side: str) -> Any:
-        """The `Coordinates` of the "query" or "key" side, if they count; else its positions."""
+        """The `Coordinates` of the "query" or "key" side, if they apply; else its positions."""
         found = getattr(scope, f"{side}_coordinates") if self.takes_coordinates else None
         return getattr(scope, f"{side}_positions") if found is None else found
 
-    def _handed(self, places: Any, method: str) -> Any:
-        """A user's own method gets a tensor."""
-        is_rounded = isinstance(places, Coordinates) and not keeps_our(self, method)
-        return _in_float32(places.rounded()) if is_rounded else places
-
     def _add_in(self, x: Tensor, places: Any, real: Tensor | None) -> Tensor:
         places = places if isinstance(places, Coordinates) else zero_rows(places, real)
-        return self.add(x, self._handed(places, "add"))
+        return self.add(x, places if self._add_takes_exact else rounded(places))
 
     def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
-        return self.rotate(heads, self._handed(places, "rotate"))
+        return self.rotate(heads, places if self._rotate_takes_exact else rounded(places))
 
     def _bias_in(self, scope: Scope, head_count: int, causal: bool) -> PositionBias | None:
         def make() -> PositionBias | None:
@@ -89,7 +88,7 @@ class PositionScheme(Configured):
             is_placed = self.takes_coordinates and scope.coordinates is not None
             return self._over_coordinates(bias) if is_placed else bias
 
-        if not keeps_our(self, "bias"):  # A user's may differ from layer to layer.
+        if not self._shares_bias:
             return make()
         return scope.shared("position scheme", make, (id(self), head_count, causal))
 
@@ -108,6 +107,11 @@ def _from_first_key(scope: Scope) -> Places:
     first = ops.zeros((1,), "int32") if real is None else backend.argmax(ops.cast(real, "float32"))
     origin = keys.at(with_axes(ops.cast(first, "int32"), 1))
     return queries.rounded(origin), _in_float32(keys.rounded(origin), real)
+
+
+def rounded(places: Any) -> Tensor:
+    """Positions or `Coordinates` as a tensor, for a user's own method."""
+    return _in_float32(places.rounded()) if isinstance(places, Coordinates) else places
 
 
 def _in_float32(x: Tensor, real: Tensor | None = None) -> Tensor:

@@ -109,7 +109,7 @@ def as_exact_tensor(name: str, x: Any) -> Tensor:
         exact = x if is_tensor(x) else np.asarray(x)
     except ValueError as error:
         raise ValueError(f"The rows of {name} must be of one length: pad them.") from error
-    if backend.NAME != "tensorflow" and str(exact.dtype).endswith("int64"):
+    if not backend.KEEPS_64_BITS and str(exact.dtype).endswith("int64"):
         fits_in_32_bits(name, exact)
     return x if is_tensor(x) else as_tensor(exact if exact.dtype == "int64" else x)
 

@@ -88,7 +88,7 @@ def swap_heads(x: Tensor) -> Tensor:
     return transposed(x, (0, 2, 1, 3))
 
 
-def fill_up(x: Tensor, length: int, axis: int = 1) -> Tensor:
-    """`x` with zeros at the end of `axis`, up to `length`."""
+def pad_to(x: Tensor, length: int, axis: int = 1) -> Tensor:
+    """`x`, padded with zeros at the end of `axis` to `length`."""
     widths = [[0, length - size if index == axis else 0] for index, size in enumerate(x.shape)]
     return x if x.shape[axis] == length else ops.pad(x, widths)

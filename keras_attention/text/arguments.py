@@ -57,6 +57,6 @@ def _integers(name: str, x: Any) -> tf.Tensor:
 
 def for_the_backend(results: Any) -> Any:
     """JAX and torch take NumPy's arrays, but not TensorFlow's."""
-    if backend.NAME == "tensorflow" or not tf.executing_eagerly():
+    if backend.TAKES_TF_TENSORS or not tf.executing_eagerly():
         return results
     return tf.nest.map_structure(lambda x: x.numpy(), results)

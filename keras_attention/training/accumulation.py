@@ -37,7 +37,7 @@ class Accumulation:
 
     def note_batch(self, label_count: Tensor) -> None:
         """Say how many labels the next gradient is the mean of."""
-        if backend.NAME == "jax":  # Its loss cannot write to the optimizer's variables.
+        if backend.TRAINS_STATELESSLY:  # The loss cannot write to the optimizer's variables.
             self.noted = label_count
         else:
             self.latest.assign(label_count)

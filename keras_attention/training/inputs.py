@@ -29,24 +29,22 @@ def for_batching(x: Any) -> Any:
 
 def check_survives_batching(name: str, x: Any) -> None:
     """Beyond TensorFlow, Keras cuts arrays to 32 bits as it makes batches."""
-    if str(getattr(x, "dtype", "")).endswith("int64") and backend.NAME != "tensorflow":
+    if str(getattr(x, "dtype", "")).endswith("int64") and not backend.KEEPS_64_BITS:
         checks.fits_in_32_bits(name, x if checks.is_tensor(x) else np.asarray(x))
 
 
 def put_behind(output: Tensor, x: Any) -> None:
     """Keep the inputs `x` for as long as `output` lives, as Keras keeps its mask."""
-    if backend.NAME == "jax":
+    if backend.TENSORS_TAKE_ATTRIBUTES:
+        setattr(output, _BEHIND, x)
+    else:
         _behind_by_id[id(output)] = x
         weakref.finalize(output, _behind_by_id.pop, id(output), None)
-    else:
-        setattr(output, _BEHIND, x)
 
 
 def behind(output: Tensor) -> Any:
     """The inputs from which a compiled model made this very tensor, or else None."""
-    return (
-        _behind_by_id.get(id(output)) if backend.NAME == "jax" else getattr(output, _BEHIND, None)
-    )
+    return getattr(output, _BEHIND, _behind_by_id.get(id(output)))
 
 
 def _as_array(name: str, rows: list[Any]) -> np.ndarray:

@@ -289,7 +289,7 @@ class TokenObjective(Configured, keras.Model):
         if training:
             for accumulation in self._compiled.accumulations:
                 accumulation.note_batch(ops.stop_gradient(average))
-        if backend.NAME != "jax" or _IS_STATELESS.get():  # Or else its variables are out of reach.
+        if not backend.TRAINS_STATELESSLY or _IS_STATELESS.get():  # Else it cannot be assigned.
             # Under `tf.distribute`, Keras has divided the loss by the number of replicas.
             whole = ops.stop_gradient(loss) * replicas
             self._compiled.loss.note_batch(whole, ops.shape(y_pred)[0], average)

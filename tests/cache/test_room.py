@@ -7,7 +7,7 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.backend.compilation import compile_function
-from keras_attention.core.paths import filled
+from keras_attention.core.paths.tiled import filled
 from tests.cache.test_cache import extend_in_pieces
 from tests.helpers import gradients, to_numpy
 from tests.layers.variants import D, H, N, attention

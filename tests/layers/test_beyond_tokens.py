@@ -9,7 +9,9 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention import masks, positions
-from keras_attention.core.paths import filled, sizes, strip_plans, tiled
+from keras_attention.core.paths import sizes, tiled
+from keras_attention.core.paths.strips import partitions
+from keras_attention.core.paths.tiled import filled
 from tests.helpers import gradients, to_numpy
 from tests.references import beyond_tokens as reference
 from tests.references.compare import (
@@ -147,7 +149,7 @@ CASES = {
 def tiny_tiles(monkeypatch):
     monkeypatch.setattr(tiled, "TILE_SIZE", 4)
     monkeypatch.setattr(sizes, "BLOCK", 4)
-    monkeypatch.setattr(strip_plans, "STRIP_COUNT", 1)
+    monkeypatch.setattr(partitions, "STRIP_COUNT", 1)
     monkeypatch.setattr(filled, "SMALL_CACHE", 4)
     monkeypatch.setattr(filled, "STEP_TILE", 4)
 
@@ -295,12 +297,11 @@ def test_a_stack_hands_coordinates_and_prefixes_down(scheme):
     [(masks.First(4), 4), (masks.Blocks(8), 8), (masks.Neighbourhood((4, 4), 1), 10)],
 )
 def test_bounds_skip_the_tiles_that_allow_nothing(mask, visited):
-    from keras_attention.core.paths import tile_grid
+    from keras_attention.core.paths.tiling import Axis, Tiling
     from keras_attention.core.scope import Scope
 
-    axis, operands = tile_grid.Axis.cut(16, 4), Scope(16, 16, mask).mask_operands
-    tiles = keras.tree.map_structure(lambda x: tile_grid.split_operand(x, axis, axis), operands)
-    assert (to_numpy(tile_grid.classify(mask, tiles, axis, axis)) < 2).sum() == visited
+    tiling = Tiling.of(Scope(16, 16, mask), Axis.cut(16, 4), Axis.cut(16, 4))
+    assert (to_numpy(tiling.classify(tiling.split(tiling.operands))) < 2).sum() == visited
 
 
 @pytest.mark.jax

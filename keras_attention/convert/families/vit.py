@@ -8,7 +8,7 @@ from keras_attention.convert.config import Config
 from keras_attention.convert.families.family import Family, Head, Recipe
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Source, Table, blocks, module, table
-from keras_attention.core import grids
+from keras_attention.core.masks import grids
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.models.image_encoder import ImageEncoder

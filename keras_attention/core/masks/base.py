@@ -1,21 +1,19 @@
 """The base of all masks, those that hold tensors, and their combinations."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core import arguments
+from keras_attention.core.layout import Layout
 from keras_attention.support import checks
 from keras_attention.support.configured import Option, register
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
-
-if TYPE_CHECKING:
-    from keras_attention.core.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -48,9 +46,11 @@ class Mask(Option):
     """
 
     __array_ufunc__ = None  # So that `array & mask` comes to `__rand__`.
+    # Whether positions may come as `device_integer()`. A user's own methods get int32.
+    _takes_device_integers: bool | Shortcut = False
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Inherited `bounds` would skip tiles by the parent's rule, so a new rule goes without."""
+        """Drop inherited `bounds` where `allows` is overridden: they would skip the wrong tiles."""
         super().__init_subclass__(**options)
         nearest = next(vars(x) for x in cls.__mro__ if {"allows", "bounds"} & set(vars(x)))
         if "bounds" not in nearest:
@@ -69,7 +69,7 @@ class Mask(Option):
     def check(self, sizes: Shape) -> None:
         """Raise a `ValueError` if the mask's tensors do not fit (B, N, F, T)."""
 
-    def operands(self, layout: "Scope") -> tuple[Any, ...]:
+    def operands(self, layout: Layout) -> tuple[Any, ...]:
         """The tensors that `allows` reads. Each broadcasts to `[B,N,F,T]`.
 
         `layout` has `source_length`, `target_length`, `query_positions` `[B,F]`, `key_positions`
@@ -78,7 +78,7 @@ class Mask(Option):
         return self._compared(layout.query_positions, layout.key_positions)
 
     def _compared(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        if keeps_our(self, "operands", "allows", "bounds"):  # A user's own rule expects int32.
+        if self._takes_device_integers:
             queries, keys = on_device(queries), on_device(keys)
         return along_queries(queries), along_keys(keys)
 
@@ -110,7 +110,7 @@ def along_keys(x: Tensor) -> Tensor:
     return with_axes(x, 1, 2)
 
 
-class _Data(Mask):
+class _TensorMask(Mask):
     """A mask that holds tensors, and so belongs to one call."""
 
     @property
@@ -118,7 +118,7 @@ class _Data(Mask):
         return False
 
 
-class _Flags(_Data):
+class FlagMask(_TensorMask):
     """A mask whose operands are bools that must all be True."""
 
     def allows(self, *operands: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class _Flags(_Data):
         return self.allows(*(r.high for r in ranges)), self.allows(*(r.low for r in ranges))
 
 
-class Padding(_Flags):
+class Padding(FlagMask):
     """Padded keys are hidden, take no position, and may hold anything, even NaN.
 
     Args:
@@ -157,12 +157,12 @@ class Padding(_Flags):
         if self.query_mask is not None:
             checks.rows("query_mask", self.query_mask, "B, F", sizes[0], sizes[2])
 
-    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
         sides = (along_keys, self.mask), (along_queries, self.query_mask)
         return tuple(spread(mask) for spread, mask in sides if mask is not None)
 
 
-class Documents(_Data):
+class Documents(_TensorMask):
     """Packed documents do not see each other, and each counts positions from 0.
 
     Args:
@@ -175,37 +175,44 @@ class Documents(_Data):
         [0.5, 0.5, 2.5, 2.5]
     """
 
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+
     def __init__(self, ids: Tensor) -> None:
         self.ids = arguments.checked_ids("ids", ids)
 
     def check(self, sizes: Shape) -> None:
         checks.rows("ids", self.ids, "B, T", sizes[0], sizes[3])
 
-    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
         return self._compared(layout.of_queries(self.ids), self.ids)
 
     def allows(self, *operands: Tensor) -> Tensor:
         return ops.equal(*operands)
 
     def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
-        query, key = ranges
-        overlap = (key.low <= query.high) & (query.low <= key.high)
-        return overlap, (key.high <= query.low) & (query.high <= key.low)
+        return bounds_of_equality(*ranges)
 
 
-class PairedDocuments(_Data):
+def bounds_of_equality(query: Range, key: Range) -> tuple[Tensor, Tensor]:
+    """`Mask.bounds` for `query == key`."""
+    overlap = (key.low <= query.high) & (query.low <= key.high)
+    return overlap, (key.high <= query.low) & (query.high <= key.low)
+
+
+class PairedDocuments(_TensorMask):
     """In cross-attention, a query `[B,F]` sees the keys `[B,T]` that have its document's id."""
 
     allows, bounds = Documents.allows, Documents.bounds
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, query_ids: Tensor, key_ids: Tensor) -> None:
         self.query_ids, self.key_ids = query_ids, key_ids
 
-    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
         return self._compared(self.query_ids, self.key_ids)
 
 
-class Pairs(_Flags):
+class Pairs(FlagMask):
     """A mask tensor, `[B,F,T]` or `[B,N,F,T]`."""
 
     def __init__(self, allowed: Tensor) -> None:
@@ -215,7 +222,7 @@ class Pairs(_Flags):
     def check(self, sizes: Shape) -> None:
         arguments.pairwise("mask", self._given, sizes, "masks.Padding(mask)")
 
-    def operands(self, layout: "Scope") -> tuple[Tensor, ...]:
+    def operands(self, layout: Layout) -> tuple[Tensor, ...]:
         return (self.allowed,)
 
 
@@ -238,7 +245,7 @@ class _Combination(Mask):
         self.first.check(sizes)
         self.second.check(sizes)
 
-    def operands(self, layout: "Scope") -> tuple[Any, ...]:
+    def operands(self, layout: Layout) -> tuple[Any, ...]:
         return self.first.operands(layout), self.second.operands(layout)
 
     def allows(self, *operands: Any) -> Tensor:

@@ -1,23 +1,22 @@
-"""Masks that go by positions."""
+"""Masks that depend on positions."""
 
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core import grids
-from keras_attention.core.masks.base import Mask, Range
+from keras_attention.core.layout import Layout
+from keras_attention.core.masks import grids
+from keras_attention.core.masks.base import FlagMask, Mask, Range, bounds_of_equality
 from keras_attention.support import checks
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
-
-if TYPE_CHECKING:
-    from keras_attention.core.scope import Scope
 
 
 @register
@@ -30,6 +29,8 @@ class Causal(Mask):
         >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
         [0.0, 0.5, 1.0]
     """
+
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     @property
     def is_causal(self) -> bool:
@@ -57,6 +58,8 @@ class Window(Mask):
         >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
         [0.0, 0.5, 1.5]
     """
+
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, left: int, right: int) -> None:
         self.left = checks.count("left", left, minimum=0)
@@ -99,6 +102,8 @@ class First(Mask):
         array([0. , 0.5, 1. ], dtype=float32)
     """
 
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+
     def __init__(self, count: int) -> None:
         self.count = checks.count("count", count, minimum=0)
 
@@ -126,6 +131,8 @@ class Blocks(Mask):
         [0.5, 0.5, 2.0]
     """
 
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+
     def __init__(self, size: int) -> None:
         self.size = checks.count("size", size)
 
@@ -141,9 +148,7 @@ class Blocks(Mask):
         return ops.equal(*map(self._block, operands))
 
     def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
-        query, key = (Range(self._block(x.low), self._block(x.high)) for x in ranges)
-        overlap = (key.low <= query.high) & (query.low <= key.high)
-        return overlap, (key.high <= query.low) & (query.high <= key.low)
+        return bounds_of_equality(*(Range(self._block(x.low), self._block(x.high)) for x in ranges))
 
     def get_config(self) -> dict[str, Any]:
         return {"size": self.size}
@@ -168,6 +173,8 @@ class Neighbourhood(Mask):
         [[2.0, 2.5, 3.0], [2.0, 2.5, 3.0]]
     """
 
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+
     def __init__(self, grid_shape: Sequence[int], radius: int | Sequence[int]) -> None:
         self.grid_shape = grids.checked_shape("grid_shape", grid_shape)
         radii = radius if isinstance(radius, list | tuple) else [radius] * len(self.grid_shape)
@@ -184,10 +191,10 @@ class Neighbourhood(Mask):
         shape = self.grid_shape
         return sum(x * math.prod(shape[axis + 1 :]) for axis, x in enumerate(self.radius))
 
-    def operands(self, layout: "Scope") -> tuple[Any, ...]:
-        """For each axis, the places of the queries and of the keys."""
-        grids.check_filled(self.grid_shape, layout)
-        sides = (grids.places_of(x, self.grid_shape) for x in super().operands(layout))
+    def operands(self, layout: Layout) -> tuple[Any, ...]:
+        """For each axis, the indices of the queries and of the keys."""
+        grids.check_covers(self.grid_shape, layout)
+        sides = (grids.unravel(x, self.grid_shape) for x in super().operands(layout))
         return tuple(zip(*sides, strict=True))
 
     def _within(self, spans: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -205,22 +212,14 @@ class Neighbourhood(Mask):
         return {"grid_shape": self.grid_shape, "radius": self.radius}
 
 
-class Prefix(Mask):
+class Prefix(FlagMask):
     """The tokens at positions below a row's length, `[B]` or `[1]`, see each other."""
+
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, lengths: Tensor) -> None:
         self.lengths = lengths
 
-    @property
-    def is_pattern(self) -> bool:
-        return False
-
-    def operands(self, layout: "Scope") -> tuple[Any, ...]:
+    def operands(self, layout: Layout) -> tuple[Any, ...]:
         lengths = with_axes(on_device(self.lengths), 1, 2, 3)
         return tuple(x < lengths for x in super().operands(layout))
-
-    def allows(self, *operands: Tensor) -> Tensor:
-        return operands[0] & operands[1]
-
-    def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
-        return self.allows(*(x.high for x in ranges)), self.allows(*(x.low for x in ranges))

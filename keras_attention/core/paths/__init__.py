@@ -1,1 +1,1 @@
-"""The ways to compute attention, one file each, and the choice among them in `choose`."""
+"""The ways to compute attention, and the choice among them in `choose`."""

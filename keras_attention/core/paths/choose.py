@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from keras_attention import backend
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import reads_positions
-from keras_attention.core.paths import cudnn, dense, filled, flex, sdpa, sizes, strips, tiled
+from keras_attention.core.masks.analysis import reads_positions
+from keras_attention.core.paths import dense, sizes, strips, tiled
+from keras_attention.core.paths.kernels import cudnn, flex, sdpa
+from keras_attention.core.paths.tiled import filled
 from keras_attention.support.target_device import device_for
 
 IMPLEMENTATIONS = ("auto", "dense", "tiled", "strips")
@@ -20,7 +22,7 @@ IMPLEMENTATIONS = ("auto", "dense", "tiled", "strips")
 Row = tuple[ModuleType, Callable[[AttentionCall], str | None]]
 
 
-class Choice(NamedTuple):
+class ChosenPath(NamedTuple):
     path: ModuleType
     reason: str  # why the paths before it were passed over
 
@@ -29,7 +31,7 @@ class Choice(NamedTuple):
         return _name_of(self.path)
 
 
-# When a path that could take a call should still leave it to a later one.
+# Why a path that could take a call would be slower than a later one, or None.
 
 
 def _never(call: AttentionCall) -> None:
@@ -52,7 +54,7 @@ def _if_short_for_an_accelerator(call: AttentionCall) -> str | None:
 
 def _if_one_query(call: AttentionCall) -> str | None:
     queries, keys = call.static_lengths
-    return "one query, which would be filled up to 128" if queries == 1 and keys != 1 else None
+    return "one query, which would be padded to 128" if queries == 1 and keys != 1 else None
 
 
 def _if_within_a_block(call: AttentionCall) -> str | None:
@@ -75,11 +77,11 @@ def _unless_sdpa_pays_on_a_cpu(call: AttentionCall) -> str | None:
     return _if_short(call, sizes.DENSE_PAIRS) or _if_pairs_are_masked(call)
 
 
-_ON_TORCH = backend.NAME == "torch"
-_CPU_KERNELS: list[Row] = [(sdpa, _unless_sdpa_pays_on_a_cpu)] if _ON_TORCH else []
+_HAS_SDPA = "sdpa" in backend.KERNEL_NAMES
+_CPU_KERNELS: list[Row] = [(sdpa, _unless_sdpa_pays_on_a_cpu)] if _HAS_SDPA else []
 _GPU_KERNELS: list[Row] = (
     [(sdpa, _if_pairs_are_masked), (flex, _if_within_a_block), (sdpa, _if_many_pairs_are_masked)]
-    if _ON_TORCH
+    if _HAS_SDPA
     else [(cudnn, _if_one_query)]
 )
 _PLAIN: list[Row] = [(strips, _if_short_for_an_accelerator), (tiled, _if_short_for_an_accelerator)]
@@ -101,33 +103,33 @@ def tuned(call: AttentionCall) -> AttentionCall:
     """`call`, marked for the kind of device that will run it."""
     device = device_for(call.query)
     # An accelerator reads a whole cache in less time than it takes to tell the host its length.
-    call = filled.cut(call) if device == "cpu" else call
+    call = filled.trim(call) if device == "cpu" else call
     return dataclasses.replace(call, on_accelerator=device in ("gpu", "tpu"))
 
 
-def choose(call: AttentionCall, implementation: str = "auto") -> Choice:
+def choose(call: AttentionCall, implementation: str = "auto") -> ChosenPath:
     """The path for `call`. `implementation` is one of `IMPLEMENTATIONS`."""
     device = device_for(call.query)
     if device == "portable":
-        return Choice(dense, 'tuned_for("portable") allows no other path')
+        return ChosenPath(dense, 'tuned_for("portable") allows no other path')
     if reason := sizes.size_objection(call):
-        return Choice(dense, f"no other path takes {reason}")
+        return ChosenPath(dense, f"no other path takes {reason}")
 
     is_free = implementation == "auto"
     if is_free and device == "cpu" and filled.objection(call) is None:
-        return Choice(filled, "a cache with room to spare")
+        return ChosenPath(filled, "a cache with spare capacity")
     asked = [] if is_free else [f'implementation="{implementation}"']
     passed_over: dict[ModuleType, str] = {}
-    for path, hesitation in TABLE[device] if is_free else _ASKED_FOR[implementation]:
+    for path, why_slower in TABLE[device] if is_free else _ASKED_FOR[implementation]:
         passed_over.pop(path, None)
-        # Hesitation comes first, since an objection may have to trace the mask.
-        if (reason := hesitation(call) or path.objection(call)) is None:
+        # The cheap test comes first, since an objection may have to trace the mask.
+        if (reason := why_slower(call) or path.objection(call)) is None:
             break
         passed_over[path] = reason
     else:
         path = dense
     reasons = [*asked, *(f"{_name_of(other)}: {why}" for other, why in passed_over.items())]
-    return Choice(path, ". ".join(reasons) or f"the first choice on a {device.upper()}")
+    return ChosenPath(path, ". ".join(reasons) or f"the first choice on a {device.upper()}")
 
 
 def _name_of(path: ModuleType) -> str:

@@ -49,11 +49,11 @@ def scores(call: AttentionCall) -> Tensor:
 
 
 def normalize(scores: Tensor, allowed: Tensor | None) -> Tensor:
-    """Ready scores as weights over the last axis. A score of -inf counts as masked."""
+    """Finished scores as weights over the last axis. A score of -inf counts as masked."""
     scores = widen(scores)
     finite = ops.not_equal(scores, float("-inf"))
     mask = PairMask.of(finite if allowed is None else finite & allowed, dtype_of(scores))
-    mask = mask.for_any_run_time()
+    mask = mask.onnx_safe()
     return fill(mask.has_keys, mask.softmax(scores))
 
 
@@ -70,7 +70,7 @@ class PairMask(NamedTuple):
         # A row of only -inf would give NaN, so a row without keys gets scores of 0.
         return cls(allowed, has_keys, fill(~has_keys, ops.zeros((), dtype), float("-inf")))
 
-    def for_any_run_time(self) -> "PairMask":
+    def onnx_safe(self) -> "PairMask":
         """A short model may be converted to ONNX as it is, without `tuned_for`."""
         return self._replace(allowed=backend.true_select(self.allowed))
 
@@ -82,7 +82,7 @@ class PairMask(NamedTuple):
         return ops.where(self.allowed, scores, self.hidden_score)
 
 
-def softmax_beside(scores: Tensor, sinks: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+def softmax_with_sink(scores: Tensor, sinks: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """The keys' weights, and for the sink, if there is one, its own `[B,N,F,1]`."""
     if not sinks:
         return backend.softmax(scores), []
@@ -93,21 +93,22 @@ def softmax_beside(scores: Tensor, sinks: Sequence[Tensor]) -> tuple[Tensor, lis
 
 def _raw_weights(call: AttentionCall) -> tuple[Tensor, PairMask | None]:
     """The weights before `_finish`."""
-    scope, rule = call.scope, call.scope.mask
-    mask = None
-    if rule is not None:
+    scope, mask = call.scope, None
+    if (given := scope.mask) is not None:
         mask = scope.shared(
             "pair mask",
-            lambda: PairMask.of(rule.allows(*scope.mask_operands), call.dtype).for_any_run_time(),
+            lambda: PairMask.of(given.allows(*scope.mask_operands), call.dtype).onnx_safe(),
             given=call.dtype,
         )
-    weights, _ = softmax_beside(mask.applied(scores(call)) if mask else scores(call), call.sinks())
+    weights, _ = softmax_with_sink(
+        mask.applied(scores(call)) if mask else scores(call), call.sinks()
+    )
     if call.dropout:
         weights = fill(dropout.kept(*call.draw_hashes(), call.dropout), weights)
     return weights, mask
 
 
 def _finish(x: Tensor, mask: PairMask | None, rate: float) -> Tensor:
-    """Make up for dropout, and zero the rows without keys."""
+    """Scale for dropout, and zero the rows without keys."""
     x = x * (1 / (1 - rate)) if rate else x
     return x if mask is None else fill(mask.has_keys, x)

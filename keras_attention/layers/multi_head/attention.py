@@ -92,6 +92,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
 
     sequences = ("source", "target", "value")
     _has_builtin_call = Shortcut("__call__", "call")
+    _call_takes_exact = Shortcut("call")
     _is_from_keras = False
 
     def __init__(

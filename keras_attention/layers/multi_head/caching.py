@@ -9,7 +9,7 @@ from keras_attention.backend.types import Tensor
 from keras_attention.cache import cross, full, window
 from keras_attention.cache.full import Cache
 from keras_attention.core.arguments import check_padding, checked_positions
-from keras_attention.core.mask_analysis import window_sides
+from keras_attention.core.masks.analysis import window_sides
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention, refuse_bypassed_call
 from keras_attention.layers.scopes import checked_extras, extras_for, refuse_idle_extras

@@ -37,6 +37,7 @@ class TransformerBase(Layer):
     sequences = ("x", "encoder_output")
     has_cross_attention: bool
     _has_builtin_call = Shortcut("__call__", "call")
+    _call_takes_exact = Shortcut("call")
 
     def __init__(
         self,

@@ -2,25 +2,18 @@ import pytest
 
 import keras_attention as ka
 from keras_attention import backend
-from keras_attention.core.paths import (
-    cudnn,
-    dense,
-    filled,
-    flex,
-    sdpa,
-    sizes,
-    strip_plans,
-    strips,
-    tiled,
-)
+from keras_attention.core.paths import dense, sizes, strips, tiled
+from keras_attention.core.paths.kernels import cudnn, flex, sdpa
+from keras_attention.core.paths.strips import partitions
+from keras_attention.core.paths.tiled import filled
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks of two tokens and few strips, so that tiny inputs have several of each."""
     monkeypatch.setattr(sizes, "BLOCK", 2)
-    monkeypatch.setattr(strip_plans, "STRIP_COUNT", 2)
-    monkeypatch.setattr(strip_plans, "GUESSES", (1, 2))
+    monkeypatch.setattr(partitions, "STRIP_COUNT", 2)
+    monkeypatch.setattr(partitions, "GUESSES", (1, 2))
 
 
 @pytest.fixture

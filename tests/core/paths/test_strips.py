@@ -4,8 +4,8 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.paths import strip_plans
-from keras_attention.core.paths.blocks import Blocks
+from keras_attention.core.paths.strips import partitions
+from keras_attention.core.paths.tiling import Tiling
 from keras_attention.core.scope import Scope
 from tests.core.random_calls import assert_like_dense, draw, normal, reference
 from tests.helpers import gradients, sweep, to_numpy
@@ -90,10 +90,10 @@ class Nearby(masks.Mask):
 )
 def test_keys_out_of_reach_are_skipped(mask, plan_count, widest):
     scope, x = Scope(4096, 4096, mask(), same=True), ops.zeros((1, 4096, 1, 1))
-    plans = strip_plans.plans_for(scope, 4096, 4096)
+    plans = partitions.candidates(scope, 4096, 4096)
     assert len(plans) == plan_count and all(len(plan) <= 16 for plan in plans)
-    blocks = Blocks.of(AttentionCall(x, x, x, scope))
-    plan = plans[int(strip_plans.first_that_fits(plans, blocks)) if plan_count > 1 else 0]
+    blocks = Tiling.in_blocks(AttentionCall(x, x, x, scope))
+    plan = plans[int(partitions.first_that_fits(plans, blocks)) if plan_count > 1 else 0]
     assert max(len(strip.keys) for strip in plan) == widest
     assert len(plan[0].keys) < 4096 or scope.mask is None
 

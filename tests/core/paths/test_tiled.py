@@ -4,7 +4,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from keras_attention.core.paths import tile_grid
+from keras_attention.core.paths.tiling import Axis, Tiling
 from keras_attention.core.scope import Scope
 from tests.core.random_calls import assert_like_dense, draw, normal, reference
 from tests.helpers import gradients, sweep, to_numpy
@@ -56,12 +56,9 @@ def test_position_biases_and_their_gradients_equal_dense(scheme):
     ],
 )
 def test_tiles_are_clear_masked_or_skipped(mask, expected):
-    axis = tile_grid.Axis.cut(12, 4)
-    operands = mask.operands(Scope(12, 12, mask))
-    operands = [tile_grid.split_operand(x, axis, axis) for x in operands]
-    np.testing.assert_array_equal(
-        to_numpy(tile_grid.classify(mask, operands, axis, axis)), expected
-    )
+    tiling = Tiling.of(Scope(12, 12, mask), Axis.cut(12, 4), Axis.cut(12, 4))
+    kinds = tiling.classify(tiling.split(tiling.operands))
+    np.testing.assert_array_equal(to_numpy(kinds), expected)
 
 
 def _padded_causal(query, key, value, bias, real, implementation):

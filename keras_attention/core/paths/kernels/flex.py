@@ -1,4 +1,4 @@
-"""torch's FlexAttention: a kernel that is compiled for a mask's rule and a score's changes."""
+"""torch's FlexAttention: a kernel that is compiled for a mask and for the changes to a score."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,16 +10,14 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import conjuncts
-from keras_attention.core.paths import kernels, tile_grid
-from keras_attention.core.paths.blocks import Blocks
-from keras_attention.support.tensors import fill_up, swap_heads
+from keras_attention.core.masks.analysis import conjuncts
+from keras_attention.core.paths.kernels import common
+from keras_attention.core.paths.tiling import Tiling
+from keras_attention.support.tensors import pad_to, swap_heads
 
 
 def objection(call: AttentionCall) -> str | None:
-    if backend.NAME != "torch":
-        return "needs the torch backend"
-    if reason := kernels.product_objection(call):
+    if reason := common.product_objection(call):
         return reason
     if call.dropout:
         return "dropout on the weights; use attention_dropout_probability=0"
@@ -31,8 +29,8 @@ def objection(call: AttentionCall) -> str | None:
     tables = [x for x in (call.scope.bias, bias and call.widened(bias.table)) if x is not None]
     if reason := backend.kernels.flex_objection(call.query, call.key, call.value, *tables):
         return reason
-    if Blocks.of(call).mask is not None and _rule(call) is None:
-        return "a mask whose rule is not made of elementwise ops"
+    if Tiling.in_blocks(call).mask is not None and _predicate(call) is None:
+        return "a mask whose `allows` is not made of elementwise ops"
     return _failure(call, tables)
 
 
@@ -47,12 +45,12 @@ def _failure(call: AttentionCall, tables: list[Tensor]) -> str | None:
     def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _run(dataclasses.replace(call, query=query, key=key, value=value))
 
-    blocks = Blocks.of(call)
+    tiling = Tiling.in_blocks(call)
     kernel = (
-        (len(call.query), blocks.queries.width, blocks.keys.width),
+        (len(call.query), tiling.queries.width, tiling.keys.width),
         (call.query.shape[2:], call.key.shape[2], call.query.dtype),
-        tuple(map(type, conjuncts(blocks.mask))),
-        (kernels.soft_cap(call), call.position_bias and call.position_bias.for_pairs),
+        tuple(map(type, conjuncts(tiling.mask))),
+        (common.soft_cap(call), call.position_bias and call.position_bias.for_pairs),
         tuple((tuple(size > 1 for size in x.shape), x.requires_grad) for x in tables),
     )
     return backend.kernels.trial_failure(kernel, run, call.query, call.key, call.value)
@@ -60,49 +58,48 @@ def _failure(call: AttentionCall, tables: list[Tensor]) -> str | None:
 
 def _run(call: AttentionCall) -> Tensor:
     """In whole blocks, which means few shapes: a kernel is compiled for each."""
-    blocks = Blocks.of(call)
+    tiling = Tiling.in_blocks(call)
     context = backend.kernels.flex(
-        swap_heads(fill_up(call.query, blocks.queries.width)),
-        *(swap_heads(fill_up(x, blocks.keys.width)) for x in (call.key, call.value)),
+        swap_heads(pad_to(call.query, tiling.queries.width)),
+        *(swap_heads(pad_to(x, tiling.keys.width)) for x in (call.key, call.value)),
         blocks=call.scope.shared("flex blocks", lambda: _block_mask(call)),
         change_score=_score_change(call),
-        scale=kernels.scale(call),
+        scale=common.scale(call),
     )
-    return swap_heads(context)[:, : blocks.queries.length]
+    return swap_heads(context)[:, : tiling.queries.length]
 
 
-def _rule(call: AttentionCall) -> Callable[..., Tensor] | None:
-    blocks = Blocks.of(call)
+def _predicate(call: AttentionCall) -> Callable[..., Tensor] | None:
+    tiling = Tiling.in_blocks(call)
 
     def allows(*leaves: Tensor) -> Tensor:
-        assert blocks.mask is not None
-        return blocks.mask.allows(*keras.tree.pack_sequence_as(blocks.operands, leaves))
+        assert tiling.mask is not None
+        return tiling.mask.allows(*keras.tree.pack_sequence_as(tiling.operands, leaves))
 
-    leaves = keras.tree.flatten(blocks.operands)
-    return call.scope.shared("flex rule", lambda: backend.kernels.pair_rule(allows, leaves))
+    leaves = keras.tree.flatten(tiling.operands)
+    return call.scope.shared("flex mask", lambda: backend.kernels.pair_predicate(allows, leaves))
 
 
 def _block_mask(call: AttentionCall) -> Any:
     """From the mask's `bounds`, so that nothing of size F×T is made."""
-    queries, keys, mask, operands = Blocks.of(call)
-    if mask is None:
+    tiling = Tiling.in_blocks(call)
+    if tiling.mask is None:
         return None
-    whole = queries.filled_up(), keys.filled_up()
-    tiles = keras.tree.map_structure(lambda x: tile_grid.split_operand(x, *whole), operands)
-    kinds = tile_grid.classify(mask, tiles, *whole, for_each_row=True)
-    return backend.kernels.block_mask(ops.transpose(kinds, (2, 3, 0, 1)), keys.size, _rule(call))
+    kinds = tiling.classify(tiling.split(tiling.operands), for_each_row=True)
+    kinds = ops.transpose(kinds, (2, 3, 0, 1))
+    return backend.kernels.block_mask(kinds, tiling.keys.size, _predicate(call))
 
 
 def _score_change(call: AttentionCall) -> Callable[..., Tensor] | None:
     """The soft cap and both biases, as a function of a score and its four indices."""
-    soft_cap, blocks = kernels.soft_cap(call), Blocks.of(call)
+    soft_cap, tiling = common.soft_cap(call), Tiling.in_blocks(call)
     bias = of_pair = None
     if call.scope.bias is not None:
-        bias = backend.kernels.pair_reader(blocks.spread(call.scope.bias))
+        bias = backend.kernels.pair_reader(tiling.pad(call.scope.bias))
     if call.position_bias and call.position_bias.for_pairs:
         of_pair = call.position_bias.for_pairs(call.widened(call.position_bias.table))
         query_position, key_position = map(
-            backend.kernels.pair_reader, blocks.spread(call.position_operands())
+            backend.kernels.pair_reader, tiling.pad(call.position_operands())
         )
 
     def change(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:

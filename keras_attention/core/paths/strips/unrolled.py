@@ -1,7 +1,7 @@
 """The forward and the backward pass of the strips path.
 
-A strip is a run of queries against all the keys in its reach, so it needs no running softmax. The
-backward pass works each strip's weights out again. The strips are unrolled, and each waits for the
+A strip is a run of queries against all the keys in its reach, so it needs no online softmax. The
+backward pass recomputes each strip's weights. The strips are unrolled, and each waits for the
 one before it, or a compiler would hold them all at once.
 """
 
@@ -15,72 +15,62 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core import dropout
 from keras_attention.core.grouped_heads import grouped, stack_groups
-from keras_attention.core.paths.dense import PairMask, softmax_beside
-from keras_attention.core.paths.rules import Rules
-from keras_attention.core.paths.strip_plans import Plan, Strip
+from keras_attention.core.paths.dense import PairMask, softmax_with_sink
+from keras_attention.core.paths.passes import Passes
+from keras_attention.core.paths.strips.partitions import Partition, Strip
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill, widen
 
 
-class Passes:
-    """The two passes over tensors that are filled up to whole blocks.
+class StripPasses(Passes):
+    """The two passes over the query `[B,N,F,H]`, the key `[B,K,T,H]` and the value, all padded.
 
-    Args:
-        inputs: those with gradients. The query `[B,N,F,H]`, the key `[B,K,T,H]`, the value
-            `[B,K,T,V]`, the score's weights, the position bias's table, the bias, and the sink.
-        constants: the operands of the "mask", the "positions" and dropout's "hashes", and the index
-            of the "plan" if there are several.
+    If there are several partitions, the constants hold the index of the "partition" to use.
     """
 
-    def __init__(
-        self, rules: Rules, plans: Sequence[Plan], inputs: list[Tensor], constants: dict[str, Any]
-    ) -> None:
-        self.rules, self.plans, self.operands = rules, plans, dict(constants)
-        self.plan_index = self.operands.pop("plan", None)
-        self.query, self.key, self.value, *self.tables = inputs
-        self.sinks = [self.tables.pop()] if rules.has_sink else []
-        self.biases = [self.tables.pop()] if rules.has_bias else []
-        self.group_count, self.dtype = self.key.shape[1], dtype_of(self.value)
+    def __init__(self, partitions: Sequence[Partition], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.partitions, self.operands = partitions, dict(self.constants)
+        self.index = self.operands.pop("partition", None)
 
     def forward(self) -> tuple[Tensor, tuple[Tensor]]:
-        context = self._by_plan(self._forward)
+        context = self._by_partition(self._forward)
         return context, (context,)
 
     def backward(self, saved: tuple[Tensor], upstream: Tensor) -> list[Tensor]:
         # The softmax's gradient subtracts each row's weighted mean of the weights' gradients.
         row_mean = ops.sum(widen(upstream) * widen(saved[0]), axis=-1, keepdims=True)
-        return list(self._by_plan(lambda plan: self._backward(plan, upstream, row_mean)))
+        return list(self._by_partition(lambda x: self._backward(x, upstream, row_mean)))
 
-    def _by_plan(self, run: Callable[[Plan], Any]) -> Any:
-        if self.plan_index is None:
-            return run(self.plans[0])
-        return backend.switch(self.plan_index, [partial(run, plan) for plan in self.plans])
+    def _by_partition(self, run: Callable[[Partition], Any]) -> Any:
+        if self.index is None:
+            return run(self.partitions[0])
+        return backend.switch(self.index, [partial(run, x) for x in self.partitions])
 
-    def _forward(self, plan: Plan) -> Tensor:
+    def _forward(self, partition: Partition) -> Tensor:
         contexts: list[Tensor] = []
-        for strip in plan:
+        for strip in partition:
             (query,), operands = self._rows(strip, contexts[-1:], self.query)
             key, value = (_tokens(x, strip.keys) for x in (self.key, self.value))
             biases = map(strip.of, self.biases)
             scores = self._scores(operands, query, key, *self.tables, *biases)
             weights, has_keys, _ = self._weights(operands, scores)
-            context = self._times(self._dropped(operands, weights), value)
-            contexts.append(self._finished(context, has_keys))
+            (weights,) = self._dropped(operands.get("hashes", ()), weights)
+            contexts.append(self._finished(self._times(weights, value), has_keys))
         return ops.concatenate(contexts, axis=2)
 
-    def _backward(self, plan: Plan, upstream: Tensor, row_mean: Tensor) -> list[Tensor]:
+    def _backward(self, partition: Partition, upstream: Tensor, row_mean: Tensor) -> list[Tensor]:
         found: list[Sequence[Tensor]] = []
-        for strip in plan:
+        for strip in partition:
             previous = found[-1][:3] if found else [row_mean]
             found.append(self._gradients(strip, previous, upstream, row_mean))
 
         d_query, d_key, d_value, *d_others = zip(*found, strict=True)
         d_sinks = [sum(parts[1:], parts[0]) for parts in (d_others.pop() for _ in self.sinks)]
         d_tables = [sum(parts[1:], parts[0]) for parts in d_others[: len(self.tables)]]
-        d_biases = [_onto_bias(x, plan, d_others[-1]) for x in self.biases]
-        d_key, d_value = (_onto_keys(x, plan, self.key.shape[2]) for x in (d_key, d_value))
+        d_biases = [_onto_bias(x, partition, d_others[-1]) for x in self.biases]
+        d_key, d_value = (_onto_keys(x, partition, self.key.shape[2]) for x in (d_key, d_value))
         return [ops.concatenate(d_query, axis=2), d_key, d_value, *d_tables, *d_biases, *d_sinks]
 
     def _gradients(
@@ -93,15 +83,16 @@ class Passes:
             lambda *inputs: self._scores(operands, *inputs),
             [query, key, *self.tables, *map(strip.of, self.biases)],
         )
-        weights, has_keys, sunk = self._weights(operands, scores)
+        weights, has_keys, sink_weights = self._weights(operands, scores)
         upstream = self._finished(upstream, has_keys)
-        d_weights = self._dropped(operands, self._times(upstream, value, transpose_b=True))
+        d_weights = self._times(upstream, value, transpose_b=True)
+        kept, d_weights = self._dropped(operands.get("hashes", ()), weights, d_weights)
         row_mean = _tokens(row_mean, strip.queries)
         d_scores = widen(weights) * (widen(d_weights) - row_mean)
-        d_sinks = [-ops.sum(x * row_mean, (0, 2), keepdims=True) for x in sunk]
+        d_sinks = [-ops.sum(x * row_mean, (0, 2), keepdims=True) for x in sink_weights]
         d_query, d_key, *d_others = pull_back(d_scores)
-        factors = (self._dropped(operands, weights), upstream)
-        d_value = backend.matmul(*(stack_groups(x, self.group_count) for x in factors), True)
+        factors = (stack_groups(x, self.group_count) for x in (kept, upstream))
+        d_value = backend.matmul(*factors, True)
         return d_query, d_key, d_value, *d_others, *d_sinks
 
     def _rows(
@@ -119,10 +110,10 @@ class Passes:
         return keras.tree.pack_sequence_as(nest, leaves)
 
     def _scores(self, operands: Any, query: Tensor, key: Tensor, *others: Tensor) -> Tensor:
-        if not self.rules.product_dtype:
-            query, key = self.rules.score.prepare(widen(query)), widen(key)
+        if not self.config.product_dtype:
+            query, key = self.config.score.prepare(widen(query)), widen(key)
         tables, biases = others[: len(self.tables)], others[len(self.tables) :]
-        return sum(biases, self.rules.scores(query, key, tables, operands.get("positions")))
+        return sum(biases, self.config.scores(query, key, tables, operands.get("positions")))
 
     def _weights(self, operands: Any, scores: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
         """The weights in the compute dtype, which rows have a key, and the sink's weights.
@@ -130,22 +121,16 @@ class Passes:
         Rows without a key are not zero.
         """
         has_keys = None
-        if self.rules.mask is not None:
-            mask = PairMask.of(self.rules.mask.allows(*operands["mask"]), dtype_of(scores))
+        if self.config.mask is not None:
+            mask = PairMask.of(self.config.mask.allows(*operands["mask"]), dtype_of(scores))
             scores, has_keys = mask.applied(scores), mask.has_keys
-        weights, sunk = softmax_beside(scores, self.sinks)
-        return ops.cast(weights, self.dtype), has_keys, sunk
-
-    def _dropped(self, operands: Any, x: Tensor) -> Tensor:
-        if not self.rules.dropout:
-            return x
-        rows, columns = operands["hashes"]
-        return fill(dropout.kept(rows, columns, self.rules.dropout), x)
+        weights, sink_weights = softmax_with_sink(scores, self.sinks)
+        return ops.cast(weights, self.dtype), has_keys, sink_weights
 
     def _finished(self, x: Tensor, has_keys: Tensor | None) -> Tensor:
-        """The context, or its gradient, with dropout made up for and zeros in rows without keys."""
-        if self.rules.dropout:
-            x = ops.cast(widen(x) * (1 / (1 - self.rules.dropout)), self.dtype)
+        """The context, or its gradient, scaled for dropout, with zeros in rows without keys."""
+        if self.config.dropout:
+            x = ops.cast(widen(x) * (1 / (1 - self.config.dropout)), self.dtype)
         return x if has_keys is None else fill(has_keys, x)
 
     def _times(self, x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
@@ -158,14 +143,14 @@ def _tokens(x: Tensor, span: range) -> Tensor:
     return x[:, :, span.start : span.stop]
 
 
-def _onto_keys(parts: Sequence[Tensor], plan: Plan, width: int) -> Tensor:
+def _onto_keys(parts: Sequence[Tensor], partition: Partition, width: int) -> Tensor:
     """The sum of the strips' parts, each at its own keys. No part is padded to the full width."""
-    edges = sorted({0, width, *(x for s in plan for x in (s.keys.start, s.keys.stop))})
+    edges = sorted({0, width, *(x for s in partition for x in (s.keys.start, s.keys.stop))})
     runs = []
     for start, stop in itertools.pairwise(edges):
         terms = [
             widen(x[:, :, start - strip.keys.start : stop - strip.keys.start])
-            for x, strip in zip(parts, plan, strict=True)
+            for x, strip in zip(parts, partition, strict=True)
             if start in strip.keys
         ]
         batch, heads, _, size = ops.shape(parts[0])
@@ -174,11 +159,11 @@ def _onto_keys(parts: Sequence[Tensor], plan: Plan, width: int) -> Tensor:
     return ops.concatenate(runs, axis=2)
 
 
-def _onto_bias(bias: Tensor, plan: Plan, parts: Sequence[Tensor]) -> Tensor:
+def _onto_bias(bias: Tensor, partition: Partition, parts: Sequence[Tensor]) -> Tensor:
     height, width = bias.shape[2:]
     if width != 1:
         parts = [
             ops.pad(x, [[0, 0], [0, 0], [0, 0], [strip.keys.start, width - strip.keys.stop]])
-            for x, strip in zip(parts, plan, strict=True)
+            for x, strip in zip(parts, partition, strict=True)
         ]
     return sum(parts[1:], parts[0]) if height == 1 else ops.concatenate(parts, axis=2)

@@ -6,30 +6,28 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import window_sides
 from keras_attention.core.masks import along_keys
-from keras_attention.core.paths import kernels
-from keras_attention.core.paths.compaction import Compaction
+from keras_attention.core.masks.analysis import window_sides
+from keras_attention.core.paths.kernels import common
+from keras_attention.core.paths.kernels.compaction import Compaction
 from keras_attention.core.scope import Scope
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import both, fill, swap_heads, zero_rows
 
 
 def objection(call: AttentionCall) -> str | None:
-    if backend.NAME != "torch":
-        return "needs the torch backend"
-    return kernels.plain_score_objection(call) or backend.kernels.sdpa_objection(
+    return common.plain_score_objection(call) or backend.kernels.sdpa_objection(
         swap_heads(call.query), swap_heads(call.key), _needs_mask(call.scope), call.dropout
     )
 
 
 def needs_pair_mask(scope: Scope) -> bool:
     """Whether the mask is more than padding and the kernel's own causality."""
-    return kernels.mask_objection(scope) is not None or window_sides(scope.mask)[0] is not None
+    return common.mask_objection(scope) is not None or window_sides(scope.mask)[0] is not None
 
 
 def _needs_mask(scope: Scope) -> bool:
-    pads_keys = scope.key_mask is not None and not kernels.has_pattern(scope)
+    pads_keys = scope.key_mask is not None and not common.has_pattern(scope)
     return pads_keys or needs_pair_mask(scope)
 
 
@@ -39,7 +37,7 @@ def context(call: AttentionCall) -> Tensor:
     if _needs_mask(scope):
         mask, has_keys = scope.shared("sdpa mask", lambda: _mask(call), given=dtype)
         return fill(swap_heads(has_keys), _kernel(call, *inputs, mask=mask))
-    causal = kernels.has_pattern(scope)
+    causal = common.has_pattern(scope)
     if scope.key_mask is None:
         return zero_rows(_kernel(call, *inputs, causal=causal), scope.query_mask)
     # With the padding last, causality alone hides it from the real queries.
@@ -51,7 +49,7 @@ def _kernel(
     call: AttentionCall, *inputs: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
     seed = dropout.draw_key(call.seed) if call.dropout else None
-    options = {"scale": kernels.scale(call), "dropout": call.dropout, "seed": seed}
+    options = {"scale": common.scale(call), "dropout": call.dropout, "seed": seed}
     heads = map(swap_heads, inputs)
     return swap_heads(backend.kernels.sdpa(*heads, mask=mask, causal=causal, **options))
 

@@ -1,7 +1,7 @@
 """Cutting the queries into strips, each with the keys that it can reach.
 
 Shapes are static, but how far a query reaches may depend on data, as it does with packed
-documents. So a call gets a few plans, the narrowest first, and picks one as it runs.
+documents. So a call gets a few partitions, the narrowest first, and picks one at run time.
 """
 
 from typing import NamedTuple
@@ -12,10 +12,10 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core.mask_analysis import conjuncts, window_sides
 from keras_attention.core.masks import Causal, Documents, Padding, Window
+from keras_attention.core.masks.analysis import conjuncts, window_sides
 from keras_attention.core.paths import sizes
-from keras_attention.core.paths.blocks import Blocks
+from keras_attention.core.paths.tiling import Tiling
 from keras_attention.core.scope import Scope
 
 STRIP_COUNT = 8  # Each strip is compiled apart. Narrow ones come in up to twice this number.
@@ -35,7 +35,7 @@ class Strip(NamedTuple):
         return x[:, :, rows, columns]
 
 
-Plan = tuple[Strip, ...]
+Partition = tuple[Strip, ...]
 
 
 class Reach(NamedTuple):
@@ -45,13 +45,13 @@ class Reach(NamedTuple):
     right: int | None
 
 
-def plans_for(scope: Scope, query_count: int, key_count: int) -> tuple[Plan, ...]:
-    """The plans, of which the last is sure to hold every pair that the mask allows."""
-    plans = [_plan(reach, query_count, key_count) for reach in _reaches(scope)]
-    kept = [plans.pop()]
-    for plan in reversed(plans):  # A plan costs compile time, so it has to save much.
-        if _area(plan) <= 0.75 * _area(kept[0]):
-            kept.insert(0, plan)
+def candidates(scope: Scope, query_count: int, key_count: int) -> tuple[Partition, ...]:
+    """The partitions, of which the last is sure to hold every pair that the mask allows."""
+    partitions = [_partition(reach, query_count, key_count) for reach in _reaches(scope)]
+    kept = [partitions.pop()]
+    for partition in reversed(partitions):  # Each costs compile time, so it has to save much.
+        if _area(partition) <= 0.75 * _area(kept[0]):
+            kept.insert(0, partition)
     return tuple(kept)
 
 
@@ -61,8 +61,8 @@ def _reaches(scope: Scope) -> list[Reach]:
     is_causal = any(type(part) in (Causal, Window) and part.is_causal for part in parts)
     # A subclass of these still moves the positions, but may let a query see what they would hide.
     moving = Padding, Documents
-    has_own_rule = any(isinstance(part, moving) and type(part) not in moving for part in parts)
-    if has_own_rule or scope.positions is not None or not scope.queries_are_keys:
+    has_subclass = any(isinstance(part, moving) and type(part) not in moving for part in parts)
+    if has_subclass or scope.positions is not None or not scope.queries_are_keys:
         sure = Reach(None, None)
     elif scope.counts_slots:
         sure = Reach(left, 0 if is_causal else right)
@@ -74,12 +74,12 @@ def _reaches(scope: Scope) -> list[Reach]:
         return [Reach(left, right), sure]
     sides = [blocks * sizes.BLOCK for blocks in GUESSES]
     guesses = [Reach(side, side if right is None else right) for side in sides]
-    if sure.right is None and right is not None:  # Three plans at most.
+    if sure.right is None and right is not None:  # Three partitions at most.
         guesses[-1] = Reach(None, right)
     return [*guesses, sure]
 
 
-def _plan(reach: Reach, query_count: int, key_count: int) -> Plan:
+def _partition(reach: Reach, query_count: int, key_count: int) -> Partition:
     height, width = sizes.in_blocks(query_count), sizes.in_blocks(key_count)
     size = sizes.in_blocks(-(-height // (2 * STRIP_COUNT)))
     is_narrow = None not in reach and sum(reach) < key_count // 2  # type: ignore[arg-type]
@@ -97,19 +97,19 @@ def _plan(reach: Reach, query_count: int, key_count: int) -> Plan:
     return tuple(strips)
 
 
-def _area(plan: Plan) -> int:
-    return sum(len(strip.queries) * len(strip.keys) for strip in plan)
+def _area(partition: Partition) -> int:
+    return sum(len(strip.queries) * len(strip.keys) for strip in partition)
 
 
-def first_that_fits(plans: tuple[Plan, ...], blocks: Blocks) -> Tensor:
-    """The index of the first plan that holds every allowed pair. It reads the mask, not bounds."""
-    assert blocks.mask is not None
-    shape = blocks.queries.count, blocks.keys.count
+def first_that_fits(partitions: tuple[Partition, ...], tiling: Tiling) -> Tensor:
+    """The index of the first partition that holds every allowed pair, by the mask itself."""
+    assert tiling.mask is not None
+    shape = tiling.queries.count, tiling.keys.count
     rows: list[Tensor] = []  # For each block of queries, the blocks of keys that it sees.
-    for strip in plans[-1]:
-        operands = [strip.of(x) for x in keras.tree.flatten(blocks.operands)]
+    for strip in partitions[-1]:
+        operands = [strip.of(x) for x in keras.tree.flatten(tiling.operands)]
         operands = backend.after([x[None, None] for x in rows[-1:]], operands)
-        allowed = blocks.mask.allows(*keras.tree.pack_sequence_as(blocks.operands, operands))
+        allowed = tiling.mask.allows(*keras.tree.pack_sequence_as(tiling.operands, operands))
         allowed = ops.broadcast_to(ops.any(allowed, axis=(0, 1)), tuple(map(len, strip)))
         allowed = ops.reshape(
             allowed, (-1, sizes.BLOCK, len(strip.keys) // sizes.BLOCK, sizes.BLOCK)
@@ -119,9 +119,9 @@ def first_that_fits(plans: tuple[Plan, ...], blocks: Blocks) -> Tensor:
             ops.pad(ops.cast(ops.any(allowed, (1, 3)), "float32"), [[0, 0], [before, after]])
         )
 
-    outside = np.ones((len(plans), *shape), "float32")
-    for index, plan in enumerate(plans):
-        for strip in plan:
+    outside = np.ones((len(partitions), *shape), "float32")
+    for index, partition in enumerate(partitions):
+        for strip in partition:
             down, across = (slice(x.start // sizes.BLOCK, x.stop // sizes.BLOCK) for x in strip)
             outside[index, down, across] = 0
     missed = ops.sum(ops.concatenate(rows) * ops.convert_to_tensor(outside), axis=(1, 2))

@@ -1,8 +1,8 @@
 """What the vendors' fused kernels have in common: the score, and the masks that they know."""
 
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import conjuncts
 from keras_attention.core.masks import Causal, Documents, Padding, Pairs, Window
+from keras_attention.core.masks.analysis import conjuncts
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot
 
@@ -50,7 +50,7 @@ def has_pattern(scope: Scope) -> bool:
 def mask_objection(scope: Scope) -> str | None:
     """Why the mask is not lengths, causality and a left window, once the real tokens are first.
 
-    It goes by exact types, since a subclass may have any rule.
+    It goes by exact types, since a subclass may allow anything.
     """
     parts = [part for part in conjuncts(scope.mask) if type(part) is not Padding]
     for part in parts:

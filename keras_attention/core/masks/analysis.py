@@ -1,4 +1,4 @@
-"""Taking a combined mask apart: which tokens are real, and what kind of rule it is."""
+"""Taking a combined mask apart: which tokens are real, and what kind of mask it is."""
 
 from functools import reduce
 from typing import Any
@@ -6,27 +6,23 @@ from typing import Any
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core.masks import (
+from keras_attention.core.masks.base import (
     And,
-    Blocks,
-    Causal,
     Documents,
-    First,
     Mask,
-    Neighbourhood,
     Or,
     Padding,
     PairedDocuments,
     Pairs,
-    Window,
 )
+from keras_attention.core.masks.patterns import Blocks, Causal, First, Neighbourhood, Window
 from keras_attention.support.tensors import both, with_axes
 
-PATTERNS = Causal, Window, First, Blocks, Neighbourhood  # Their configs are their whole rules.
+PATTERNS = Causal, Window, First, Blocks, Neighbourhood  # A config describes each of them fully.
 
 
 def conjuncts(mask: Mask | None) -> list[Mask]:
-    """The masks that must all hold. Only these speak for every pair, unlike one side of a `|`."""
+    """The masks that must all hold. Only these constrain every pair, unlike one side of a `|`."""
     if isinstance(mask, And):
         return conjuncts(mask.first) + conjuncts(mask.second)
     return [] if mask is None else [mask]
@@ -44,10 +40,10 @@ def grid_shapes(mask: Mask | None) -> set[tuple[int, ...]]:
     return {mask.grid_shape} if isinstance(mask, Neighbourhood) else set()
 
 
-def rule_of(pattern: Mask) -> Any:
-    """A key that is equal for patterns with one rule; None if each use may have its own."""
+def sharing_key(pattern: Mask) -> Any:
+    """A key that is equal for equal patterns; None if each use may allow other pairs."""
     if type(pattern) in (And, Or):
-        parts = rule_of(pattern.first), rule_of(pattern.second)  # type: ignore[attr-defined]
+        parts = sharing_key(pattern.first), sharing_key(pattern.second)  # type: ignore[attr-defined]
         return None if None in parts else (type(pattern), *parts)
     if type(pattern) in PATTERNS:
         return type(pattern), *pattern.get_config().values()
@@ -95,7 +91,7 @@ def tokens_in_use(mask: Mask | None) -> tuple[Tensor | None, Tensor | None]:
 
 
 def never_sees_ahead(mask: Mask | None) -> bool:
-    """Surely so: a user's subclass inherits `is_causal` whatever its rule."""
+    """Surely so: a user's subclass inherits `is_causal` whatever it allows."""
     if type(mask) is Or:
         return never_sees_ahead(mask.first) and never_sees_ahead(mask.second)
     if type(mask) is And:

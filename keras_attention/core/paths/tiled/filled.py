@@ -1,6 +1,6 @@
-"""The path of a roomy cache on a CPU: a loop over only the tiles of keys that are filled.
+"""The path of a large cache on a CPU: a loop over only the tiles of keys that are filled.
 
-Under XLA a shape cannot follow the cache's length, but the number of a loop's turns can.
+Under XLA a shape cannot follow the cache's length, but a loop's trip count can.
 """
 
 import dataclasses
@@ -13,14 +13,14 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.grouped_heads import grouped
-from keras_attention.core.paths.rules import Rules
-from keras_attention.core.paths.tile_passes import running_start
+from keras_attention.core.paths.online_softmax import OnlineSoftmax
+from keras_attention.core.paths.passes import PassConfig
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill, indices, swap_heads, widen
 
 SMALL_CACHE = 128  # Up to this many slots, reading all of them costs less than a loop.
 STEP_TILE = 64
-MOST_QUERIES = 256
+MAX_QUERIES = 256
 
 
 def objection(call: AttentionCall) -> str | None:
@@ -29,44 +29,46 @@ def objection(call: AttentionCall) -> str | None:
         return "no cache"
     if keys is not None and keys <= SMALL_CACHE:
         return "a small cache"
-    return "many queries" if queries is None or queries > MOST_QUERIES else None
+    return "many queries" if queries is None or queries > MAX_QUERIES else None
 
 
-def cut(call: AttentionCall) -> AttentionCall:
-    """`call` without the cache's spare room, wherever a shape may follow a value."""
-    scope, room = call.scope, call.static_lengths[1]
-    if (filled := scope.filled_length) is None or (isinstance(room, int) and room <= SMALL_CACHE):
+def trim(call: AttentionCall) -> AttentionCall:
+    """`call` without the cache's spare capacity, wherever a shape may follow a value."""
+    scope, capacity = call.scope, call.static_lengths[1]
+    filled = scope.filled_length
+    if filled is None or (isinstance(capacity, int) and capacity <= SMALL_CACHE):
         return call
     is_known = backend.is_concrete(filled) and backend.is_concrete(call.key)
     if not (is_known or scope.dynamic_shapes):
         return call
 
-    def cut_scope() -> Any:
+    def trimmed_scope() -> Any:
         # In steps, since eager JAX compiles for each shape and a slice of everything is free.
         count = (int(filled) if is_known else filled) // SMALL_CACHE * SMALL_CACHE + SMALL_CACHE
         return scope.of_first_keys((min if is_known else ops.minimum)(count, scope.target_length))
 
-    short = scope.shared("filled part", cut_scope)
+    short = scope.shared("filled part", trimmed_scope)
     key, value = (x[:, :, : short.target_length] for x in (call.key, call.value))
     return dataclasses.replace(call, key=key, value=value, scope=short)
 
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
-    rules, tables = Rules.of(call, call.scope.mask), call.score_weights()
-    if call.position_bias:
-        tables.append(call.widened(call.position_bias.table))
-    tables += call.sinks()
+    config, tables = PassConfig.of(call, call.scope.mask), [*call.tables(), *call.sinks()]
     positions = call.position_operands() if call.position_bias else ()
     constants = call.scope.mask_operands, positions, call.scope.filled_length
     size = STEP_TILE if call.query.shape[1] < STEP_TILE else SMALL_CACHE
 
+    def empty(inputs: Any) -> OnlineSoftmax:
+        sinks = inputs[-1:] if config.has_sink else []
+        return OnlineSoftmax.start(inputs[0], inputs[2].shape[-1], sinks)
+
     def forward(inputs: list[Tensor], constants: Any) -> tuple[Tensor, tuple[()]]:
-        room = ops.shape(inputs[1])[2]
-        width = min(size, room) if isinstance(room, int) else ops.minimum(size, room)
+        capacity = ops.shape(inputs[1])[2]
+        width = min(size, capacity) if isinstance(capacity, int) else ops.minimum(size, capacity)
 
         def visit(tile: Tensor, state: Any) -> Any:
-            start = ops.minimum(tile * width, room - width)  # The last tile may overlap.
+            start = ops.minimum(tile * width, capacity - width)  # The last tile may overlap.
 
             def part(x: Tensor, axis: int) -> Tensor:
                 if x.shape[axis] == 1:
@@ -76,14 +78,14 @@ def context(call: AttentionCall) -> Tensor:
 
             operands = keras.tree.map_structure(lambda x: part(x, 3), constants[:2])
             own = [inputs[0], part(inputs[1], 2), part(inputs[2], 2), *inputs[3:]]
-            return _add_keys(rules, own, operands, start + indices(width) >= tile * width, state)
+            return _add_keys(config, own, operands, start + indices(width) >= tile * width, state)
 
-        count = (ops.minimum(constants[2], room) + width - 1) // width
-        return _finish(backend.loop(0, count, visit, _start(rules, inputs))), ()
+        count = (ops.minimum(constants[2], capacity) + width - 1) // width
+        return _finish(backend.loop(0, count, visit, empty(inputs))), ()
 
     def backward(inputs: list[Tensor], constants: Any, saved: Any, upstream: Tensor) -> Any:
         def at_once(*inputs: Tensor) -> Tensor:
-            return _finish(_add_keys(rules, inputs, constants[:2], True, _start(rules, inputs)))
+            return _finish(_add_keys(config, inputs, constants[:2], True, empty(inputs)))
 
         return list(backend.vjp(at_once, inputs)[1](upstream))
 
@@ -92,24 +94,18 @@ def context(call: AttentionCall) -> Tensor:
     return ops.cast(swap_heads(found), dtype_of(call.value))
 
 
-def _start(rules: Rules, inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return running_start(inputs[0], inputs[2].shape[-1], inputs[-1:] if rules.has_sink else [])
-
-
 def _add_keys(
-    rules: Rules, inputs: Any, operands: Any, is_new: Any, state: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+    config: PassConfig, inputs: Any, operands: Any, is_new: Any, state: OnlineSoftmax
+) -> OnlineSoftmax:
     """`operands` are those of the mask and of the position bias."""
-    (query, key, value, *tables), (context, total, old_peak) = inputs, state
-    assert rules.mask is not None  # A cache hides its free slots.
-    scores = rules.scores(query, widen(key), tables[: len(tables) - rules.has_sink], operands[1])
-    scores = fill(ops.logical_and(rules.mask.allows(*operands[0]), is_new), scores, float("-inf"))
-    peak = ops.maximum(old_peak, ops.amax(scores, axis=-1, keepdims=True))
-    weights, decay = ops.exp(scores - peak), ops.exp(old_peak - peak)
-    added = grouped(lambda rows: backend.matmul(rows, widen(value)), weights, key.shape[1])
-    return context * decay + added, total * decay + ops.sum(weights, -1, keepdims=True), peak
+    query, key, value, *tables = inputs
+    assert config.mask is not None  # A cache hides its free slots.
+    scores = config.scores(query, widen(key), tables[: len(tables) - config.has_sink], operands[1])
+    scores = fill(ops.logical_and(config.mask.allows(*operands[0]), is_new), scores, float("-inf"))
+    return state.add(
+        scores, lambda x: grouped(lambda rows: backend.matmul(rows, widen(value)), x, key.shape[1])
+    )
 
 
-def _finish(state: Any) -> Tensor:
-    context, total, _ = state
-    return context / fill(ops.not_equal(total, 0), total, 1.0)
+def _finish(state: OnlineSoftmax) -> Tensor:
+    return state.context / fill(ops.not_equal(state.total, 0), state.total, 1.0)

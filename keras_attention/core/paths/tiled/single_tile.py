@@ -1,6 +1,6 @@
 """The tiled path without its loops, for an input of unknown length that turns out to be short.
 
-That is the usual request to a server, and on an accelerator each turn of a loop waits for the host.
+That is the usual request to a server, and on an accelerator each iteration waits for the host.
 """
 
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from typing import Any
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.core.paths.tile_passes import Passes
+from keras_attention.core.paths.tiled.loops import TilePasses
 
 
-class _OneTile(Passes):
+class _OneTile(TilePasses):
     loops = SimpleNamespace(
         loop=lambda start, stop, body, state: body(0, state),
         zero_tiles=ops.zeros,
@@ -22,14 +22,14 @@ class _OneTile(Passes):
     )
 
     def _visitor(self, by_keys: bool) -> Callable[..., Any]:
-        return lambda strip, visit, state: visit(0, state, True)
+        return lambda line, visit, state: visit(0, state, True)
 
 
 class LoopingIfNeeded:
-    """`Passes`, with a branch that has no loop. XLA knows the length, and keeps only one branch."""
+    """`TilePasses` beside a branch with no loop. XLA knows the length, and keeps only one."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.short, self.long = _OneTile(*arguments), Passes(*arguments)
+        self.short, self.long = _OneTile(*arguments), TilePasses(*arguments)
         self.is_short = ops.equal(ops.shape(self.long.query)[0] * ops.shape(self.long.key)[0], 1)
 
     def forward(self) -> Any:

@@ -10,6 +10,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.scope import Scope
+from keras_attention.core.token_positions import real_first
 from keras_attention.support.tensors import indices, zero_rows
 
 
@@ -29,8 +30,7 @@ class Compaction(NamedTuple):
             counts = ops.cast(ops.cumsum(ops.cast(flags, "int32"), axis=1), "int32")
             lengths, slots = counts[:, -1:], indices(flags.shape[1])
             destinations = ops.where(flags, counts - 1, lengths + slots - counts)
-            origins = ops.cast(ops.argsort(destinations, axis=1), "int32")
-            origins = ops.pad(origins, [[0, 0], [0, width - flags.shape[1]]])
+            origins = ops.pad(real_first(flags), [[0, 0], [0, width - flags.shape[1]]])
             return cls(lengths[:, 0], origins, indices(width) < lengths, destinations, flags)
 
         side = "keys" if real is scope.key_mask else "queries"

@@ -11,17 +11,18 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.mask_analysis import window_sides
-from keras_attention.core.paths import kernels, sizes
-from keras_attention.core.paths.compaction import Compaction
+from keras_attention.core.masks.analysis import window_sides
+from keras_attention.core.paths import sizes
+from keras_attention.core.paths.kernels import common
+from keras_attention.core.paths.kernels.compaction import Compaction
 from keras_attention.core.scope import Scope
-from keras_attention.support.tensors import fill_up, zero_rows
+from keras_attention.support.tensors import pad_to, zero_rows
 
 
 def objection(call: AttentionCall) -> str | None:
-    if backend.NAME != "jax":
+    if "cudnn" not in backend.KERNEL_NAMES:
         return "needs the jax backend"
-    if reason := kernels.plain_score_objection(call) or kernels.mask_objection(call.scope):
+    if reason := common.plain_score_objection(call) or common.mask_objection(call.scope):
         return reason
     if call.dropout:  # JAX bakes the kernel's seed into the program: every step would drop alike.
         return "dropout on the weights; use attention_dropout_probability=0"
@@ -33,7 +34,7 @@ def objection(call: AttentionCall) -> str | None:
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
-    scope, causal = call.scope, kernels.has_pattern(call.scope)
+    scope, causal = call.scope, common.has_pattern(call.scope)
     # Under a pattern the queries keep in step with the keys.
     queries = _Side(scope, call.query, scope.key_mask if causal else scope.query_mask)
     keys = _Side(scope, call.key, scope.key_mask)
@@ -42,7 +43,7 @@ def context(call: AttentionCall) -> Tensor:
         keys.compact(call.key),
         keys.compact(call.value),
         () if queries.is_whole and keys.is_whole else (queries.lengths(), keys.lengths()),
-        scale=kernels.scale(call),
+        scale=common.scale(call),
         **_pattern(call),
     )
     context = queries.restore(context)
@@ -56,7 +57,7 @@ def context(call: AttentionCall) -> Tensor:
 def _pattern(call: AttentionCall) -> dict[str, Any]:
     left = window_sides(call.scope.mask)[0]
     hides_keys = left is not None and left < call.key.shape[1]
-    return {"causal": kernels.has_pattern(call.scope), "left": left if hides_keys else None}
+    return {"causal": common.has_pattern(call.scope), "left": left if hides_keys else None}
 
 
 class _Side:
@@ -75,7 +76,7 @@ class _Side:
         return ops.maximum(self.moves.lengths, 1)  # A length of 0 gives NaN.
 
     def compact(self, x: Tensor) -> Tensor:
-        return fill_up(x, self.width) if self.moves is None else self.moves.compact(x)
+        return pad_to(x, self.width) if self.moves is None else self.moves.compact(x)
 
     def restore(self, x: Tensor) -> Tensor:
         return x[:, : self.length] if self.moves is None else self.moves.restore(x)
