@@ -2,19 +2,19 @@
 
 import re
 
-import keras
 import pytest
 
 from benchmarks.accelerator import checks
 from tests.distribution.processes import launch
 
 
+@pytest.mark.torch  # It traces nothing, and so takes the least time.
 @pytest.mark.slow
 def test_it_checks_and_times(tmp_path):
     (output,) = launch(["-m", "benchmarks.accelerator", "--toy"], tmp_path)
     assert "| Documents, as strips | strips | 0.00" in output
     timed = re.findall(r"\| [\d.]+ \| [\d.]+ \([\d.]+×\)", output)
-    assert len(timed) == (6 if keras.backend.backend() == "torch" else 7)
+    assert len(timed) == 6
 
 
 @pytest.mark.slow

@@ -4,8 +4,6 @@ Beam search with an early end, and dropout on two replicas, are tested with deco
 distributed training.
 """
 
-import subprocess
-import sys
 import warnings
 
 import keras
@@ -14,6 +12,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
+from tests.distribution.processes import launch
 from tests.helpers import (
     gradients,
     to_numpy,
@@ -290,7 +289,8 @@ def test_attention_in_a_users_layer_loads_in_a_new_process(tmp_path):  # keras 1
     model = randomize(keras.Sequential([keras.Input((None, D)), layer]))
     model.save(tmp_path / "model.keras")
     np.save(tmp_path / "input.npy", X)
-    subprocess.run([sys.executable, "-c", USER_LAYER + LOAD], cwd=tmp_path, check=True)
+    (tmp_path / "load.py").write_text(USER_LAYER + LOAD)
+    launch(["load.py"], tmp_path, cwd=tmp_path)
     assert_close(np.load(tmp_path / "output.npy"), model(X))
 
 

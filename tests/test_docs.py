@@ -1,8 +1,10 @@
 """The manual's code runs, its links lead somewhere, and the API reference is current."""
 
 import re
+import runpy
 from pathlib import Path
 
+import keras
 import pytest
 
 from tests.distribution.processes import launch
@@ -42,12 +44,18 @@ def anchors(page):
         if "```python" in read(page)
     ],
 )
-def test_code_blocks_run(page, tmp_path):
-    # In a process of its own, since a page may set up devices or a global dtype policy.
+def test_code_blocks_run(page, tmp_path, monkeypatch):
     script, empty = tmp_path / f"page_{page.stem}.py", tmp_path / "empty"
     script.write_text(program(page), encoding="utf-8")
     empty.mkdir()
-    launch([script], tmp_path, cwd=empty)
+    if "set_logical_device_configuration" in program(page):  # It must precede the first operation.
+        launch([script], tmp_path, cwd=empty)
+        return
+    monkeypatch.chdir(empty)
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    finally:
+        keras.config.set_dtype_policy("float32")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

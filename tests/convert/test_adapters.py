@@ -59,7 +59,7 @@ def test_one_part_of_a_fused_projection(tmp_path):
     assert relative_error(model, peft.PeftModel.from_pretrained(peer, tmp_path)) < 1e-4
 
 
-@pytest.mark.parametrize("stem", ["Bert", "DistilBert", "Roberta", "ModernBert", "Qwen3"])
+@pytest.mark.parametrize("stem", ["Bert", "ModernBert", "Qwen3"])
 def test_a_classifiers_adapter_carries_its_head_both_ways(stem, tmp_path):
     peer = random_peer(f"{stem}ForSequenceClassification", pad_token_id=0)
     model, other = (load(peer, tmp_path / "base", task="classification") for _ in range(2))

@@ -24,7 +24,7 @@ from tests.convert.peers import edit_json, load, random_peer, torch, transformer
 from tests.decoding.toy import rows
 from tests.helpers import to_numpy
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:transformers")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:transformers")]
 
 ON_JAX = keras.backend.backend() == "jax"  # There a first call is quicker with XLA than without.
 SIZE, END = 9, 2  # So few tokens that texts end and repeat.
@@ -174,13 +174,11 @@ def check_random_settings(pair, seed):
 
 
 # torch traces nothing, so a case costs little there.
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(16 if keras.backend.backend() == "torch" else 3))
 def test_random_settings_give_the_tokens_of_transformers(pair, seed):
     check_random_settings(pair, seed)
 
 
-@pytest.mark.slow
 def test_each_kind_of_early_stopping(gpt2):
     answers = []
     for kind in (False, True, "never"):
@@ -215,7 +213,6 @@ def test_a_refusal_is_saved_and_gives_way_to_an_argument(gpt2, tmp_path):
     assert rows(found) == gpt2.theirs(gpt2.base, max_new_tokens=3)
 
 
-@pytest.mark.slow
 def test_sampling_draws_from_the_distribution_of_transformers(gpt2):
     fields = {"do_sample": True, "temperature": 2.5, "top_k": 6, "top_p": 0.8}
     gpt2.use(fields := fields | {"repetition_penalty": 3.0})
@@ -247,7 +244,6 @@ SUMMARY |= {"min_length": 5, "no_repeat_ngram_size": 2, "repetition_penalty": 1.
 SUMMARY |= {"bad_words_ids": [[4, 4]], "begin_suppress_tokens": [3], "renormalize_logits": True}
 
 
-@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_an_older_config_is_followed_saved_exported_and_written_back(bart, tmp_path):
     import tensorflow as tf
@@ -346,7 +342,6 @@ def test_without_a_start_token_the_file_starts_from_its_bos_token(bart):
     assert rows(bart.model.generate(PROMPTS, jit_compile=False)) == expected
 
 
-@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_whisper_has_its_own_length_and_never_samples(tmp_path):
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 7}

@@ -42,6 +42,7 @@ def error(found, expected):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*pooler")
 @pytest.mark.parametrize("name", TINY)
 def test_a_checkpoint_loads_and_is_written_back(name, tmp_path):
@@ -88,6 +89,7 @@ def photo():
     return (np.dstack(planes) * 127 + 128).astype("uint8")
 
 
+@pytest.mark.manual
 @pytest.mark.download
 @pytest.mark.parametrize(
     ("name", "task"),
@@ -118,7 +120,9 @@ def spoken(text, voice, folder):
 @pytest.mark.download
 @pytest.mark.tensorflow
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-def test_published_whisper(tmp_path):
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.manual)])
+def test_published_whisper(is_whole, tmp_path):
+    """The whole test also exports the model and trains it."""
     import tensorflow as tf
 
     name = "openai/whisper-tiny"
@@ -144,11 +148,15 @@ def test_published_whisper(tmp_path):
 
     expected = peer.generate(torch.tensor(theirs), max_new_tokens=40).numpy()
     expected = np.pad(expected, [(0, 0), (0, 40 - expected.shape[1])], constant_values=50257)
+    assert (
+        to_numpy(model.generate(features, max_new_tokens=40).tokens).tolist() == expected.tolist()
+    )
+    if not is_whole:
+        return
+
     served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_new_tokens=40))
     request = {"samples": tf.constant(samples), "lengths": tf.constant([*map(len, rows)])}
-    direct = model.generate(features, max_new_tokens=40)
-    for tokens in (direct.tokens, served.signatures["generate"](**request)["tokens"]):
-        assert to_numpy(tokens).tolist() == expected.tolist()
+    assert served.signatures["generate"](**request)["tokens"].numpy().tolist() == expected.tolist()
 
     one = {"features": features[:1], "decoder_tokens": text[:, :-1]}
     assert_fit_lowers_the_loss(model, one, text[:, 1:])

@@ -8,7 +8,7 @@ import pytest
 
 import keras_attention as ka
 from tests.convert.peers import assert_same_continuations, relative_error, torch, transformers
-from tests.helpers import to_numpy
+from tests.helpers import sweep, to_numpy
 
 pytestmark = pytest.mark.download
 
@@ -36,6 +36,7 @@ def assert_near(name, found, expected, share):
     assert error < share
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_outputs_and_greedy_continuations(name):
     model = ka.from_huggingface(name)
@@ -60,6 +61,7 @@ def test_outputs_and_greedy_continuations(name):
         assert_same_continuations(model, peer, tokens, real, count=24)
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     ("name", "task", "suffix"),
     [
@@ -86,6 +88,7 @@ def test_task_heads_and_their_labels(name, task, suffix):
     assert_near(name, found[rows], expected.detach().numpy()[rows], 1e-4)
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize(
     ("name", "is_normalized"),
     [("all-mpnet-base-v2", True), ("paraphrase-multilingual-MiniLM-L12-v2", False)],
@@ -119,6 +122,7 @@ def test_long_passages_get_the_embeddings_of_sentence_transformers(tmp_path):
         assert_near(f"{name}, {where}", to_numpy(found), expected, 1e-4)
 
 
+@pytest.mark.manual
 def test_t5_under_mixed_float16_is_close_to_float32():
     name = "google/flan-t5-small"
     batch = tokenized(name, TEXTS)
@@ -144,7 +148,7 @@ print(4 * model.count_params(), used("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@sweep("name", CHECKPOINTS, manual=[*CHECKPOINTS][1:])
 def test_peak_memory_of_loading(name):
     from huggingface_hub import hf_hub_download
 

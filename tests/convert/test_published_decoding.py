@@ -27,6 +27,7 @@ class EndsIn(transformers.StoppingCriteria):
         return torch.tensor([row[-len(self.sequence) :] == self.sequence for row in new])
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "distilbert/distilgpt2"])
 def test_the_tokens_are_those_of_transformers(name, tmp_path):
     model, tokenizer = ka.from_huggingface(name), transformers.AutoTokenizer.from_pretrained(name)

@@ -13,6 +13,8 @@ from tests.convert.peers import torch, transformers
 from tests.decoding.toy import rows
 from tests.references.compare import normal
 
+pytestmark = pytest.mark.slow
+
 FEATURES = 3 * normal(6, 5, 8)
 LANGUAGES = {"<|en|>": 20, "<|de|>": 21, "<|hi|>": 22, "<|fr|>": 23}
 MULTILINGUAL = {
@@ -80,7 +82,6 @@ def test_the_prompt_is_that_of_transformers(tiny, settings, monkeypatch):
     assert [3, *(-1 if isinstance(x, ka.decoding.OneOf) else x for x in found)] == expected
 
 
-@pytest.mark.slow
 def test_each_rows_language_is_detected_also_after_saving_and_in_an_export(tiny, tmp_path):
     folder = saved(tiny, tmp_path / "theirs", MULTILINGUAL | {"suppress_tokens": [5]})
     peer = transformers.WhisperForConditionalGeneration.from_pretrained(folder)

@@ -34,6 +34,7 @@ assert not {"torch", "transformers", "huggingface_hub"} & set(sys.modules)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="the backend imports torch")
 def test_import_save_and_reload_in_a_bare_process(tmp_path, monkeypatch, request):
     peers = [

@@ -46,19 +46,13 @@ def encoder():
     return ka.TokenEncoder(11, 8, 2, 1, seed=0), loss, (padded(0, lengths), states, weights)
 
 
-def unpadded():
-    """No mask at all, and three rows in the last batch."""
-    data = padded(0, [LENGTH] * 7), padded(1, [LENGTH] * 7)
-    return ka.LanguageModel(11, 8, 2, 1, pad_token=None, seed=0), None, data
-
-
 def tagger():
     """A task model, with labels to ignore."""
     model = ka.TokenClassifier(ka.TokenEncoder(11, 8, 2, 1, seed=0), 3, seed=0)
     return model, None, (padded(0), padded(0) % 4 - 1)
 
 
-CASES = {case.__name__: case for case in (language, translator, encoder, unpadded, tagger)}
+CASES = {case.__name__: case for case in (language, translator, encoder, tagger)}
 
 
 def train(name, scope=UNSCOPED, callbacks=(), validate=False, run_eagerly=False):

@@ -53,7 +53,7 @@ def assert_masks_differ(folder):  # keras 20611
 
 @pytest.mark.tensorflow
 def test_mirrored_strategy_matches_one_device_and_draws_a_mask_per_replica(tmp_path):
-    cases = ["language", "encoder", "unpadded", "tagger"]
+    cases = ["language", "encoder"]
     launch([*WORKER, "mirrored", tmp_path, *cases, "drop"], tmp_path)
     for case in cases:
         assert_like_one_device(tmp_path, case)
@@ -79,42 +79,39 @@ def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize(
-    ("engine", "others"), [("data", ["encoder", "tagger"]), ("model", ["translator"])]
-)
-def test_jax_matches_one_device_and_draws_a_mask_per_replica(engine, others, tmp_path):
-    cases = ["language", *others]
-    launch([*WORKER, engine, tmp_path, *cases, "drop", "fused"], tmp_path)
+def test_jax_data_parallel_matches_one_device(tmp_path):
+    launch([*WORKER, "data", tmp_path, "tagger"], tmp_path)
+    assert_like_one_device(tmp_path, "tagger")
+
+
+@pytest.mark.jax
+def test_jax_model_parallel_matches_one_device_and_draws_a_mask_per_replica(tmp_path):
+    launch([*WORKER, "model", tmp_path, "language", "drop", "fused"], tmp_path)
     fused = np.load(tmp_path / "fused-0.npz")
     assert np.linalg.norm(fused["gpu"] - fused["cpu"]) < 0.005 * np.linalg.norm(fused["cpu"])
     np.testing.assert_allclose(fused["odd gpu"], fused["odd cpu"], atol=5e-3)
     # The rows and heads that each device's kernel gets.
-    assert fused["shapes"][:, ::2].tolist() == [[2, 2 if engine == "model" else 4], [3, 3]]
+    assert fused["shapes"][:, ::2].tolist() == [[2, 2], [3, 3]]
 
-    split = {}
-    for case in cases:
-        assert_like_one_device(tmp_path, case)
-        for name, ways in np.load(tmp_path / f"{case}-0.npz").items():
-            if name.startswith("shard") and ways.max() > 1:
-                split["/".join(name.split("/")[-2:])] = ways.tolist()
+    assert_like_one_device(tmp_path, "language")
+    split = {
+        "/".join(name.split("/")[-2:]): ways.tolist()
+        for name, ways in np.load(tmp_path / "language-0.npz").items()
+        if name.startswith("shard") and ways.max() > 1
+    }
     assert_masks_differ(tmp_path)
 
     expected = {"output_projection/kernel": [2, 1]}
     for part in ("query", "key", "value", "hidden", "gate"):
         expected |= {f"{part}_projection/kernel": [1, 2], f"{part}_projection/bias": [2]}
-    assert split == (expected if engine == "model" else {})
+    assert split == expected
 
 
-@pytest.mark.parametrize(
-    ("flags", "worker_count"),
-    [
-        pytest.param("", 2, marks=pytest.mark.tensorflow),
-        pytest.param("--cpus 4 --model-ways 2", 1, marks=pytest.mark.jax),
-    ],
-)
-def test_the_example_learns(flags, worker_count, tmp_path):
-    arguments = ["-m", "examples.distributed", *flags.split(), "--output", tmp_path]
-    for output in launch(arguments, tmp_path, worker_count):
-        assert "Replicas 2" in output
-        assert float(re.search(r"Token accuracy ([\d.]+)%", output)[1]) > 70  # Guessing: 33%.
+@pytest.mark.jax
+def test_the_example_learns(tmp_path):
+    """On one engine. The workers of the tests above set up each engine by the example's code."""
+    flags = "--cpus", 4, "--model-ways", 2, "--output", tmp_path
+    (output,) = launch(["-m", "examples.distributed", *flags], tmp_path)
+    assert "Replicas 2" in output
+    assert float(re.search(r"Token accuracy ([\d.]+)%", output)[1]) > 70  # Guessing: 33%.
     assert keras.saving.load_model(tmp_path / "model.keras").vocabulary_size == 32

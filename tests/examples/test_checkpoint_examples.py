@@ -5,7 +5,10 @@ import io
 import re
 import sys
 
+import keras
 import pytest
+
+import keras_attention as ka
 
 pytestmark = [pytest.mark.download, pytest.mark.tensorflow]
 
@@ -48,27 +51,48 @@ def test_translations_are_those_of_transformers(tmp_path, capsys):
     assert [line.split(" -> ")[1] for line in lines[-2:]] == expected
 
 
+@pytest.mark.manual
 def test_lora_teaches_the_date_format(tmp_path, capsys):
     _, lines = run("fine_tune_lora", capsys, "--steps", 50, "--output", tmp_path / "dates.keras")
     before, after = map(int, re.findall(r"(\d+) of 32 right", "\n".join(lines)))
     assert before == 0 and after >= 26
 
 
-def test_a_classifier_learns_from_a_csv_and_reloads_without_the_hub(tmp_path, capsys, monkeypatch):
-    import keras
+def test_the_lora_example_saves_the_update_that_it_trains(tmp_path, capsys, monkeypatch):
+    """On a tiny model, which is too small to learn the dates."""
+    from tests.convert.peers import load, random_peer
 
-    import keras_attention as ka
+    peer = random_peer("GPT2LMHeadModel", vocab_size=50257, n_layer=1, n_positions=32)
+    model = load(peer, tmp_path)
+    monkeypatch.setattr(ka, "from_huggingface", lambda name, **options: model)
+    _, lines = run("fine_tune_lora", capsys, "--steps", 2, "--output", tmp_path / "dates.keras")
+    assert len(re.findall(r"\d+ of 32 right", "\n".join(lines))) == 2
+    saved = keras.saving.load_model(tmp_path / "dates.keras").trainable_weights
+    assert [x.name for x in saved] == ["lora_kernel_a", "lora_kernel_b"] * 4
+    assert all(x.numpy().any() for x in saved)
 
+
+@pytest.mark.manual
+def test_a_classifier_learns_from_a_csv(tmp_path, capsys):
     _, lines = run("classify_text", capsys, "--output", tmp_path)
-    labels, scores, queries = zip(*(line.split("\t") for line in lines[-3:]), strict=True)
-    assert labels == ("delivery", "account", "billing")
+    assert [line.split("\t")[0] for line in lines[-3:]] == ["delivery", "account", "billing"]
 
-    inputs = ka.text.Tokenizer.from_huggingface("sentence-transformers/all-MiniLM-L6-v2")(queries)
+
+def test_a_classifier_is_served_and_reloads_without_the_hub(tmp_path, capsys, monkeypatch):
+    from tests.convert.peers import random_peer
+    from tests.text.peers import write_wordpiece
+
+    random_peer("BertModel", num_hidden_layers=1).save_pretrained(tiny := tmp_path / "tiny")
+    flags = "--checkpoint", write_wordpiece(tiny), "--max-length", 16, "--epochs", 1
+    _, lines = run("classify_text", capsys, *flags, "--output", tmp_path)
+    labels, scores, queries = zip(*(line.split("\t") for line in lines[-3:]), strict=True)
+    inputs = ka.text.Tokenizer.from_huggingface(tiny)(queries)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)  # Importing it now fails.
     model = keras.saving.load_model(tmp_path / "model.keras")
     assert model.class_names == ["account", "billing", "delivery"]
-    reloaded = keras.ops.max(keras.ops.softmax(model(inputs)), axis=1).numpy()
-    assert reloaded == pytest.approx([*map(float, scores)], abs=6e-4)
+    reloaded = keras.ops.softmax(model(inputs)).numpy()
+    assert labels == tuple(model.class_names[x] for x in reloaded.argmax(axis=1))
+    assert reloaded.max(axis=1) == pytest.approx([*map(float, scores)], abs=6e-4)
 
 
 def test_two_turns_of_a_chat_are_those_of_transformers(capsys, monkeypatch):

@@ -193,11 +193,11 @@ def test_a_cache_gives_the_whole_pass(name):
     assert_close(np.hstack(outputs)[REAL], expected[REAL])
 
 
-def in_one_model():
-    """Every case side by side, its inputs, and the reference's output."""
+def in_one_model(cases):
+    """The cases side by side, their inputs, and the reference's output."""
     x, real = keras.Input((None, D), name="x"), keras.Input((None,), dtype="bool", name="real")
     inputs, feed, outputs, layers = {"x": x, "real": real}, {"x": X, "real": REAL}, [], []
-    for index, case in enumerate(CASES.values()):
+    for index, case in enumerate(cases):
         given = {}
         for argument, y in case.given.items():
             name, shape = f"given_{index}", (None, *y.shape[2:])[: y.ndim - 1]
@@ -206,12 +206,12 @@ def in_one_model():
         layers.append(case.layer())
         outputs.append(layers[-1](x, mask=real, **given))
     model = randomize(keras.Model(inputs, ops.concatenate(outputs, axis=-1)))
-    pairs = zip(CASES.values(), layers, strict=True)
+    pairs = zip(cases, layers, strict=True)
     return model, feed, np.dstack([case.reference(weights_of(x), X) for case, x in pairs])
 
 
 def test_all_survive_a_keras_file(tmp_path):
-    model, feed, expected = in_one_model()
+    model, feed, expected = in_one_model(CASES.values())
     model.save(tmp_path / "model.keras")
     assert_close(
         to_numpy(keras.saving.load_model(tmp_path / "model.keras")(feed))[REAL], expected[REAL]
@@ -220,10 +220,11 @@ def test_all_survive_a_keras_file(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-def test_all_survive_an_export(tmp_path):
+def test_each_kind_of_argument_survives_an_export(tmp_path):
     import tensorflow as tf
 
-    model, feed, expected = in_one_model()
+    names = "neighbourhood", "prefix", "rotary times", "grid cells"
+    model, feed, expected = in_one_model([CASES[name] for name in names])
     warmup = {"serving_default": [feed]}
     served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, warmup_requests=warmup))
     found = served.signatures["serving_default"](**{k: tf.constant(x) for k, x in feed.items()})

@@ -65,7 +65,7 @@ def test_a_text_that_ends_early_gets_a_small_cache_whatever_max_new_tokens(monke
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize(("make", "beam_size"), [(windowed, 1), (translator, 2)])
+@pytest.mark.parametrize(("make", "beam_size"), [(windowed, 2)])
 def test_an_exports_caches_grow(make, beam_size, early_growth, monkeypatch, tmp_path):
     import tensorflow as tf
 

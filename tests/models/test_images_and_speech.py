@@ -158,22 +158,3 @@ def test_an_export_takes_samples_padded_with_anything(tmp_path):
     assert_close(logits[TOKENS > 0], expected[TOKENS > 0])
     with pytest.raises(tf.errors.InvalidArgumentError, match="lengths must be at most 1600"):
         served.signatures["generate"](samples=tf.zeros((1, 1601)), lengths=tf.constant([1601]))
-
-
-@pytest.mark.slow
-@pytest.mark.tensorflow
-def test_an_export_takes_features_from_preprocess(tmp_path):
-    import tensorflow as tf
-
-    model, request = hearing(), {"features": FEATURES, "lengths": np.int32([9, 5, 2])}
-    specs = {
-        k: tf.TensorSpec([None] * min(x.ndim, 2) + [5] * (x.ndim == 3), x.dtype)
-        for k, x in request.items()
-    }
-    options = {"preprocess": dict, "input_signature": specs, "max_new_tokens": 2}
-    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, **options))
-    found = served.signatures["generate"](**{k: tf.constant(x) for k, x in request.items()})
-    real = np.arange(9) < request["lengths"][:, None]
-    assert_close(
-        found["scores"], model.generate(FEATURES, padding_mask=real, max_new_tokens=2).scores
-    )

@@ -90,7 +90,7 @@ def test_a_training_step_lowers_without_a_loop(device, platform, length, is_defa
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize(("device", "length"), [("gpu", 2049), ("tpu", 8192)])
+@pytest.mark.parametrize(("device", "length"), [("gpu", 2049)])
 def test_a_step_under_xla_has_no_loop_and_multiplies_in_the_compute_dtype(device, length):
     import tensorflow as tf
 

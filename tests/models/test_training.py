@@ -196,7 +196,8 @@ def test_a_token_encoders_loss_ignores_padding():
     assert logs["loss"] == pytest.approx(((states - target)[REAL] ** 2).mean(), rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.jax  # test_counting.py has float16 on TensorFlow.
+@pytest.mark.torch
 def test_an_unbuilt_model_with_dropout_learns_to_count_in_mixed_precision():
     keras.utils.set_random_seed(0)
     model = ka.LanguageModel(V, 16, 2, 1, dropout=0.1, dtype="mixed_float16")

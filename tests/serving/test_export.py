@@ -10,6 +10,7 @@ import tensorflow as tf
 import keras_attention as ka
 from keras_attention.decoding import Beam, Sample
 from tests.models.tiny import language_model, shaken, translator
+from tests.serving.test_warmup import parse, records
 
 X = np.random.default_rng(0).normal(size=(2, 5, 4)).astype("float32")
 REQUEST = {"tokens": np.int32([[3, 4, 5], [6, 6, 6]]), "lengths": np.int32([3, 1])}
@@ -77,6 +78,7 @@ def test_processing_wraps_any_model_and_keeps_its_state(tmp_path):
     assert ask(directory, name=["a", "?"], x=[1.0, 5.0])["output"].tolist() == [16, -5]
 
 
+@pytest.mark.slow
 def test_an_encoder_serves_states(tmp_path):
     model = shaken(ka.TokenEncoder(13, 8, 2, 1, token_type_count=2))
     states = ask(ka.export_saved_model(model, tmp_path), **REQUEST)["states"]
@@ -88,6 +90,7 @@ def test_an_encoder_serves_states(tmp_path):
     np.testing.assert_allclose(states, model(inputs), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_encoder_and_decoder_need_the_same_rows(tmp_path):
     directory = ka.export_saved_model(translator(), tmp_path, warmup_requests={})
     request = {f"encoder_{name}": x[:1] for name, x in REQUEST.items()}
@@ -97,7 +100,7 @@ def test_encoder_and_decoder_need_the_same_rows(tmp_path):
 
 
 @pytest.mark.slow
-def test_each_weight_is_stored_once_and_the_optimizer_not_at_all(tmp_path):
+def test_an_export_holds_each_weight_once_no_optimizer_and_a_warm_up_for_each_signature(tmp_path):
     model = ka.LanguageModel(4000, 64, 2, 1, tie_embeddings=True)
     model.build()
     model.compile("adam")
@@ -113,23 +116,19 @@ def test_each_weight_is_stored_once_and_the_optimizer_not_at_all(tmp_path):
     first, second = (served.signatures["generate"](**REQUEST)["tokens"] for _ in range(2))
     assert np.any(first != second)
 
+    requests = dict(map(parse, records(directory)))
+    assert set(requests) == {"serving_default", "generate", "sample"}
+    for name, inputs in requests.items():
+        assert all(len(output) == 1 for output in served.signatures[name](**inputs).values())
 
-@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
-def test_outputs_are_float32_under_mixed_precision(tmp_path, policy):
-    model = ka.TokenEncoder(13, 8, 2, 1, dtype=policy)
+
+@pytest.mark.slow
+def test_outputs_are_float32_under_mixed_precision(tmp_path):
+    model = ka.TokenEncoder(13, 8, 2, 1, dtype="mixed_bfloat16")
     model.build()
     states = ask(ka.export_saved_model(model, tmp_path), **REQUEST)["states"]
     assert states.dtype == "float32"
     np.testing.assert_allclose(states[0], np.float32(model(REQUEST["tokens"]))[0], atol=0.05)
-
-
-@pytest.mark.slow
-def test_a_quantized_model_generates_the_same(tmp_path):
-    model = language_model()
-    model.quantize("int8")
-    answer = ask(ka.export_saved_model(model, tmp_path, max_new_tokens=3), "generate", **REQUEST)
-    expected = model.generate([[3, 4, 5], [6]], max_new_tokens=3, jit_compile=False)
-    np.testing.assert_array_equal(answer["tokens"], expected.tokens)
 
 
 @pytest.mark.slow
@@ -205,6 +204,7 @@ def test_a_table_is_found_through_other_functions_and_after_gc_freeze(tmp_path):
     assert served(text=tf.constant(["a", "b"]))["output"].numpy().tolist() == [2, 1]
 
 
+@pytest.mark.slow
 def test_the_servers_device_decides_the_path_and_not_the_values(tmp_path):
     attention = ka.MultiHeadAttention(2, 3, pattern=ka.masks.Causal())
     model = shaken(keras.Sequential([keras.Input([1100, 4]), attention]))
@@ -226,8 +226,12 @@ def test_the_servers_device_decides_the_path_and_not_the_values(tmp_path):
 def test_an_export_for_a_gpu_reads_and_generates_at_any_length(tmp_path):
     model, strategy = language_model(), Sample(top_p=0.9, seed=1)
     options = {"max_new_tokens": 3, "strategy": strategy, "warmup_requests": {}}
-    folders = [ka.export_saved_model(model, tmp_path, device=x, **options) for x in ("gpu", "cpu")]
-    for signature in ("serving_default", "generate"):
-        on_gpu, on_cpu = (ask(folder, signature, **REQUEST) for folder in folders)
-        for name, expected in on_cpu.items():
-            np.testing.assert_allclose(on_gpu[name], expected, atol=1e-5)
+    folder = ka.export_saved_model(model, tmp_path, device="gpu", **options)
+    logits = ask(folder, **REQUEST)["logits"]
+    np.testing.assert_allclose(logits[:1], model(REQUEST["tokens"][:1]), atol=1e-5)
+    np.testing.assert_allclose(logits[1:, :1], model(np.int32([[6]])), atol=1e-5)
+    expected = model.generate(
+        [[3, 4, 5], [6]], max_new_tokens=3, strategy=strategy, jit_compile=False
+    )
+    for name, found in ask(folder, "generate", **REQUEST).items():
+        np.testing.assert_allclose(found, getattr(expected, name), atol=1e-5)

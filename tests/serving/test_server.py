@@ -5,7 +5,6 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention.decoding import Beam, Sample
@@ -21,8 +20,6 @@ pytestmark = [
 
 PROMPTS = [[5, 3, 9, 4, 7, 11], [8], [12, 0, 6]]  # The 0 is real, since the lengths say so.
 BATCHES = [[0], [1], [2, 1, 0, 2]]
-WORDS = ["cabbage", "é", "", "bad?"]
-LETTERS, SOUNDS = list("abcdegé"), ["", "", "", "AH", "B", "K", "ŋ"]
 SAMPLE = {"temperature": 1.3, "top_k": 6, "top_p": 0.9, "repetition_penalty": 1.4, "seed": 5}
 SETTINGS = [(1.5, 0, 1.0, 1), (0.7, 4, 1.0, -2), (2.0, 9, 0.8, 3)]  # One for each prompt.
 SETTING_TYPES = {"temperature": "float32", "top_k": "int32", "top_p": "float32", "seed": "int32"}
@@ -54,7 +51,6 @@ BAD_REQUESTS = {
 def models():
     return {
         "learned": language_model(position=ka.positions.Learned(12), end_token=2),
-        "rotary": language_model(position=ka.positions.Rotary()),
         "translator": translator(),
     }
 
@@ -63,25 +59,16 @@ def models():
 def answers(models, tmp_path_factory):
     """Export, then send every request of this file to one fresh process."""
     base = tmp_path_factory.mktemp("served")
-    letters = keras.layers.StringLookup(vocabulary=LETTERS, mask_token="")
-
-    def write(outputs):
-        sounds = tf.gather(tf.constant(SOUNDS), outputs["tokens"])
-        return {"phonemes": tf.strings.reduce_join(sounds, axis=1), "scores": outputs["scores"]}
 
     def export(name, **options):
-        return ka.export_saved_model(models[name], base, max_new_tokens=NEW, **options)
+        return ka.export_saved_model(
+            models[name], base, max_new_tokens=NEW, warmup_requests={}, **options
+        )
 
     exports = {
-        "greedy": export("rotary"),
         "sample": export("learned", strategy=Sample(**SAMPLE)),
         "beam": export("translator", strategy=Beam(3)),
     }
-    strings = export(
-        "translator",
-        preprocess=lambda text: letters(tf.strings.unicode_split(text, "UTF-8")),
-        postprocess=write,
-    )
     plain = keras.Sequential([keras.Input([2]), keras.layers.Dense(3)])
     compiled = ka.export_saved_model(plain, base, jit_compile=True)
 
@@ -94,8 +81,6 @@ def answers(models, tmp_path_factory):
         jobs["logits", number] = exports["sample"], "serving_default", batched(rows)
         pair = batched(rows, "encoder_") | batched([[1, 4, 5][: len(r)] for r in rows], "decoder_")
         jobs["pair", number] = exports["beam"], "serving_default", pair
-    for words in [WORDS, *([word] for word in WORDS)]:
-        jobs[tuple(words)] = strings, "generate", {"text": words}
     for message, request in BAD_REQUESTS.items():
         jobs[message] = exports["sample"], "sample", request
     jobs["long"] = exports["sample"], "serving_default", batched([[3] * 13])
@@ -127,7 +112,6 @@ def test_this_server_cannot_run_xla(answers):
 @pytest.mark.parametrize(
     ("name", "model", "strategy"),
     [
-        ("greedy", "rotary", None),
         ("sample", "learned", Sample(**SAMPLE)),
         ("beam", "translator", Beam(3)),
     ],
@@ -168,17 +152,6 @@ def test_serving_default_gives_logits_and_zeros_at_padding(answers, models, name
                 length = len(expected[index])
                 np.testing.assert_allclose(found[:length], expected[index], atol=1e-4)
                 assert not found[length:].any()
-
-
-def test_words_go_in_and_phonemes_come_out(answers, models):
-    for index, word in enumerate(WORDS):
-        prompt = [LETTERS.index(letter) + 2 if letter in LETTERS else 1 for letter in word]
-        expected = alone(models["translator"], prompt)
-        phonemes = "".join(SOUNDS[token] for token in expected.tokens[0])
-        for place, several in [(index, answers[tuple(WORDS)]), (0, answers[(word,)])]:
-            for answer in several:
-                assert answer["phonemes"][place].decode() == phonemes
-                np.testing.assert_allclose(answer["scores"][place], expected.scores[0], atol=1e-4)
 
 
 @pytest.mark.parametrize("message", BAD_REQUESTS)

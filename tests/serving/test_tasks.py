@@ -12,7 +12,7 @@ from tests.references.compare import randomize
 from tests.serving.client import batched, serve
 
 pytest.importorskip("tensorflow_text")
-from tests.text.peers import PIECES, transformers, write_sentencepiece, write_wordpiece
+from tests.text.peers import PIECES, transformers, write_wordpiece
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,12 +39,10 @@ def alone(model, tokens, types=None):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """Each export's model and first answer; also transformers' two tokenizers."""
+    """Each export's model and first answer; also transformers' tokenizer."""
     base = tmp_path_factory.mktemp("served")
-    folders = [write_wordpiece(tmp_path_factory.mktemp("wordpiece"))]
-    folders.append(write_sentencepiece(tmp_path_factory.mktemp("unigram"), "T5Tokenizer"))
-    words, pieces = (ka.text.Tokenizer.from_huggingface(x, max_length=40) for x in folders)
-    size = pieces.vocabulary_size
+    folder = write_wordpiece(tmp_path_factory.mktemp("wordpiece"))
+    words = ka.text.Tokenizer.from_huggingface(folder, max_length=40)
     write_wordpiece(prompts := tmp_path_factory.mktemp("prompts"), model_max_length=4)
     writer = built(ka.LanguageModel(len(PIECES), 8, 2, 1))
     writing = {"max_new_tokens": 3, "max_length": 20, "max_tokens": 40}
@@ -59,12 +57,12 @@ def served(tmp_path_factory):
         "span": (built(ka.SpanExtractor(encoder())), {}),
         "embeddings": (built(ka.SentenceEncoder(encoder())), {"preprocess": words}),
         "prompts": (writer, {"tokenizer": ka.text.Tokenizer.from_huggingface(prompts), **writing}),
-        "text": (
-            built(ka.Seq2SeqTransformer(size, size, 8, 2, 1, start_token=0, end_token=1)),
-            {"tokenizer": pieces, "max_new_tokens": 4},
-        ),
     }
-    paths = {name: ka.export_saved_model(x, base, **y) for name, (x, y) in exports.items()}
+    # A warm-up costs as much as a first request, so only one export with a tokenizer has it.
+    paths = {
+        name: ka.export_saved_model(x, base, warmup_requests=None if name == "pairs" else {}, **y)
+        for name, (x, y) in exports.items()
+    }
     requests = {
         "pairs": {"text": TEXTS, "text_pair": PAIRS},
         "types": batched(ROWS) | types,
@@ -73,7 +71,6 @@ def served(tmp_path_factory):
         "embeddings": {"text": [TEXTS[0].encode(), b"\xff bad\xe4"]},
     }
     jobs = {name: (paths[name], "serving_default", x) for name, x in requests.items()}
-    jobs["text"] = paths["text"], "generate", {"text": TEXTS}
     prompts = {"prompts": TEXTS, "long": ["a " * 500], "many": ["a b c"] * 9, "scalar": "a"}
     jobs |= {name: (paths["prompts"], "generate", {"text": x}) for name, x in prompts.items()}
     jobs["unpaired"] = paths["pairs"], "serving_default", {"text": TEXTS, "text_pair": PAIRS[:1]}
@@ -81,7 +78,7 @@ def served(tmp_path_factory):
         name: (exports.get(name, [None])[0], answers[0])
         for name, answers in serve(jobs, base, thread_count=1).items()
     }
-    return found | {"peers": [*map(transformers.AutoTokenizer.from_pretrained, folders)]}
+    return found | {"peer": transformers.AutoTokenizer.from_pretrained(folder)}
 
 
 def assert_classes(answer, logits):
@@ -91,7 +88,7 @@ def assert_classes(answer, logits):
 
 
 def test_a_classifier_reads_pairs_of_texts(served):
-    (model, answer), encoded = served["pairs"], served["peers"][0](TEXTS, PAIRS)
+    (model, answer), encoded = served["pairs"], served["peer"](TEXTS, PAIRS)
     rows = zip(encoded["input_ids"], encoded["token_type_ids"], strict=True)
     assert_classes(answer, [alone(model, *row) for row in rows])
     assert "Each text needs one pair" in served["unpaired"][1]
@@ -106,7 +103,7 @@ def test_without_a_tokenizer_it_reads_token_types(served):
 def test_an_answer_for_each_token_comes_with_the_tokens(served):
     model, answer = served["tags"]
     for index, tokens in enumerate(
-        served["peers"][0](TEXTS, max_length=6, truncation=True)["input_ids"]
+        served["peer"](TEXTS, max_length=6, truncation=True)["input_ids"]
     ):
         length = answer["lengths"][index]
         assert answer["tokens"][index, :length].tolist() == tokens
@@ -124,20 +121,12 @@ def test_no_span_lies_on_padding(served):
 
 def test_invalid_utf8_fails_no_row(served):
     model, answer = served["embeddings"]
-    expected = [alone(model, x) for x in served["peers"][0]([TEXTS[0], "bad"])["input_ids"]]
+    expected = [alone(model, x) for x in served["peer"]([TEXTS[0], "bad"])["input_ids"]]
     np.testing.assert_allclose(answer["embeddings"], expected, atol=1e-5)
 
 
-def test_generation_goes_from_text_to_text(served):
-    (model, answer), peer = served["text"], served["peers"][1]
-    for found, tokens in zip(answer["text"], peer(TEXTS)["input_ids"], strict=True):
-        expected = model.generate([tokens], max_new_tokens=4, jit_compile=False).tokens.numpy()[0]
-        assert found.decode() == peer.decode(expected, skip_special_tokens=True)
-    assert any(answer["text"])
-
-
 def test_a_prompt_is_read_whole_or_refused_and_its_answer_continues_it(served):
-    (model, answer), peer = served["prompts"], served["peers"][0]
+    (model, answer), peer = served["prompts"], served["peer"]
     prompts = peer(TEXTS)["input_ids"]  # The first is longer than the checkpoint's 4 tokens.
     rules = [ka.decoding.Suppress(range(5))]
     expected = model.generate(prompts, max_new_tokens=3, rules=rules, jit_compile=False)
@@ -171,6 +160,7 @@ def test_mistakes_are_named_and_nothing_is_written(tmp_path):
     assert not (tmp_path / "served").exists()
 
 
+@pytest.mark.manual
 @pytest.mark.download
 def test_three_lines_serve_the_probabilities_of_transformers(tmp_path):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -10,7 +10,6 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 import keras_attention as ka
-from tests.models.tiny import language_model
 
 FILE = "assets.extra/tf_serving_warmup_requests"
 
@@ -37,16 +36,6 @@ def parse(record):
 def echo():
     x = keras.Input([None], name="x")
     return keras.Model(x, x * 2)
-
-
-@pytest.mark.slow
-def test_every_signature_gets_a_request_that_it_can_run(tmp_path):
-    options = {"max_new_tokens": 2, "strategy": ka.decoding.Sample()}
-    directory = ka.export_saved_model(language_model(), tmp_path, **options)
-    requests, served = dict(map(parse, records(directory))), tf.saved_model.load(directory)
-    assert set(requests) == {"serving_default", "generate", "sample"}
-    for name, inputs in requests.items():
-        assert all(len(output) == 1 for output in served.signatures[name](**inputs).values())
 
 
 def test_given_requests_are_written_in_order(tmp_path):

@@ -16,9 +16,9 @@ STRINGS = seeded_strings(10_000)
     [
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",  # vocab.txt alone
         "dslim/bert-base-NER",  # cased
-        "sentence-transformers/all-mpnet-base-v2",
+        pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.manual),
         "google-t5/t5-small",
-        "FacebookAI/xlm-roberta-base",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.manual),
     ],
 )
 def test_ten_thousand_strings(name):
