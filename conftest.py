@@ -5,17 +5,18 @@ How to mark a test:
 | The test | Its mark | Where it runs |
 |---|---|---|
 | Most tests | none | `make test`, on TensorFlow |
-| Takes over a second, or needs the `dev` extra | `slow` | CI, on TensorFlow |
+| Takes a second or more, or needs the `dev` extra | `slow` | CI, on TensorFlow |
 | Needs the Hugging Face hub | `download` | CI, on TensorFlow |
 | Checks something that differs by backend | `every_backend` | Also on JAX and torch, in CI |
 | Makes sense on some backends only | `tensorflow`, `jax`, `torch` | On those that it names |
-| Repeats a CI test on more published checkpoints | `manual` | `pytest -m manual`, by hand |
+| Repeats a CI test on a larger, published checkpoint | `manual` | `pytest -m manual`, by hand |
 
 What differs by backend is the code in `keras_attention/backend/` and what rests on it: the paths
 and kernels, custom gradients, recomputation, random bits, integer widths, compiled loops, training
 steps and saving. Mark one case of such a mechanism, not a sweep: JAX compiles each operation for
-each shape, so a case costs seconds there. `tests.helpers.sweep` marks single cases. Any test that
-names no backend can still be run on another by hand, with `KERAS_BACKEND=jax pytest FILE`.
+each shape, so a case costs seconds there. `tests.helpers.sweep` marks single cases. CI looks for
+these marks outside `tests/convert` and `tests/text`. Any test that names no backend can still be
+run on another by hand, with `KERAS_BACKEND=jax pytest FILE`.
 
 On tiny inputs the cost is tracing: a `fit`, a `generate` or an export takes seconds, and an eager
 call a hundredth of one. So sweep options eagerly, and compile or export one case. Look at

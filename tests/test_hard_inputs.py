@@ -187,6 +187,7 @@ def test_huge_scores_pick_the_best_allowed_key(implementation, size):
     assert all(np.isfinite(gradient).all() for gradient in found)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize(
     ("name", "traced"),
@@ -244,6 +245,7 @@ def decoder(name):
     )
 
 
+@pytest.mark.slow
 @quick
 @given(variants, paddings, seeds, st.sampled_from([0.0, 1e30, np.inf, np.nan]))
 def test_where_padding_lies_and_what_it_holds_change_nothing(name, real, seed, filler):
@@ -254,6 +256,7 @@ def test_where_padding_lies_and_what_it_holds_change_nothing(name, real, seed, f
     assert_close(decoder(name)(moved, moved_real)[moved_real], decoder(name)(x, real)[real])
 
 
+@pytest.mark.slow
 @quick
 @given(variants, paddings, st.permutations(range(B)))
 def test_batch_order_changes_nothing(name, real, order):
@@ -261,6 +264,7 @@ def test_batch_order_changes_nothing(name, real, order):
     assert_close(shuffled, decoder(name)(X, real)[order])
 
 
+@pytest.mark.slow
 @quick
 @given(variants, paddings, paddings, st.integers(1, F - 1), seeds)
 def test_future_tokens_change_nothing(name, real, other_real, cut, seed):

@@ -67,6 +67,7 @@ def test_a_window_follows_given_positions_even_those_that_repeat(counted):
     assert_close(np.concatenate(outputs, 1), expected, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_two_windows_in_a_graph_that_is_given_the_room():
     import tensorflow as tf
@@ -108,6 +109,7 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(filled, "STEP_TILE", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_tiles")
 @pytest.mark.parametrize(
     ("name", "is_compiled"),

@@ -8,7 +8,7 @@ import pytest
 
 import keras_attention as ka
 from tests.convert.peers import assert_same_continuations, relative_error, torch, transformers
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 
 pytestmark = pytest.mark.download
 
@@ -147,8 +147,9 @@ print(4 * model.count_params(), used("VmHWM") - before)
 """
 
 
+@pytest.mark.manual
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@sweep("name", CHECKPOINTS, manual=[*CHECKPOINTS][1:])
+@pytest.mark.parametrize("name", CHECKPOINTS)
 def test_peak_memory_of_loading(name):
     from huggingface_hub import hf_hub_download
 

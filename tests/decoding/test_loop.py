@@ -42,6 +42,7 @@ def test_a_row_decodes_the_same_alone_and_in_a_batch(strategy):
     assert rows(generate(*CHAIN.arguments(pairs), **options)) == alone
 
 
+@pytest.mark.slow
 @pytest.mark.every_backend
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
 def test_compiled_equals_eager(strategy):

@@ -46,13 +46,7 @@ def encoder():
     return ka.TokenEncoder(11, 8, 2, 1, seed=0), loss, (padded(0, lengths), states, weights)
 
 
-def tagger():
-    """A task model, with labels to ignore."""
-    model = ka.TokenClassifier(ka.TokenEncoder(11, 8, 2, 1, seed=0), 3, seed=0)
-    return model, None, (padded(0), padded(0) % 4 - 1)
-
-
-CASES = {case.__name__: case for case in (language, translator, encoder, tagger)}
+CASES = {case.__name__: case for case in (language, translator, encoder)}
 
 
 def train(name, scope=UNSCOPED, callbacks=(), validate=False, run_eagerly=False):

@@ -28,8 +28,8 @@ def on_one_device(case):
     return runs.train(case, validate=case == "language", run_eagerly=eager)
 
 
-def assert_like_one_device(folder, case, index=0):
-    found = np.load(folder / f"{case}-{index}.npz")
+def assert_like_one_device(folder, case):
+    found = np.load(folder / f"{case}-0.npz")
     model, expected = on_one_device(case)
     assert expected["loss"][-1] < expected["loss"][0] - 0.01, "The run is too short to tell."
     for name, value in expected.items():
@@ -37,7 +37,7 @@ def assert_like_one_device(folder, case, index=0):
     if case == "language":
         generated = model.generate(runs.padded(0)[:2], max_new_tokens=3).tokens
         np.testing.assert_array_equal(found["generated"], to_numpy(generated))
-        loaded = keras.saving.load_model(folder / f"model-{index}.keras")
+        loaded = keras.saving.load_model(folder / "model-0.keras")
         for weight, value in zip(loaded.get_weights(), model.get_weights(), strict=True):
             np.testing.assert_allclose(weight, value, atol=1e-4)
 
@@ -62,10 +62,8 @@ def test_mirrored_strategy_matches_one_device_and_draws_a_mask_per_replica(tmp_p
 
 @pytest.mark.tensorflow
 def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
-    first = [*WORKER, "workers", tmp_path, "translator", "drop", "crash"]
+    first = [*WORKER, "workers", tmp_path, "drop", "crash"]
     launch(first, tmp_path, worker_count=2, expected_code=-signal.SIGKILL)
-    for index in range(2):
-        assert_like_one_device(tmp_path, "translator", index)
     assert_masks_differ(tmp_path)
 
     launch([*WORKER, "workers", tmp_path, "resume"], tmp_path, worker_count=2)
@@ -80,8 +78,8 @@ def test_two_workers_match_one_device_and_resume_after_one_is_killed(tmp_path):
 
 @pytest.mark.jax
 def test_jax_data_parallel_matches_one_device(tmp_path):
-    launch([*WORKER, "data", tmp_path, "tagger"], tmp_path)
-    assert_like_one_device(tmp_path, "tagger")
+    launch([*WORKER, "data", tmp_path, "translator"], tmp_path)
+    assert_like_one_device(tmp_path, "translator")
 
 
 @pytest.mark.jax

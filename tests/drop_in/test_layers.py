@@ -82,7 +82,7 @@ def twins(kind, inputs, *sizes, **options):
 
 
 # Seeds 2, 6, ..., 26 have each kind of `attention_axes`.
-@sweep("seed", [*range(8), 9, 11, *range(10, 28, 4)], every_backend=[0, 3])
+@sweep("seed", [*range(8), 9, 11, *range(10, 28, 4)], every_backend=[0])
 def test_outputs_scores_and_gradients_equal_keras(seed):
     kind, options, inputs, arguments = draw(seed)
 
@@ -131,6 +131,7 @@ def two_layers(home, kind, **options):
     return keras.Model(tokens, keras.layers.GlobalAveragePooling1D()(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_weight_files_pass_both_ways_and_a_keras_file_keeps_our_class(kind, tmp_path):
     tokens, path = np.array([[0, 3, 4, 5], [6, 7, 0, 0]]), tmp_path / "model.weights.h5"

@@ -38,17 +38,28 @@ def test_sentence_embeddings_are_those_of_transformers(tmp_path, capsys):
         assert float(similarity) == pytest.approx(expected, abs=6e-4)  # Three digits are printed.
 
 
-def test_translations_are_those_of_transformers(tmp_path, capsys):
+@pytest.mark.parametrize("is_tiny", [True, pytest.param(False, marks=pytest.mark.manual)])
+def test_translations_are_those_of_transformers(is_tiny, tmp_path, capsys, monkeypatch):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-    example, lines = run("translate", capsys, "--output", tmp_path)
+    if is_tiny:
+        from tests.convert.peers import random_peer
+        from tests.text.peers import write_sentencepiece
+
+        sizes = {"vocab_size": 1000, "num_layers": 1, "decoder_start_token_id": 0}
+        random_peer("T5ForConditionalGeneration", **sizes).save_pretrained(tmp_path / "tiny")
+        tiny = write_sentencepiece(tmp_path / "tiny", "T5Tokenizer")
+        monkeypatch.setattr("translate.CHECKPOINT", tiny)
+    count = 6 if is_tiny else 64
+    example, lines = run("translate", capsys, "--max-new-tokens", count, "--output", tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(example.CHECKPOINT)
     prompts = [example.TASK + sentence for sentence in example.SENTENCES]
     tokens = AutoModelForSeq2SeqLM.from_pretrained(example.CHECKPOINT).generate(
-        **tokenizer(prompts, padding=True, return_tensors="pt"), num_beams=4, max_new_tokens=64
+        **tokenizer(prompts, padding=True, return_tensors="pt"), num_beams=4, max_new_tokens=count
     )
     expected = tokenizer.batch_decode(tokens, skip_special_tokens=True)
     assert [line.split(" -> ")[1] for line in lines[-2:]] == expected
+    assert all(expected)
 
 
 @pytest.mark.manual

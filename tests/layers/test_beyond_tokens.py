@@ -210,6 +210,7 @@ def in_one_model(cases):
     return model, feed, np.dstack([case.reference(weights_of(x), X) for case, x in pairs])
 
 
+@pytest.mark.slow
 def test_all_survive_a_keras_file(tmp_path):
     model, feed, expected = in_one_model(CASES.values())
     model.save(tmp_path / "model.keras")
@@ -271,6 +272,7 @@ def test_queries_stand_at_their_own_coordinates_or_at_the_last_keys():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [positions.Sinusoidal, positions.Rotary, positions.Alibi])
 def test_a_stack_hands_coordinates_and_prefixes_down(scheme):
     stack = ka.TransformerDecoder(8, N, 2, position=scheme(), cross_attention=False, recompute=True)

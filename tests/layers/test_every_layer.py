@@ -272,6 +272,7 @@ class UsersLayer(keras.Layer):
         return self.model(inputs)
 
 
+@pytest.mark.slow
 @sweep("name", TRACED, every_backend=["LanguageModel"])
 def test_keras_infers_the_shape_through_a_users_layer(name):
     make, wire = CASES[name]
@@ -319,6 +320,7 @@ def test_a_step_under_xla_follows_the_eager_gradient(name):
         assert_close(old - to_numpy(variable), gradient)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "policy", "error"),
     [
@@ -344,6 +346,7 @@ def test_mixed_precision_is_close_to_float32(name, policy, error):
     assert np.linalg.norm(found - expected) < 3 * error * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTERMOST)
 def test_reload_from_a_keras_file(name, tmp_path):
     model, output, *_ = eager(name)

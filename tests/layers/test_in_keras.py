@@ -129,6 +129,7 @@ def test_an_explicit_padding_mask_becomes_the_keras_mask_of_the_output():
     np.testing.assert_array_equal(to_numpy(MaskReader()(output)), REAL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["learned", MODERN])
 def test_ordinary_use_gives_no_warning(name, tmp_path):
     with warnings.catch_warnings():

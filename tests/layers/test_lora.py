@@ -109,6 +109,7 @@ def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     assert layout(again.trainable_weights) == layout(model.trainable_weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shumai", "recurrent", "classifier", "seq2seq"])
 def test_int8_is_near_float_and_survives_saving(name, tmp_path):
     model, inputs = made(name)
@@ -122,6 +123,7 @@ def test_int8_is_near_float_and_survives_saving(name, tmp_path):
     assert layout(again.weights) == layout(model.weights)
 
 
+@pytest.mark.slow
 @sweep("name", ["attention", "language model"], every_backend=["attention"])
 @pytest.mark.parametrize("int8_first", [True, False])
 def test_both_in_either_order(name, int8_first, tmp_path):
@@ -150,6 +152,7 @@ def test_the_update_is_alpha_over_rank_times_a_b():
     assert_near(layer(X), plain(X), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["language model", "seq2seq"])
 def test_gradients_pass_through_int8_heads_whether_tied_or_not(name):
     model, inputs = made(name)

@@ -6,7 +6,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
-from tests.helpers import sweep, to_numpy
+from tests.helpers import to_numpy
 from tests.layers.test_beyond_tokens import Fading
 from tests.references.compare import assert_close, normal, randomize
 
@@ -28,7 +28,8 @@ def refused():
     return pytest.raises(Exception, match="coordinates have lost digits")
 
 
-@sweep("dtype", ["float64", "float32"], slow=["float32"])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_unix_times_are_refused_by_predict_evaluate_and_fit(dtype):
     inputs = [X, SECONDS + 1.8e9]
     for step, labels in ("predict", []), ("evaluate", [X]), ("fit", [X]):
@@ -51,6 +52,7 @@ def test_every_cut_is_refused_in_every_layer(dtype, times, make):
         model_of(dtype, make(), **EAGER).predict([X, times], verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.jax
 def test_compiled_code_gives_nan():
@@ -59,6 +61,7 @@ def test_compiled_code_gives_nan():
     assert_close(model.predict([X, SECONDS + 1e6], verbose=0), model([X, SECONDS * 1.0]))
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_a_dataset_keeps_float64_and_a_direct_call_takes_round_numbers():
     import tensorflow as tf

@@ -81,6 +81,7 @@ def test_the_gradient_does_run_each_block_again():
     assert (tanh_count(False), tanh_count(True)) == (2, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
 def test_every_input_and_weight_of_a_tiled_decoder_gets_its_gradient(dtype):
     def results(recompute):
@@ -101,6 +102,7 @@ def test_every_input_and_weight_of_a_tiled_decoder_gets_its_gradient(dtype):
         assert_close(found, expected, 1e-5 if dtype == "float32" else 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.every_backend
 def test_keras_layers_inside_keep_their_dropout_statistics_and_losses():
     def model(recompute):
@@ -125,13 +127,14 @@ def test_a_recomputing_model_saves_generates_and_shows_its_weights(tmp_path):
     assert_close(*(x.extend(TOKENS, x.new_cache(B, F))[0] for x in (loaded, plain)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [
         {"mode": "full"},
         {"mode": "list_of_layers", "layer_names": ["attention", "block_1"]},
-        pytest.param({"mode": "larger_than", "output_size_threshold": 8}, marks=pytest.mark.slow),
-        pytest.param({"mode": "activations"}, marks=pytest.mark.slow),
+        {"mode": "larger_than", "output_size_threshold": 8},
+        {"mode": "activations"},
     ],
     ids=lambda mode: mode["mode"],
 )
@@ -141,6 +144,7 @@ def test_a_remat_scope_gives_the_same_weights(mode):
     assert_same(trained(model, TOKENS, TOKENS[::-1], run_eagerly=not IS_JAX), trained_plainly())
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.torch
 @pytest.mark.parametrize(
@@ -231,6 +235,7 @@ def noisy_block(noisy):
     return block
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("mode", ["eager", "xla", "inner function"])
 def test_a_gradient_through_a_draw_from_tf_random_is_refused(mode):

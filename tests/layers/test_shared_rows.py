@@ -63,6 +63,7 @@ def tiled(x):
     return np.repeat(x, B, axis=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_one_row_serves_the_batch(name):
     (make, call), (x, mask, pairs) = CASES[name], VECTORS if "soft" in name else SEQUENCES

@@ -32,6 +32,7 @@ def test_a_models_tokens_are_saved(make):
     assert copy_of(copy).end_token is copy_of(copy).pad_token is None
 
 
+@pytest.mark.slow
 def test_a_tasks_settings_and_those_of_its_sublayers_take_effect_and_are_saved(tmp_path):
     def classifier(pad_token=0, attention=None, **options):
         encoder = ka.TokenEncoder(13, 8, 2, 1, pad_token=pad_token, attention=attention)

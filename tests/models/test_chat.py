@@ -31,6 +31,7 @@ def compiled(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.every_backend
 def test_a_stream_gives_the_tokens_of_generate_and_ends_with_the_last_row(model, compiled):
     options = {"max_new_tokens": 50, "stop_tokens": 4, "strategy": Sample(2.0, seed=[1, 2, 3])}
@@ -46,8 +47,7 @@ def test_a_stream_gives_the_tokens_of_generate_and_ends_with_the_last_row(model,
     assert not compiled
 
 
-@pytest.mark.slow
-@pytest.mark.tensorflow
+@pytest.mark.jax  # It compiles these programs in half of TensorFlow's time.
 def test_random_sizes_and_new_settings_seldom_compile(model, compiled):
     draw, counts = np.random.default_rng(0), []
     for seed in range(31):
@@ -59,6 +59,7 @@ def test_random_sizes_and_new_settings_seldom_compile(model, compiled):
     assert 0 < np.count_nonzero(np.diff(counts)) <= 6
 
 
+@pytest.mark.slow
 def test_few_programs_are_kept(monkeypatch):
     monkeypatch.setattr(programs, "KEPT_PROGRAM_COUNT", 2)
     model = language_model()
@@ -133,6 +134,7 @@ class SeesItsBlock(ka.masks.Causal):
         return (key <= query) | (key < 40)
 
 
+@pytest.mark.slow
 def test_a_prompt_that_sees_ahead_is_read_whole():
     model = shaken(
         ka.LanguageModel(13, 8, 2, 2, attention=ka.MultiHeadAttention(pattern=SeesItsBlock()))
@@ -187,7 +189,7 @@ def test_a_prefix_cache_reuses_what_still_holds(monkeypatch):
     turn(model, cache, [text], [0])
 
 
-@pytest.mark.slow
+@pytest.mark.torch  # It traces nothing.
 def test_a_prefix_cache_with_other_rows_sizes_and_models():
     model, cache, options = alternating(), PrefixCache(), {"jit_compile": False}
     text = TEXT[:120] + turn(model, cache, [TEXT[:120]], [0], **options)
@@ -199,6 +201,7 @@ def test_a_prefix_cache_with_other_rows_sizes_and_models():
     turn(other, cache, [text], [40], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["one row", "each row"])
 def test_a_translation_goes_on_from_the_decoders_prompt(form):
     model, begun = translator(), [[4, 5]] * 3 if form == "one row" else [[4, 5], [], [6, 3, 3]]
@@ -211,6 +214,7 @@ def test_a_translation_goes_on_from_the_decoders_prompt(form):
         assert score == pytest.approx(table.max(axis=1).sum(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_users_decode_step_is_not_passed_by():
     class Contrary(ka.Seq2SeqTransformer):
         def decode_step(self, tokens, state):

@@ -35,6 +35,7 @@ def step_of(optimizer, batch_size, **options):
     )
 
 
+@pytest.mark.slow
 def test_the_arguments_that_cut_up_the_data_leave_the_loss_per_token():
     model = language_model()
     model.compile(keras.optimizers.SGD(0.0), loss_weights=3.0, steps_per_execution=2, **EAGER)

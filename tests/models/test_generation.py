@@ -175,6 +175,7 @@ def test_generate_works_inside_a_callers_graph(model):
     assert rows(run(tf.ragged.constant(PROMPTS).to_tensor())) == rows(assert_greedy(model))
 
 
+@pytest.mark.slow
 def test_a_text_may_fill_the_learned_positions_exactly(model):
     assert_greedy(model, [list(range(1, 13)) * 3])
 

@@ -58,6 +58,7 @@ def tagger():
     return model, to_numpy(model(TOKENS))[REAL]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True], ids=["one-hot labels", "class labels"])
 def test_every_metric_of_keras_counts_real_tokens_only(sparse):
     (model, predictions), labels = tagger(), CLASSES if sparse else ONE_HOT

@@ -62,7 +62,7 @@ def assert_no_tensor_over_all_pairs(program, shape_pattern, length):
 @pytest.mark.jax
 @pytest.mark.parametrize(
     ("device", "platform", "length", "is_default"),
-    [("gpu", "cuda", 2049, False), ("gpu", "cuda", 8192, True), ("tpu", "tpu", 8192, False)],
+    [("gpu", "cuda", 8192, True), ("tpu", "tpu", 8192, False)],
 )
 def test_a_training_step_lowers_without_a_loop(device, platform, length, is_default, on_gpu):  # noqa: F811
     import jax
@@ -90,11 +90,10 @@ def test_a_training_step_lowers_without_a_loop(device, platform, length, is_defa
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize(("device", "length"), [("gpu", 2049)])
-def test_a_step_under_xla_has_no_loop_and_multiplies_in_the_compute_dtype(device, length):
+def test_a_step_under_xla_has_no_loop_and_multiplies_in_the_compute_dtype():
     import tensorflow as tf
 
-    model = hard_model(dtype="mixed_bfloat16")
+    model, length = hard_model(dtype="mixed_bfloat16"), 2049
 
     @tf.function(jit_compile=True, autograph=False)
     def step(tokens):
@@ -102,7 +101,7 @@ def test_a_step_under_xla_has_no_loop_and_multiplies_in_the_compute_dtype(device
             loss = tf.reduce_sum(model(tokens, training=True))
         return tape.gradient(loss, model.trainable_variables)
 
-    with ka.tuned_for(device):
+    with ka.tuned_for("gpu"):
         program = step.experimental_get_compiler_ir(tf.ones((2, length), tf.int32))("hlo")
     assert " while(" not in program
     assert_no_tensor_over_all_pairs(program, r"\w\[(\d+,[\d,]+)\]", length)

@@ -6,7 +6,7 @@ import pytest
 
 import keras_attention as ka
 from tests.cache.test_cache import extend_in_pieces
-from tests.helpers import to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.layers.variants import DOCUMENT_IDS, MEMORY_REAL, MODERN, REAL, VARIANTS, B, D, F, H, N
 from tests.references.compare import (
     assert_close,
@@ -119,7 +119,7 @@ def test_what_counts_as_padding(name):
     assert_matches(model, expected, call=lambda: model(inputs), real=real, differentiate=False)
 
 
-@pytest.mark.parametrize("name", ["learned", "relative buckets"])
+@sweep("name", ["learned", "relative buckets"], slow=["relative buckets"])
 def test_seq2seq(name):
     model, expected = seq2seq(name, decoder_layer_count=2)
     assert_matches(model, expected, call=lambda: model(SEQ2SEQ_INPUTS), real=REAL)

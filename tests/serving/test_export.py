@@ -172,6 +172,7 @@ def test_what_a_server_could_not_run_is_refused(tmp_path, function, message):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [

@@ -62,6 +62,7 @@ def test_learned_positions_bound_any_limit():
     assert lengths == [12, 12, 12, 5]
 
 
+@pytest.mark.slow
 def test_another_models_answer_is_sized_before_it_is_computed(tmp_path):
     """Its width follows the target, at half its length, and not the longer source."""
     source, target = keras.Input((None, 1), name="source"), keras.Input((None, 1), name="target")
@@ -79,6 +80,7 @@ def test_another_models_answer_is_sized_before_it_is_computed(tmp_path):
     refuses(ask, "max_tokens=262144", **request(300, 2, row_count=1000))
 
 
+@pytest.mark.slow
 def test_features_are_no_tokens_and_what_preprocess_makes_is_limited(tmp_path):
     features = keras.Sequential([keras.Input([40_000]), keras.layers.Dense(1)])
     assert served(features, tmp_path)(input=np.ones((8, 40_000), "float32"))["output"].shape[0] == 8

@@ -185,6 +185,7 @@ def test_a_piece_holds_rows_of_like_length():
     np.testing.assert_array_equal(found["own"], lengths)
 
 
+@pytest.mark.slow
 def test_a_number_for_each_token_keeps_the_width_of_the_request(tmp_path):
     class Scorer(ka.TokenEncoder):
         def call(self, inputs, training=None):

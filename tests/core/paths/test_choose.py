@@ -67,6 +67,7 @@ ROWS = [  # backends, device, length, the layer's options, its path, part of the
 ROWS = [row[1:] for row in ROWS if backend.NAME in row[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.every_backend
 @pytest.mark.parametrize(("device", "length", "options", "path", "reason"), ROWS)
 def test_attention_paths_names_the_path_that_runs(

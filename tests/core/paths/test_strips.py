@@ -106,6 +106,7 @@ def test_one_pair_beyond_a_narrow_plan_is_not_lost(far, small_blocks):
     np.testing.assert_allclose(to_numpy(actual), reference(*inputs, allowed[:, None]), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("implementation", "dtype"),
@@ -129,8 +130,9 @@ def test_narrow_factors_give_scores_that_neither_overflow_nor_round(implementati
     np.testing.assert_allclose(d_key[0, :, 0], np.outer([-slope, slope], [256, 1]), rtol=2e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("xla", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("xla", [False, True])
 def test_a_graph_of_unknown_batch_size_picks_its_plan_as_it_runs(xla, small_blocks):
     import tensorflow as tf
 

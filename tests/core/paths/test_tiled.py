@@ -119,6 +119,7 @@ def test_passes_that_were_traced_without_xla_compile_with_it():
         np.testing.assert_allclose(compiled, plain, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_a_saved_model_has_loops_and_no_xla_op(tmp_path):
     import tensorflow as tf
@@ -180,6 +181,7 @@ def test_a_scalar_weight_of_a_score_gets_its_gradient():
     np.testing.assert_allclose(gradient("tiled"), gradient("dense"), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_on_an_accelerator_an_unknown_length_that_fits_one_tile_compiles_to_no_loop():
     import tensorflow as tf

@@ -51,6 +51,7 @@ def test_padded_packed_encoder_equals_each_document_alone(name):
     assert_matches(stack, per_document(variant.reference(), DOCUMENT_IDS), X, call=call, real=REAL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["relative buckets", "window"])
 def test_padded_packed_decoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
