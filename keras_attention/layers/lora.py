@@ -7,10 +7,9 @@ import keras
 import numpy as np
 
 from keras_attention.layers.feed_forward import FeedForward
-from keras_attention.layers.projection import NamedProjections, Projection
+from keras_attention.layers.projection import PARTS, NamedProjections, Projection
 from keras_attention.support import checks, sublayers
 
-_PARTS = ("query", "key", "value", "output")
 _FEED_FORWARD = {"gate": "gate", "hidden": "hidden", "feed_forward_output": "output"}
 
 
@@ -28,7 +27,7 @@ def enable_lora(
     rank: int,
     *,
     alpha: float | None = None,
-    projections: Sequence[str] = _PARTS,
+    projections: Sequence[str] = PARTS,
 ) -> None:
     """Turn on Keras's LoRA for some projections, and freeze all else but a task model's head.
 
@@ -54,7 +53,7 @@ def enable_lora(
     check_built(model_or_layer, "model_or_layer")
     rank = checks.count("rank", rank)
     alpha = None if alpha is None else checks.positive("alpha", alpha)
-    known = (*_PARTS, *_FEED_FORWARD, "feed_forward")
+    known = (*PARTS, *_FEED_FORWARD, "feed_forward")
     if not projections or any(part not in known for part in projections):
         raise ValueError(f"projections must list some of {known}. Received {projections!r}.")
     layers, name = sublayers.all_layers(model_or_layer), model_or_layer.name
@@ -120,7 +119,7 @@ def check_adaptable(projections: Sequence[Projection]) -> None:
 def _chosen(layer: keras.Layer, asked: Sequence[str]) -> list[Projection]:
     parts: list[str] = []
     if isinstance(layer, NamedProjections):
-        parts = [part for part in dict.fromkeys(asked) if part in _PARTS]
+        parts = [part for part in dict.fromkeys(asked) if part in PARTS]
     elif isinstance(layer, FeedForward):
         parts = [x for name, x in _FEED_FORWARD.items() if {name, "feed_forward"} & set(asked)]
     return [x for part in parts if (x := getattr(layer, f"{part}_projection")) is not None]

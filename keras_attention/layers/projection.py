@@ -13,6 +13,7 @@ from keras_attention.support.configured import register
 from keras_attention.support.recompute import Recomputable
 from keras_attention.support.templates import fresh_initializer
 
+PARTS = ("query", "key", "value", "output")
 _HOLDS_AN_UPDATE = "holds_an_update"
 
 
@@ -180,7 +181,7 @@ class ProjectionVariable:
 
 
 class NamedProjections:
-    """Names for the variables of `query_projection` and its three fellows."""
+    """Names for the variables of the query, key, value and output projections."""
 
     query_weight = ProjectionVariable()
     query_bias = ProjectionVariable()

@@ -12,7 +12,6 @@ INTERNAL = {
     "block_class",
     "causal",
     "check_conditions",
-    "context_size",
     "for_pairs",
     "head_axes",
     "optional_inputs",

@@ -250,7 +250,7 @@ MISTAKES = {
         ),
     ),
     "output bias without an output projection": (
-        "use_output_bias needs an output projection",
+        "use_output_bias needs the output projection",
         lambda: attention(use_output_bias=False).build((B, F, D)),
     ),
     "scheme of which a stack would use half": (

@@ -1,10 +1,15 @@
-"""Users' subclasses get the documented arguments, and our shortcuts never pass them by."""
+"""An override gets the documented arguments, and runs or is refused, but is never bypassed."""
 
+import functools
+import itertools
+
+import keras
 import numpy as np
 import pytest
 from keras import ops
 
 import keras_attention as ka
+from keras_attention.cache.full import SAFE_MODE
 from keras_attention.core.position_bias import PositionBias
 from tests.core.random_calls import reference
 from tests.helpers import to_numpy
@@ -122,6 +127,61 @@ def test_a_users_block_may_shorten_the_sequence_for_those_after_it():
     stack = ka.TransformerEncoder(D, N, 2, H, position=ka.positions.Rotary())
     stack.blocks[0] = Halving(D, N, H)
     assert_close(stack(X), stack.blocks[1](stack.blocks[0](X)))
+
+
+def overriding(kind, method):
+    """A subclass named Mine, whose `method` only passes its arguments on."""
+
+    def override(self, *args, **kwargs):
+        return getattr(kind, method)(self, *args, **kwargs)
+
+    return type("Mine", (kind,), {method: functools.wraps(getattr(kind, method))(override)})
+
+
+def decoder_with(part, method):
+    if part == "stack":
+        return overriding(ka.TransformerDecoder, method)(D, N, 1, H)
+    if part == "block":
+        members = {"block_class": overriding(ka.TransformerDecoderLayer, method)}
+        return type("Stack", (ka.TransformerDecoder,), members)(D, N, 1, H)
+    template = overriding(ka.MultiHeadAttention, method)()
+    options = {"cross_attention": ka.MultiHeadAttention(), part: template}
+    return ka.TransformerDecoder(D, N, 1, H, **options)
+
+
+@pytest.mark.parametrize("method", ["call", "__call__"])
+@pytest.mark.parametrize("part", ["stack", "block", "attention", "cross_attention"])
+def test_decoding_refuses_to_bypass_an_override_of_call(part, method):
+    stack = decoder_with(part, method)
+    cache, remedy = stack.new_cache(B, F, Y), "read" if part == "cross_attention" else "extend"
+    assert not stack._uses_builtin_caches
+    with pytest.raises(ValueError, match=f"Mine overrides call.*Override {remedy} too"):
+        stack.extend(X, cache)
+    with pytest.raises(ValueError, match="Mine overrides call"):
+        stack._extend(ops.convert_to_tensor(X), cache, None, None, {}, SAFE_MODE)
+
+
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [
+        *itertools.product(["stack", "block", "attention"], ["new_cache", "extend"]),
+        ("cross_attention", "prepare"),
+        ("cross_attention", "read"),
+    ],
+)
+def test_an_override_of_a_decoding_method_turns_off_the_fast_path(part, method):
+    assert not decoder_with(part, method)._uses_builtin_caches
+
+
+def test_an_override_of_call_is_not_bypassed_around_soft_attention():
+    attention, cell = overriding(ka.DotProductSoftAttention, "call")(D), keras.layers.GRUCell(D)
+    with pytest.raises(ValueError, match="Mine overrides call"):
+        ka.MultiHeadedAttention(D, D, D, N, attention)
+    with pytest.raises(ValueError, match="Mine overrides call"):
+        ka.AttentionDecoder(cell, attention)
+    layer = overriding(ka.AttentionDecoder, "call")(cell, ka.DotProductSoftAttention(D))
+    with pytest.raises(ValueError, match="Mine overrides call"):
+        layer.extend(X, layer.new_cache(Y))
 
 
 class Prefix(ka.masks.Causal):

@@ -10,7 +10,9 @@ from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention
 from keras_attention.layers.multi_head.matrix_forms import InputForm
+from keras_attention.layers.projection import PARTS
 from keras_attention.layers.scopes import new_scope, refuse_idle_extras
+from keras_attention.support.templates import stated
 
 _OF_A_SCOPE = (
     "attention_bias",
@@ -47,6 +49,16 @@ class CheckedAttention(Attention):
     def _check_positions(self, positions: Tensor | None) -> None:
         if positions is not None and not self.uses_positions:
             raise ValueError("positions has no effect on a layer with no position and no pattern.")
+
+    def _refuse_unused_options(self) -> None:
+        for part in PARTS:
+            kinds = "weight_initializer", "bias_initializer", "activation"
+            for name in (*(f"{part}_{kind}" for kind in kinds), f"use_{part}_bias"):
+                is_given = stated(self, name) not in (None, "zeros")
+                if is_given and getattr(self, f"{part}_projection") is None:
+                    reason = f"{type(self).__name__}.projections leaves it out"
+                    reason = "output_size is None" if part in self.projections else reason
+                    raise ValueError(f"{name} needs the {part} projection, but {reason}.")
 
     def _checked_form(
         self, source: Tensor, target: Tensor | None = None, **given: Any

@@ -16,8 +16,9 @@ from keras_attention.core.scores import Score
 from keras_attention.layers.multi_head.arguments import CheckedAttention
 from keras_attention.layers.multi_head.attention_input import AttentionInput, unbundled
 from keras_attention.layers.multi_head.caching import CachingAttention
+from keras_attention.layers.multi_head.hooks import HookedAttention
 from keras_attention.layers.multi_head.matrix_forms import InputForm
-from keras_attention.layers.projection import NamedProjections, new_projection, project
+from keras_attention.layers.projection import PARTS, NamedProjections, new_projection
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import Shared, register
@@ -25,16 +26,18 @@ from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import check_template, checked_seed, clone, stated
 from keras_attention.support.tensors import zero_rows
 
-_PARTS = ("query", "key", "value", "output")
-
 
 @register
-class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
+class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, CheckedAttention):
     """Each token of `source` attends to `target` with N heads (https://arxiv.org/abs/1706.03762).
 
     A head computes `softmax(query · key / √H) @ value` from projections of the inputs. The heads'
     contexts are joined, and projected if `output_size` is given. Once built, the variables are
     `query_weight` `[source_size, N*H]` and `query_bias`, and likewise `key_`, `value_`, `output_`.
+
+    A subclass may override the hooks `project_query`, `project_key_value` and `combine_heads`,
+    which `call`, `extend`, `prepare` and `read` share. Its `projections` lists those of the four
+    that it keeps, and `context_size` is the width that the output projection reads, at first N*V.
 
     Args:
         head_count, head_size: N and H.
@@ -91,6 +94,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
     """
 
     sequences = ("source", "target", "value")
+    projections: tuple[str, ...] = PARTS
     _has_builtin_call = Shortcut("__call__", "call")
     _call_takes_exact = Shortcut("call")
     _is_from_keras = False
@@ -143,6 +147,7 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
         self.source_size: Any = checks.optional_count("source_size", source_size)
         self.target_size: Any = checks.optional_count("target_size", target_size)
         self.output_size = checks.optional_count("output_size", output_size)
+        self.context_size = self.head_count * self.value_head_size
         self.attention_dropout_probability = checks.probability(
             "attention_dropout_probability", attention_dropout_probability
         )
@@ -166,14 +171,16 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
         self.score = clone(score, self, "score") if isinstance(score, keras.Layer) else score
         if not (position is None or isinstance(position, Shared)):
             check_template("position", position, PositionScheme)
-        self.position = None if position is None else clone(position, self, "position")
+        self.position: Any = None if position is None else clone(position, self, "position")
         self.query_norm = self.key_norm = None
         if query_key_norm is not None:
             check_template("query_key_norm", query_key_norm)
             self.query_norm = clone(query_key_norm, self, "query_norm")
             self.key_norm = clone(query_key_norm, self, "key_norm")
 
-        def projection(part: str, size: int, weight: Any, bias: Any, activation: Any = None) -> Any:
+        def projection(part: str, size: Any, weight: Any, bias: Any, activation: Any = None) -> Any:
+            if size is None or part not in self.projections:
+                return None
             if isinstance(activation, keras.Layer):
                 activation = clone(activation, self, f"{part}_activation")
             has_bias = self.use_output_bias if part == "output" else self.use_bias
@@ -181,28 +188,19 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
             name = f"{part}_projection"
             return new_projection(self, name, size, weight, bias, activation=activation, **options)
 
+        size = self.head_count * self.head_size
         self.query_projection = projection(
-            "query",
-            self.head_count * self.head_size,
-            query_weight_initializer,
-            query_bias_initializer,
-            query_activation,
+            "query", size, query_weight_initializer, query_bias_initializer, query_activation
         )
+        size = self.key_value_head_count * self.head_size
         self.key_projection = projection(
-            "key",
-            self.key_value_head_count * self.head_size,
-            key_weight_initializer,
-            key_bias_initializer,
-            key_activation,
+            "key", size, key_weight_initializer, key_bias_initializer, key_activation
         )
+        size = self.key_value_head_count * self.value_head_size
         self.value_projection = projection(
-            "value",
-            self.key_value_head_count * self.value_head_size,
-            value_weight_initializer,
-            value_bias_initializer,
-            value_activation,
+            "value", size, value_weight_initializer, value_bias_initializer, value_activation
         )
-        self.output_projection = self.output_size and projection(
+        self.output_projection = projection(
             "output", self.output_size, output_weight_initializer, output_bias_initializer
         )
 
@@ -220,15 +218,12 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
     ) -> None:
         if self.head_count % self.key_value_head_count:
             self._refuse_groups()
-        # Not in the constructor, since a template takes its output_size from a block.
-        for name in ("output_weight_initializer", "output_bias_initializer", "use_output_bias"):
-            if self.output_size is None and stated(self, name) not in (None, "zeros"):
-                raise ValueError(f"{name} needs an output projection, but output_size is None.")
+        self._refuse_unused_options()  # Only now, since a block gives a template its output_size.
         self.source_size = _width("source", self.source_size, source_shape)
         self.target_size = _width("target", self.target_size, target_shape or source_shape)
         self.value_size = _width("value", None, value_shape) if value_shape else self.target_size
         widths = self.source_size, self.target_size, self.value_size
-        for part, width in zip(_PARTS, (*widths, self.context_size), strict=True):
+        for part, width in zip(PARTS, (*widths, self.context_size), strict=True):
             if projection := getattr(self, f"{part}_projection"):
                 projection.build((None, width))
                 if isinstance(projection.activation, keras.Layer):
@@ -276,33 +271,27 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
             scope = self._new_scope(source, target, masks, (attention_bias, document_ids, *places))
         scope = scope.under(self.pattern)
 
-        query = self._project_source(source, scope)  # [B, F, N, H]
+        source, query = self._project_source(source, scope)  # [B, F, N, H]
         key, value = self._project_target(target, value, scope)  # [B, T, K, H]
         context = self._attend(query, key, value, scope, training)  # [B, F, N, H]
-        return form.with_padding(self._merge_heads(context), scope.query_mask)  # [B, F, N * H]
+        return form.with_padding(self._output(context, source), scope.query_mask)  # [B, F, N * H]
 
-    def _project_source(self, source: Tensor, scope: Scope) -> Tensor:
+    def _project_source(self, source: Tensor, scope: Scope) -> tuple[Tensor, Tensor]:
+        """The source as the hooks get it, and the queries."""
         positions = self.position and self.position._places(scope, "query")
-        if (
-            self.position
-            and self.position.is_absolute
-            and ops.is_tensor(positions)
-            and not scope.same
-        ):
+        if ops.is_tensor(positions) and self.position.is_absolute and not scope.same:
             positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
         source = self._prepare_input(source, scope.tokens_in_use[0], positions)
-        query = project(self.query_projection, source, self.head_count, self.head_size)
-        return self._prepare_heads(query, self.query_norm, positions, scope)
+        return source, self._prepare_heads(self._queries(source), self.query_norm, positions, scope)
 
     def _project_target(
         self, target: Tensor, value: Tensor | None, scope: Scope
     ) -> tuple[Tensor, Tensor]:
         positions = self.position and self.position._places(scope, "key")
-        in_use, heads = scope.tokens_in_use[1], self.key_value_head_count
+        in_use = scope.tokens_in_use[1]
         target = self._prepare_input(target, in_use, positions)
         value = target if value is None else self._prepare_input(value, in_use, positions)
-        key = project(self.key_projection, target, heads, self.head_size)
-        value = project(self.value_projection, value, heads, self.value_head_size)
+        key, value = self._keys_and_values(target, value)
         return self._prepare_heads(key, self.key_norm, positions, scope), value
 
     def _prepare_input(self, x: Tensor, in_use: Tensor | None, positions: Tensor | None) -> Tensor:
@@ -344,11 +333,6 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
         with attending(self):
             return context_of(call, self.implementation)
 
-    def _merge_heads(self, context: Tensor) -> Tensor:
-        leading = (-1,) if self.matrix_result else ops.shape(context)[:2]
-        output = ops.reshape(context, (*leading, self.context_size))
-        return output if self.output_projection is None else project(self.output_projection, output)
-
     def _normalize(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict]:
         has_value = self._is_from_keras and kwargs.get("value") is not None
         is_bundled = isinstance(args[0] if args else kwargs.get("source"), AttentionInput)
@@ -363,14 +347,9 @@ class MultiHeadAttention(NamedProjections, CachingAttention, CheckedAttention):
         return super()._normalize(args, kwargs)
 
     @property
-    def context_size(self) -> int:
-        """The width of the heads side by side."""
-        return self.head_count * self.value_head_size
-
-    @property
     def regularization_value(self) -> dict[str, Tensor]:
         """For each projection variable, by name: the weight itself, or zeros for a bias."""
-        names = [f"{part}_{kind}" for part in _PARTS for kind in ("weight", "bias")]
+        names = [f"{part}_{kind}" for part in PARTS for kind in ("weight", "bias")]
         values = {
             name: ops.convert_to_tensor(x)
             for name in names

@@ -135,6 +135,7 @@ class CachingAttention(Attention):
         return self._read(x, prepared, tokens, cross.scope_of(prepared, tokens))
 
     def _read(self, x: Tensor, cache: Cache, tokens: Scope, scope: Scope) -> Tensor:
-        query, scope = self._project_source(x, tokens), scope.under(self.pattern)
+        self._check_token_wise()
+        (x, query), scope = self._project_source(x, tokens), scope.under(self.pattern)
         context = self._attend(query, cache["key"], cache["value"], scope, heads_first=True)
-        return self._merge_heads(context)
+        return self._output(context, x)

@@ -1,5 +1,6 @@
 """Transformer encoder and decoder layers, after Shumai's."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import indices, with_axes
 
 _Sublayer = Callable[[Tensor], Tensor]
+_SUBLAYERS = "attention", "cross_attention", "feed_forward"
 
 
 class Block(TransformerBase):
@@ -111,26 +113,28 @@ class Block(TransformerBase):
                 templates.build_sublayer(norm, self.model_size)
 
     def _run(
-        self, x: Tensor, attend: _Sublayer, cross_attend: _Sublayer, training: bool | None
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        attend: _Sublayer,
+        cross_attend: _Sublayer,
+        training: bool | None,
     ) -> Tensor:
         """The one forward pass, for whole sequences and for decoding."""
-
-        def normalized(norm: keras.Layer | None, x: Tensor) -> Tensor:
-            # Cast each result, since the layers inside a Sequential template keep their own dtypes.
-            return x if norm is None else ops.cast(norm(x), x.dtype)
+        apply = functools.partial(templates.call_sublayer, mask=mask)
 
         def residual(x: Tensor, sublayer: _Sublayer, name: str) -> Tensor:
             norm, output_norm = self._norms(name)
-            change = ops.cast(sublayer(normalized(norm, x) if self.norm_first else x), x.dtype)
-            if output_norm is not None:  # A new tensor sheds the Keras mask, of which norms warn.
-                change = normalized(output_norm, change * 1)
+            change = ops.cast(sublayer(apply(norm, x) if self.norm_first else x), x.dtype)
+            if output_norm is not None:  # A new tensor has no Keras mask, about which norms warn.
+                change = apply(output_norm, change * 1)
             total = x + self._drop(change, training)
-            return total if self.norm_first else normalized(norm, total)
+            return total if self.norm_first else apply(norm, total)
 
         x = residual(x, attend, "attention")
         if self.has_cross_attention:
             x = residual(x, cross_attend, "cross_attention")
-        return residual(x, lambda x: self.feed_forward(x, training=training), "feed_forward")
+        return residual(x, lambda x: apply(self.feed_forward, x, training=training), "feed_forward")
 
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
@@ -151,7 +155,7 @@ class Block(TransformerBase):
             assert scope.cross is not None
             return call_in(self.cross_attention, scope.cross, x, encoder_output, training=training)
 
-        return self._run(x, attend, cross_attend, training)
+        return self._run(x, scope.query_mask, attend, cross_attend, training)
 
     @property
     def _extras_in_use(self) -> set[str]:
@@ -215,6 +219,8 @@ class Block(TransformerBase):
         self, x: Tensor, cache: dict[str, full.Cache], append: full.Append
     ) -> tuple[Tensor, dict[str, full.Cache]]:
         refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
+        norms = (norm for name in _SUBLAYERS for norm in self._norms(name))
+        templates.check_decodable(self.model_size, self.feed_forward, *norms)
         extended = dict(cache)
 
         def attend(x: Tensor) -> Tensor:
@@ -232,8 +238,8 @@ class Block(TransformerBase):
             assert self.cross_attention is not None
             return self.cross_attention.read(x, cache["cross_attention"], append.real, append.slots)
 
-        output = self._run(self._enter(x, append.real), attend, cross_attend, training=False)
-        return output, extended
+        x = self._enter(x, append.real)
+        return self._run(x, append.real, attend, cross_attend, training=False), extended
 
 
 @register
@@ -253,8 +259,9 @@ class TransformerEncoderLayer(Block):
         norm_first: normalize each sublayer's input (pre-norm), not the sum after it.
         attention: a `MultiHeadAttention` template.
         cross_attention: as for `TransformerDecoderLayer`, but False by default.
-        feed_forward: a `FeedForward` template, or any layer that keeps the width. It gets no
-            masks, so it must treat each token alone, as must `norm`.
+        feed_forward: a `FeedForward` template, or any layer that keeps the width. Like a norm,
+            it gets the padding if its `call` takes `mask`. To decode, both must treat each token
+            alone.
         norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
         norm_outputs: also normalize each sublayer's output before it is added, as Gemma does.
             These norms are `attention_output_norm` and `feed_forward_output_norm`. It may be a

@@ -23,7 +23,8 @@ class LeadingAxes:
 
     def __init__(self, x: Tensor) -> None:
         self.static = tuple(x.shape[:-2])
-        self.sizes = self.static if isinstance(x, keras.KerasTensor) else ops.shape(x)[:-2]
+        self.is_symbolic = isinstance(x, keras.KerasTensor)
+        self.sizes = self.static if self.is_symbolic else ops.shape(x)[:-2]
 
     def fold(self, name: str, x: Tensor | None, trailing: int) -> Tensor | None:
         """`x`, which has `trailing` axes after the leading ones, with one batch axis."""
@@ -32,9 +33,9 @@ class LeadingAxes:
         x = checks.as_tensor(x)
         wanted = (*self.static, *[None] * trailing)
         checks.shape(name, x, "leading axes" + ", ·" * trailing, wanted, broadcast=True)
-        if isinstance(x, keras.KerasTensor):
+        if self.is_symbolic or isinstance(x, keras.KerasTensor):
             batch = None if None in self.static else math.prod(self.static)
-            return keras.KerasTensor((batch, *x.shape[len(self.static) :]), x.dtype)
+            return keras.KerasTensor((batch, *x.shape[len(self.static) :]), checks.dtype_of(x))
         rest = ops.shape(x)[len(self.static) :]
         x = ops.broadcast_to(x, (*self.sizes, *rest))
         return ops.reshape(x, (math.prod(self.sizes), *rest))

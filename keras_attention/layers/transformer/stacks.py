@@ -3,7 +3,6 @@
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
@@ -105,7 +104,9 @@ class Stack(TransformerBase):
             self.seed_generator = keras.random.SeedGenerator(self.seed)
         checks.choice("first_attention_norm", first_attention_norm, True, False)
         attentions = templates.attention_templates(attention, self.dropout, self.layer_count)
-        brought = next(filter(None, (stated(x, "position") for x in attentions)), None)
+        brought = next(
+            filter(None, (stated(x, "position") or x.position for x in attentions)), None
+        )
         scheme = _stacks_scheme(position, brought)
         # The templates of a list may differ in their schemes, so each layer keeps its own.
         keeps_own = brought is not None and isinstance(attention, list | tuple)
@@ -191,13 +192,13 @@ class Stack(TransformerBase):
             first._check_positions(positions)
 
     def _withholds_positions(self, block: Block) -> bool:
-        """Whether `block` would refuse given positions for which the stack or a fellow has use."""
+        """Whether `block` would refuse given positions that the stack or other blocks use."""
         is_used = self._adds_positions or any(map(_uses_positions, self.blocks))
         return is_used and not _uses_positions(block)
 
     def _normalized(self, norm: keras.Layer | None, x: Tensor, mask: Tensor | None) -> Tensor:
-        # Zeroing also sheds the Keras mask, about which some norms would warn.
-        return x if norm is None else ops.cast(norm(zero_rows(x, mask)), x.dtype)
+        # Zeroing also drops the Keras mask, about which some norms would warn.
+        return x if norm is None else templates.call_sublayer(norm, zero_rows(x, mask), mask)
 
     def _add_positions(self, x: Tensor, scope: Scope) -> Tensor:
         if self._adds_positions:
@@ -305,6 +306,7 @@ class Stack(TransformerBase):
         positions: Tensor | None,
         coordinates: Any = None,
     ) -> Tensor:
+        templates.check_decodable(self.model_size, self.input_norm, self.final_norm)
         tokens = full.Append(cache, x, mask, positions, coordinates).tokens
         return self._add_positions(self._enter(x, mask), tokens)
 

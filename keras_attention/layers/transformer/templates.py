@@ -1,19 +1,31 @@
-"""Fitting the templates that a block is given to its sizes."""
+"""Fitting the templates that a block is given to its sizes, and calling their clones."""
 
+import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
+from keras import ops
 
+from keras_attention.backend.types import Tensor
 from keras_attention.core.masks import Causal
 from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.token_wise import check_token_wise
 from keras_attention.support import checks
 from keras_attention.support.templates import check_template, clone, stated
-from keras_attention.support.tensors import both
+from keras_attention.support.tensors import both, for_batch, zero_rows
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
 USE_TEMPLATES = "move the change into a template, such as feed_forward= or the hooks of attention="
+_TOKEN_WISE = (
+    FeedForward,
+    LayerScale,
+    keras.layers.LayerNormalization,
+    keras.layers.RMSNormalization,
+)
 
 
 def default_head_size(model_size: int, head_count: int, head_size: int | None) -> int:
@@ -115,5 +127,40 @@ def build_sublayer(layer: keras.Layer, width: int) -> None:
     if isinstance(layer, FeedForward | keras.layers.LayerNormalization):
         layer.build((None, None, width))
         return
+    if _takes_mask(layer):
+        layer.supports_masking = True  # It keeps the tokens. Keras would warn that it drops a mask.
     output = layer(keras.KerasTensor((None, None, width), layer.compute_dtype))
     checks.shape(f"{layer.name}'s output", output, "B, L, model_size", (None, None, width))
+
+
+def call_sublayer(
+    layer: keras.Layer | None, x: Tensor, mask: Tensor | None, **kwargs: Any
+) -> Tensor:
+    """Apply a feed-forward layer or a norm, if any, with the padding mask if it takes one."""
+    if layer is None:
+        return x
+    if mask is None or not _takes_mask(layer):
+        output = layer(x, **kwargs)
+    else:  # Zeroing the output also drops its Keras mask, about which the next layer might warn.
+        mask = for_batch(mask, x)
+        output = zero_rows(layer(zero_rows(x, mask), mask=mask, **kwargs), mask)
+    return ops.cast(output, x.dtype)  # The layers inside a Sequential keep their own dtypes.
+
+
+def _takes_mask(layer: keras.Layer) -> bool:
+    if type(layer) is keras.Sequential:
+        return any(map(_takes_mask, layer.layers))
+    return _has_mask_argument(type(layer).call)
+
+
+@functools.cache
+def _has_mask_argument(call: Any) -> bool:
+    """`FeedForward` would only zero the padding, which its block has done."""
+    return call is not FeedForward.call and "mask" in inspect.signature(call).parameters
+
+
+def check_decodable(width: int, *layers: keras.Layer | None) -> None:
+    """Refuse a feed-forward layer or a norm that mixes tokens."""
+    for layer in layers:
+        if layer is not None and type(layer) not in _TOKEN_WISE:
+            check_token_wise(layer, functools.partial(layer, training=False), width)

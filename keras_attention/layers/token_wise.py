@@ -1,0 +1,46 @@
+"""Checking that a user's layer treats each token alone, which decoding from a cache relies on."""
+
+import math
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_attention.backend.types import Tensor
+
+_passed: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+
+
+def check_token_wise(layer: keras.Layer, function: Callable[[Tensor], Tensor], width: int) -> None:
+    """Raise if `function`, a part of `layer` that maps `[B,L,width]` to `[B,L,·]`, mixes tokens."""
+    if layer in _passed:
+        return
+    with ThreadPoolExecutor(1) as pool:  # Another thread runs eagerly while this one is tracing.
+        if pool.submit(_mixes_tokens, layer, function, width).result():
+            raise ValueError(
+                f"{type(layer).__name__} {layer.name!r} mixes tokens outside attention, as a "
+                "convolution does, so decoding from a cache would differ from call. Call the model "
+                "on the whole text, or write a block whose new_cache and extend keep that state."
+            )
+    _passed.add(layer)
+
+
+def _mixes_tokens(layer: keras.Layer, function: Callable[[Tensor], Tensor], width: int) -> bool:
+    """Whether a token's output changes with its place and its neighbours."""
+    x = np.random.default_rng(0).normal(size=(2, 1, 16, width))
+    x[1, 0, 0] = x[0, 0, -1]
+    # Weights that are still zero would hide the mixing, so the answer is found with other weights.
+    weights = [(w, w + _noise(w)) for w in layer.weights if "float" in w.dtype]
+    with keras.StatelessScope(weights):
+        rows = [function(ops.convert_to_tensor(row, layer.compute_dtype)) for row in x]
+    last, first = (ops.cast(y, "float32") for y in (rows[0][0, -1], rows[1][0, 0]))
+    tolerance = 2e-2 if layer.compute_dtype.endswith("16") else 1e-3
+    return bool(ops.max(ops.abs(last - first)) > tolerance * ops.max(ops.abs(last)))
+
+
+def _noise(weight: keras.Variable) -> Tensor:
+    noise = keras.random.uniform(weight.shape, seed=0) / math.sqrt(math.prod(weight.shape[:-1]))
+    return ops.cast(noise, weight.dtype)
