@@ -91,7 +91,7 @@ def _holds_tensor(nest: Any) -> bool:
 
 
 def refuse_bypassed_call(layer: Layer, method: str, is_builtin: bool, remedy: str = "") -> None:
-    """Raise if `layer` overrides `call` while `method`, which does not run `call`, `is_builtin`."""
+    """Raise if `layer` overrides `call` but not `method`, which would bypass the override."""
     if is_builtin and not layer._has_builtin_call:
         raise ValueError(
             f"{type(layer).__name__} overrides call or __call__, which {method} does not run, so "
@@ -110,7 +110,7 @@ class Attention(Layer):
         """The weights that a call with the same arguments attends with, in at least float32."""
         positional, named = self._normalize(list(args), kwargs)
         if any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten((positional, named))):
-            self(*positional, **named)  # checks and builds
+            self(*positional, **named)  # This checks the arguments and builds the layer.
             given = {**dict(zip(self.sequences, positional, strict=False)), **named}
             tensors = {name: x for name, x in given.items() if _holds_tensor(x)}
             options = {name: x for name, x in given.items() if name not in tensors}

@@ -111,7 +111,7 @@ def check_built(model: Any, argument: str = "model") -> None:
 
 
 def check_adaptable(projections: Sequence[Projection]) -> None:
-    """Keras would refuse only after weights have been frozen."""
+    """Refuse an unsupported quantization now. Keras would do so after weights are frozen."""
     for projection in projections:
         checks.choice("LoRA's quantization", projection.quantization_mode, None, "int8", "int4")
 
@@ -139,7 +139,7 @@ def _enable(model: keras.Layer, chosen: list[tuple[Projection, int, float | None
 
 
 def _remove(model: keras.Layer, merge: bool) -> bool:
-    """Gives whether there was any update."""
+    """Remove every LoRA update, and return whether there was one."""
     adapted = [
         x for x in sublayers.all_layers(model) if isinstance(x, Projection) and x.lora_enabled
     ]
@@ -160,7 +160,7 @@ def _unfreeze(layer: keras.Layer) -> None:
 
 def _forget_traces(model: keras.Layer) -> None:
     for layer in sublayers.all_layers(model):
-        if isinstance(layer, keras.Model):  # Its traced functions know other weights.
+        if isinstance(layer, keras.Model):  # Its traced functions hold the old weights.
             layer.train_function = layer.test_function = layer.predict_function = None
 
 

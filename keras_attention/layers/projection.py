@@ -43,11 +43,11 @@ class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
         entries = {name: store[name] for name in list(store.keys())}
         update = LowRank.taken_from(entries)
         held = entries.pop(_HOLDS_AN_UPDATE, None) is not None
-        goes_on = update is not None and self.lora_enabled and len(update.b) == self.lora_rank
-        if update is not None and not goes_on:
+        resumes = update is not None and self.lora_enabled and len(update.b) == self.lora_rank
+        if update is not None and not resumes:
             self.check_mergeable()
         super().load_own_variables(entries)  # It zeroes both factors.
-        if update is not None and goes_on:
+        if update is not None and resumes:
             self.lora_kernel_a.assign(update.a)
             self.lora_kernel_b.assign(update.b * (update.scale / self._update_scale))
             self.holds_an_update = held
@@ -117,7 +117,7 @@ class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
 
 
 def kernel_of(projection: keras.layers.Dense) -> keras.Variable:
-    """`projection.kernel` would be a sum with the LoRA update, not a variable."""
+    """The kernel variable. With LoRA, `projection.kernel` is a sum and not a variable."""
     return next(weight for weight in projection.weights if weight.name == "kernel")
 
 

@@ -16,7 +16,7 @@ from keras_attention.support.tensors import both, with_axes
 # What the errors call the keys' padding and the mask tensor.
 NAMES = "target_mask", "attention_mask"
 CROSS_NAMES = "encoder_output_mask", "cross_attention_mask"
-# The call arguments that only some layers have a use for, and what each needs.
+# The extras: call arguments that only some layers use, and what a layer needs to use each.
 _EXTRAS = {
     "coordinates": "a position scheme that takes them, such as Rotary, Sinusoidal or Alibi",
     "prefix_lengths": "a causal pattern",
@@ -82,7 +82,7 @@ def new_scope(
 def checked_extras(
     x: Tensor, real: Tensor | None, coordinates: Any, prefix_lengths: Any
 ) -> dict[str, Any]:
-    """Those of the two that are given, for the tokens of `x`."""
+    """Check `coordinates` and `prefix_lengths` against `x`, and return those that are given."""
     found: dict[str, Any] = {}
     if coordinates is not None:
         found["coordinates"] = Coordinates.read(
@@ -93,14 +93,14 @@ def checked_extras(
     return found
 
 
-def refuse_idle_extras(layer: Any, given: Mapping[str, Any]) -> None:
+def refuse_unused_extras(layer: Any, given: Mapping[str, Any]) -> None:
     for name, needed in _EXTRAS.items():
         if given.get(name) is not None and name not in layer._extras_in_use:
             raise ValueError(f"{name} has no effect on a layer without {needed}.")
 
 
 def extras_in_use(layer: Any) -> set[str]:
-    """Which of them `layer` reads. A user's own layer is taken to read both."""
+    """The names of the extras that `layer` reads. A user's own layer is assumed to read all."""
     return getattr(layer, "_extras_in_use", set(_EXTRAS))
 
 
@@ -109,7 +109,7 @@ def extras_for(layer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_tensors(extras: Mapping[str, Any]) -> dict[str, Tensor]:
-    """As a user's own method expects them."""
+    """The extras as plain tensors, which is what an override expects."""
     return {k: x.as_tensor() if isinstance(x, Coordinates) else x for k, x in extras.items()}
 
 

@@ -11,10 +11,10 @@ from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention
 from keras_attention.layers.multi_head.matrix_forms import InputForm
 from keras_attention.layers.projection import PARTS
-from keras_attention.layers.scopes import new_scope, refuse_idle_extras
+from keras_attention.layers.scopes import new_scope, refuse_unused_extras
 from keras_attention.support.templates import stated
 
-_OF_A_SCOPE = (
+_SCOPE_ARGUMENTS = (
     "attention_bias",
     "document_ids",
     "positions",
@@ -28,10 +28,10 @@ class CheckedAttention(Attention):
     def _new_scope(
         self, source: Tensor, target: Tensor, masks: dict[str, Any], others: Iterable[Any]
     ) -> Scope:
-        """`others` are the arguments that `_OF_A_SCOPE` names."""
-        given = dict(zip(_OF_A_SCOPE, others, strict=True))
+        """`others` are the arguments that `_SCOPE_ARGUMENTS` names."""
+        given = dict(zip(_SCOPE_ARGUMENTS, others, strict=True))
         self._check_positions(given["positions"])
-        refuse_idle_extras(self, given)
+        refuse_unused_extras(self, given)
         return new_scope(source, target, self.head_count, **masks, **given)
 
     @property
@@ -68,7 +68,7 @@ class CheckedAttention(Attention):
         source, target, _ = form.sequences()
         names = "mask", "target_mask", "value_mask", "attention_mask", "flat_mask"
         masks = form.masks(source, target, *map(given.get, names))
-        self._new_scope(source, target, masks, map(given.get, _OF_A_SCOPE))
+        self._new_scope(source, target, masks, map(given.get, _SCOPE_ARGUMENTS))
         return form
 
     def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:

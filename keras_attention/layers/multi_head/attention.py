@@ -83,7 +83,7 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
             the inputs' Keras masks.
         batch_size: B, when the inputs are matrices `[B*F,D]` and `[B*T,D]`.
         training: whether dropout acts.
-        scope: how a block hands down all the masks and positions, checked already. Leave it out.
+        scope: internal; a block passes its checked masks and positions in it.
 
     Example:
         >>> layer = ka.MultiHeadAttention(head_count=4, head_size=8, pattern=ka.masks.Causal())

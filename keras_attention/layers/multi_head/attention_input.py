@@ -39,7 +39,7 @@ class AttentionInput(_Fields):
         mask: Tensor | None = None,
         batch_size: Tensor | int | None = None,
     ) -> "AttentionInput":
-        # `keras.tree` makes these with fields that are no tensors.
+        # `keras.tree` makes these with fields that are not tensors.
         if hasattr(source, "shape") and hasattr(target, "shape"):
             check_ranks(tuple(source.shape), tuple(target.shape))
         return super().__new__(cls, source, target, mask, batch_size)

@@ -12,7 +12,7 @@ from keras_attention.core.arguments import check_padding, checked_positions
 from keras_attention.core.masks.analysis import window_sides
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention, refuse_bypassed_call
-from keras_attention.layers.scopes import checked_extras, extras_for, refuse_idle_extras
+from keras_attention.layers.scopes import checked_extras, extras_for, refuse_unused_extras
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
 
@@ -45,7 +45,7 @@ class CachingAttention(Attention):
 
     @property
     def _reach(self) -> int | None:
-        """How many positions back a query may see, if the cache is to keep only those."""
+        """How many positions back a query can see, or None if the cache keeps every token."""
         reach = window_sides(self.pattern)[0]
         # An override may expect each token in the slot of its index.
         return reach if self._has_builtin_cache and reach is not None and reach < 2**30 else None
@@ -80,7 +80,7 @@ class CachingAttention(Attention):
             self.build(tuple(x.shape))
         positions = checked_positions(positions, *x.shape[:2])
         extras = checked_extras(x, mask, coordinates, prefix_lengths)
-        refuse_idle_extras(self, extras)
+        refuse_unused_extras(self, extras)
         cache = window.ready_for(cache, positions, coordinates)
         return self._extend(x, cache, self._new_append(cache, x, mask, positions, **extras))
 

@@ -131,8 +131,8 @@ class InputForm:
         is_reshaped = self._rank == 2 or (
             mask is not None and mask.shape[0] == 1 != output.shape[0]
         )
-        is_due = is_reshaped and len(output.shape) == 3
-        return with_mask(output, for_batch(mask, output)) if is_due else output
+        needs_mask = is_reshaped and len(output.shape) == 3
+        return with_mask(output, for_batch(mask, output)) if needs_mask else output
 
     @property
     def token_count(self) -> int | None:

@@ -99,7 +99,7 @@ class GlobalSoftAttention(Attention):
         key, own = self.sequence(key, None)
         value = key if value is None else self._as_input(value)
         mask = own if mask is None else checks.boolean("mask", mask)
-        key, value = (self._enter(x, mask) for x in (key, value))
+        key, value = (self._zero_padding(x, mask) for x in (key, value))
         return {**self._prepare(key, value, mask), **({} if mask is None else {"mask": mask})}
 
     @backend.untransformed
@@ -109,7 +109,7 @@ class GlobalSoftAttention(Attention):
         axis, mask = self._axis(len(query.shape) + 1), prepared.get("mask")
         if query_mask is not None:
             mask = both(mask, ops.expand_dims(query_mask, axis))
-        query = self._enter(query, None if mask is None else ops.any(mask, axis=axis))
+        query = self._zero_padding(query, None if mask is None else ops.any(mask, axis=axis))
         return self._read(query, prepared, mask)
 
     def read_weights(self, query: Tensor, prepared: Prepared) -> Tensor:
@@ -118,7 +118,7 @@ class GlobalSoftAttention(Attention):
             self.read(query, prepared)
         return records[-1][1]
 
-    def _enter(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _zero_padding(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """Zero the rows that take no part, since a weight of 0 would not remove their NaN."""
         x = ops.cast(x, self.compute_dtype)
         return x if mask is None else zero_rows(x, any_along(mask, x.shape[:-1]))

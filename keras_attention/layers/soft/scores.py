@@ -42,7 +42,10 @@ class _Factored(GlobalSoftAttention):
         key_shape: Shape | None = None,
         value_shape: Shape | None = None,
     ) -> None:
-        """The sizes are all known from the constructor."""
+        self._add_weights()
+
+    def _add_weights(self) -> None:
+        """Make the score's weights, whose sizes are known from the constructor."""
 
     def _map_query(self, query: Tensor) -> Tensor:
         return query
@@ -155,12 +158,7 @@ class GeneralizedDotProductSoftAttention(_Factored):
         self.use_bias, self.seed = bool(use_bias), checked_seed(seed)
         self.rule = scores.Dot(1.0)
 
-    def build(
-        self,
-        query_shape: Shape | None = None,
-        key_shape: Shape | None = None,
-        value_shape: Shape | None = None,
-    ) -> None:
+    def _add_weights(self) -> None:
         self._add_linear((self.query_size, self.key_size), self.use_bias)
 
     def _map_key(self, key: Tensor) -> Tensor:
@@ -213,12 +211,7 @@ class ConcatSoftAttention(_Factored):
             normal, name="rule", dtype=self.dtype_policy, trainable=self.trainable
         )
 
-    def build(
-        self,
-        query_shape: Shape | None = None,
-        key_shape: Shape | None = None,
-        value_shape: Shape | None = None,
-    ) -> None:
+    def _add_weights(self) -> None:
         self._add_linear((self.hidden_size, self.query_size + self.key_size), self.use_bias)
         self.rule.build((self.hidden_size,))
 

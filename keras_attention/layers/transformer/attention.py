@@ -236,12 +236,12 @@ class TransformerMultiheadAttention(_QueryKeyValue):
         query, key, value = inputs
         with recording(enabled=is_recording()) as records, attending(self):
             output = self.attention(
-                query, key, value=value, **self._handed_down(scope, key is query)
+                query, key, value=value, **self._mask_arguments(scope, key is query)
             )
         record(self, lambda: leading.unfold(records[0][1]))
         return output
 
-    def _handed_down(self, scope: Scope, is_one_tensor: bool) -> dict[str, Any]:
+    def _mask_arguments(self, scope: Scope, is_one_tensor: bool) -> dict[str, Any]:
         if takes_scope(self.attention):
             return {"scope": scope}
         masks = [scope.query_mask, scope.key_mask]

@@ -12,7 +12,12 @@ from keras_attention.core.dropout import dropout as drop
 from keras_attention.core.masks import PairedDocuments
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Layer
-from keras_attention.layers.scopes import CROSS_NAMES, checked_extras, new_scope, refuse_idle_extras
+from keras_attention.layers.scopes import (
+    CROSS_NAMES,
+    checked_extras,
+    new_scope,
+    refuse_unused_extras,
+)
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of, with_mask
@@ -106,11 +111,11 @@ class TransformerBase(Layer):
                 encoder_output_mask=encoder_output_mask,
                 max_width=max_width,
             )
-        x = self._enter(x, scope.query_mask)
+        x = self._zero_padding(x, scope.query_mask)
         output = leading.unfold(self._transform(x, encoder_output, scope, training))
         return output if mask is given_mask else with_mask(output, mask)
 
-    def _enter(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _zero_padding(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return zero_rows(ops.cast(x, self.compute_dtype), mask)  # Padding may hold NaN.
 
     def _drop(self, x: Tensor, training: bool | None, rate: float | None = None) -> Tensor:
@@ -120,7 +125,7 @@ class TransformerBase(Layer):
     def _checked(
         self, x: Tensor, encoder_output: Tensor | None = None, training: Any = None, **others: Any
     ) -> tuple[Tensor, Tensor | None, Scope]:
-        """Check the arguments. Gives the two sequences with one batch axis, and their scope."""
+        """Check the arguments. Return the two sequences with one batch axis, and their scope."""
         checks.width("x", x.shape, "model_size", self.model_size)
         max_width = others.pop("max_width", None)
         check_padding("mask", others.get("mask"), "..., L", x.shape[:-1])
@@ -131,17 +136,14 @@ class TransformerBase(Layer):
             wanted = *x.shape[:-2], None, None
             checks.shape("encoder_output", encoder_output, "..., T, D", wanted)
         self._check_positions(given.get("positions"))
-        refuse_idle_extras(self, given)
+        refuse_unused_extras(self, given)
         if "coordinates" in given:
             given["coordinates"] = Coordinates.read(
                 "coordinates", given["coordinates"], "..., L", x.shape[:-1], given.get("mask")
             )
         given = LeadingAxes(x).fold_arguments(given)
-        x, encoder_output, mask = (
-            given.pop("x"),
-            given.pop("encoder_output", None),
-            given.get("mask"),
-        )
+        x, encoder_output = given.pop("x"), given.pop("encoder_output", None)
+        mask = given.get("mask")
         cross = None
         if encoder_output is not None:
             cross = new_scope(
@@ -180,7 +182,7 @@ class TransformerBase(Layer):
         checks.shape("x", x, "B, F, model_size", (None, None, self.model_size))
         check_padding("mask", mask, "B, F", x.shape[:2])
         given = checked_extras(x, mask, *extras)
-        refuse_idle_extras(self, given)
+        refuse_unused_extras(self, given)
         return x, mask, checked_positions(positions, *x.shape[:2]), given
 
     def _build_for_cache(self, encoder_output: Tensor | None, mask: Tensor | None) -> None:

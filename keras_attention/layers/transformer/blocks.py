@@ -79,8 +79,8 @@ class Block(TransformerBase):
         self.cross_attention = None
         if self.has_cross_attention:
             # Positions and patterns relate the tokens of one sequence, so they are not inherited.
-            unplaced = {"position": None, "pattern": None, "target_size": None}
-            template, overrides = (template, unplaced) if cross is True else (cross, {})
+            no_positions = {"position": None, "pattern": None, "target_size": None}
+            template, overrides = (template, no_positions) if cross is True else (cross, {})
             self.cross_attention = templates.new_attention(
                 self, "cross_attention", template, head_size, **overrides
             )
@@ -238,7 +238,7 @@ class Block(TransformerBase):
             assert self.cross_attention is not None
             return self.cross_attention.read(x, cache["cross_attention"], append.real, append.slots)
 
-        x = self._enter(x, append.real)
+        x = self._zero_padding(x, append.real)
         return self._run(x, append.real, attend, cross_attend, training=False), extended
 
 
@@ -277,9 +277,9 @@ class TransformerEncoderLayer(Block):
             `MultiHeadAttention`.
         mask: `[..., L]`, True at real tokens; by default the Keras mask of `x`.
         training: whether dropout acts.
-        scope: how a stack hands down all the masks and positions, checked already. Leave it out.
-        max_width: a promise that no sequence is wider, with its padding, where the shapes leave
-            that open. Short sequences then take the dense path.
+        scope: internal; a stack passes its checked masks and positions in it.
+        max_width: an upper bound on the padded length, for inputs whose static length is
+            unknown. Short sequences then take the dense path.
 
     Example:
         >>> layer = ka.TransformerEncoderLayer(

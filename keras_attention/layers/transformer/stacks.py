@@ -34,13 +34,13 @@ from keras_attention.support.tensors import zero_rows
 StackCache = list[dict[str, full.Cache]]
 
 
-def _stacks_scheme(position: Any, brought: PositionScheme | None) -> PositionScheme | None:
-    """The scheme of `position=`, beside one that the attention template may have `brought`."""
+def _position_scheme(position: Any, in_template: PositionScheme | None) -> PositionScheme | None:
+    """The scheme that `position=` asks for, given the one in the attention template, if any."""
     if isinstance(position, str) and position == "auto":
-        return Sinusoidal() if brought is None else None
+        return Sinusoidal() if in_template is None else None
     if position is not None:
         check_template("position", position, PositionScheme)
-        if brought is not None and (brought.is_absolute or not position.is_absolute):
+        if in_template is not None and (in_template.is_absolute or not position.is_absolute):
             raise ValueError(
                 "A stack has one position scheme, but received one as position= and another in "
                 "the attention template. Only an absolute position= goes with a relative one there."
@@ -104,14 +104,14 @@ class Stack(TransformerBase):
             self.seed_generator = keras.random.SeedGenerator(self.seed)
         checks.choice("first_attention_norm", first_attention_norm, True, False)
         attentions = templates.attention_templates(attention, self.dropout, self.layer_count)
-        brought = next(
+        in_template = next(
             filter(None, (stated(x, "position") or x.position for x in attentions)), None
         )
-        scheme = _stacks_scheme(position, brought)
+        scheme = _position_scheme(position, in_template)
         # The templates of a list may differ in their schemes, so each layer keeps its own.
-        keeps_own = brought is not None and isinstance(attention, list | tuple)
-        brought = None if keeps_own else brought
-        scheme, second = (brought, None) if scheme is None else (scheme, brought)
+        keeps_own = in_template is not None and isinstance(attention, list | tuple)
+        in_template = None if keeps_own else in_template
+        scheme, second = (in_template, None) if scheme is None else (scheme, in_template)
         self.position: Any = None if scheme is None else clone(scheme, self, "position")
         self.relative_position = second and clone(second, self, "relative_position")
         if self._adds_positions and _acts_in_attention(self.position):
@@ -124,7 +124,7 @@ class Stack(TransformerBase):
             if isinstance(template, keras.Layer):
                 check_template(argument, template)
 
-        placing = {} if keeps_own else {"position": relative and Shared(relative)}
+        shared_position = {} if keeps_own else {"position": relative and Shared(relative)}
 
         def new_block(index: int) -> Block:
             name = f"block_{index}"
@@ -145,7 +145,7 @@ class Stack(TransformerBase):
                 feed_forward_size,
                 dropout=dropout,
                 norm_first=norm_first,
-                attention=clone(attentions[index], self, f"{name}_attention", **placing),
+                attention=clone(attentions[index], self, f"{name}_attention", **shared_position),
                 recompute=recompute,
                 seed=derive_seed(name, self.seed),
                 name=name,
@@ -209,12 +209,12 @@ class Stack(TransformerBase):
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
         x = self._drop(self._add_positions(x, scope), training, self.input_dropout)
-        unplaced = scope if scope.positions is None else scope.replace(positions=None)
+        no_positions = scope if scope.positions is None else scope.replace(positions=None)
         others = () if encoder_output is None else (encoder_output,)
         # A user's block may change the length or the Keras mask for all the blocks after it.
         share_scope = all(map(takes_scope, self.blocks))
         for block in self.blocks:
-            own = unplaced if self._withholds_positions(block) else scope
+            own = no_positions if self._withholds_positions(block) else scope
             if share_scope:
                 x = block(x, *others, training=training, scope=own)
             else:
@@ -280,21 +280,17 @@ class Stack(TransformerBase):
         extended = []
         is_builtin, appends = self._has_builtin_blocks, {}
         for block, own in zip(self.blocks, cache, strict=True):
-            placed = None if self._withholds_positions(block) else positions
+            given = None if self._withholds_positions(block) else positions
             used = extras_for(block, extras)
             if is_builtin and isinstance(own, dict) and isinstance(own.get("attention"), dict):
-                own = {
-                    **own,
-                    "attention": window.ready_for(
-                        own["attention"], placed, used.get("coordinates")
-                    ),
-                }
-                kind = full.kind_of(own["attention"]), placed is None, *sorted(used)
+                ready = window.ready_for(own["attention"], given, used.get("coordinates"))
+                own = {**own, "attention": ready}
+                kind = full.kind_of(ready), given is None, *sorted(used)
                 if kind not in appends:
-                    appends[kind] = block._new_append(own, x, mask, placed, mode=mode, **used)
+                    appends[kind] = block._new_append(own, x, mask, given, mode=mode, **used)
                 x, own = block._extend(x, own, appends[kind])
             else:
-                x, own = block.extend(x, own, mask, placed, **as_tensors(used))
+                x, own = block.extend(x, own, mask, given, **as_tensors(used))
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
 
@@ -308,7 +304,7 @@ class Stack(TransformerBase):
     ) -> Tensor:
         templates.check_decodable(self.model_size, self.input_norm, self.final_norm)
         tokens = full.Append(cache, x, mask, positions, coordinates).tokens
-        return self._add_positions(self._enter(x, mask), tokens)
+        return self._add_positions(self._zero_padding(x, mask), tokens)
 
     @property
     def _has_builtin_blocks(self) -> bool:
@@ -326,7 +322,7 @@ class Stack(TransformerBase):
         return _is_builtin(self) and self._has_builtin_blocks
 
     def _with_one_length(self, cache: StackCache) -> StackCache:
-        """Caches that are known to be equally long, marked so by sharing one tensor for that."""
+        """Give equally long caches one `length` tensor, so that they share one `Append`."""
         if not self._has_builtin_blocks:
             return cache
         length = cache[0]["attention"]["length"]
@@ -350,7 +346,7 @@ class TransformerEncoder(Stack):
         dropout: in each layer.
         input_dropout: on the input; by default `dropout`.
         attention: a template, or a list of them that is repeated in order, such as `[local, local,
-            full]`. A scheme that a listed template brings is not shared: each layer gets its own.
+            full]`. The scheme of a listed template is not shared: each layer gets its own.
         first_attention_norm: False leaves out the first layer's `attention_norm`, as ModernBERT
             does after its `input_norm`.
         norm_first, cross_attention, feed_forward, norm, norm_outputs, recompute, seed: as for
