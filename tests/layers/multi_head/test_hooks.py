@@ -10,7 +10,7 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.cache.cross import SharedByBeams
-from tests.helpers import to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.references.basics import dense, rms_norm, sigmoid, softmax
 from tests.references.compare import assert_close, normal, randomize
 from tests.references.positions import Rotary
@@ -92,8 +92,8 @@ def recipe(name, *sizes, **options):
     return RECIPES[f"{name}Attention"](*sizes, position=position, **own, **options)
 
 
-def language_model(name, **options):
-    model = ka.LanguageModel(23, D, N, 2, H, attention=recipe(name), name="model", **options)
+def language_model(name):
+    model = ka.LanguageModel(23, D, N, 2, H, attention=recipe(name), tie_embeddings=False)
     model.build()
     return randomize(model)
 
@@ -132,7 +132,8 @@ def test_a_recipe_matches_numpy_in_a_call_and_from_a_cache(name):
         assert_close(found[row][:, real][..., real], weights)
 
 
-@each_recipe
+@pytest.mark.slow
+@sweep("name", CASES, every_backend=["Differential"])
 def test_a_recipe_generates_what_whole_passes_give_after_saving(name, tmp_path):
     model = language_model(name)
     assert model.decoder._uses_builtin_caches
@@ -143,6 +144,7 @@ def test_a_recipe_generates_what_whole_passes_give_after_saving(name, tmp_path):
     assert to_numpy(loaded.generate([[3, 4, 5]], max_new_tokens=6).tokens)[0].tolist() == expected
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @each_recipe
 def test_a_recipe_exports(name, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import keras_attention as ka
-from tests.helpers import to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.references.compare import assert_close, normal, randomize
 
 B, F, D, N = 2, 5, 6, 3
@@ -81,12 +81,16 @@ class Centering(keras.Layer):
         return x - ops.sum(x * real, 1, keepdims=True) / ops.sum(real, 1, keepdims=True)
 
 
+class MaskedCentering(Centering):
+    supports_masking = True  # Keras itself warns of a layer in a Sequential that lacks this.
+
+
 @pytest.mark.filterwarnings("error:.*mask")
 @pytest.mark.parametrize("argument", ["feed_forward", *NORMS, "Sequential"])
 def test_padding_does_not_reach_a_template_that_takes_the_mask(argument):
     options = {"feed_forward": Plain(D), argument: Centering()}
     if options.pop("Sequential", None):
-        options["feed_forward"] = keras.Sequential([layers.LSTM(D, return_sequences=True)])
+        options["feed_forward"] = keras.Sequential([layers.Dense(D), MaskedCentering()])
     stack = ka.TransformerEncoder(D, N, 1, recompute=argument == "norm", **options)
     stack.build()
     found = to_numpy(randomize(stack)(X, mask=REAL))
@@ -125,6 +129,8 @@ def test_a_template_that_mixes_tokens_does_not_decode(argument):
         stack.extend(X, stack.new_cache(B, F))
 
 
+@pytest.mark.slow
+@pytest.mark.every_backend
 def test_generate_refuses_a_convolution_even_while_its_weights_are_zero():
     convolution = layers.Conv1D(D, 3, padding="causal", kernel_initializer="zeros")
     model = ka.LanguageModel(9, D, N, 1, feed_forward=convolution)
@@ -145,7 +151,7 @@ CONSTANTS = {
 }
 
 
-@pytest.mark.parametrize("name", CONSTANTS)
+@sweep("name", CONSTANTS, every_backend=["document_ids"])
 def test_a_constant_over_windows_in_a_functional_model(name, tmp_path):
     constant, x = CONSTANTS[name], keras.Input((W, F, D))
     stack = ka.TransformerEncoder(D, N, 1, position=ka.positions.Rotary())
@@ -163,6 +169,7 @@ def test_a_constant_mask_over_windows_on_shumais_attention():
     assert_close(model(WINDOWS)[:, 1], layer(*[WINDOWS[:, 1]] * 3, attention_mask=mask[:, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_ragged_rows_under_xla_are_refused_with_a_remedy():
     import tensorflow as tf
