@@ -3,7 +3,7 @@
 import keras_attention as ka
 """
 
-from keras_attention import backend, decoding, drop_in, positions, text  # noqa: F401 (backend checks Keras first)
+from keras_attention import backend, decoding, drop_in, generation, positions, text  # noqa: F401 (backend checks Keras first)
 from keras_attention.convert import (
     from_huggingface,
     from_keras,
@@ -15,6 +15,7 @@ from keras_attention.convert import (
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
+from keras_attention.generation.generative import Generative
 from keras_attention.inspection import attention_maps, attention_paths, plot_attention
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.lora import enable_lora, merge_lora
@@ -45,6 +46,7 @@ from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
 from keras_attention.models.token_encoder import TokenEncoder
+from keras_attention.models.token_model import TokenModel
 from keras_attention.serving import export_saved_model
 from keras_attention.support.target_device import tuned_for
 from keras_attention.training.sharding import layout_map
@@ -61,6 +63,7 @@ __all__ = [
     "FeedForward",
     "GeneralizedDotProductSoftAttention",
     "Generation",
+    "Generative",
     "GlobalSoftAttention",
     "ImageEncoder",
     "LanguageModel",
@@ -72,6 +75,7 @@ __all__ = [
     "SpeechToText",
     "TokenClassifier",
     "TokenEncoder",
+    "TokenModel",
     "TransformerDecoder",
     "TransformerDecoderLayer",
     "TransformerDotProductAttention",
@@ -89,6 +93,7 @@ __all__ = [
     "from_huggingface",
     "from_keras",
     "from_torch",
+    "generation",
     "layout_map",
     "load_lora",
     "masks",

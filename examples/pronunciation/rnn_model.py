@@ -6,26 +6,20 @@ import keras
 from keras import ops
 
 import keras_attention as ka
-from keras_attention.backend.types import Tensor
-from keras_attention.models.base import TokenModel
-from keras_attention.models.generation import Generative
 
 from .vocabulary import END, PAD, START
 
 EMBEDDING_SIZE = 64
+Tensor = Any  # Of whichever backend.
 
 
 @keras.saving.register_keras_serializable(package="pronunciation")
-class RecurrentPronouncer(Generative, TokenModel):
+class RecurrentPronouncer(ka.Generative, ka.TokenModel):
     """Bidirectional LSTMs read the letters, and an `AttentionDecoder` writes the phonemes.
 
-    The base classes give it the inputs, `generate` and serving signatures of a
-    `Seq2SeqTransformer`, in return for `start_decoding` and `decode_step`.
+    `ka.TokenModel` gives it the inputs and the loss of a `Seq2SeqTransformer`, and `ka.Generative`
+    gives it `generate`, in return for `make_decoder`. Both reach its export.
     """
-
-    prefixes = ("encoder_", "decoder_")
-    optional_inputs = ()
-    continues_prompt, end_token, max_length = False, END, None
 
     def __init__(
         self,
@@ -37,11 +31,8 @@ class RecurrentPronouncer(Generative, TokenModel):
         dropout: float,
         **kwargs: Any,
     ) -> None:
-        super().__init__(size, PAD, None, kwargs)
-        self.input_vocabulary_sizes = {
-            "encoder_tokens": letter_count,
-            "decoder_tokens": phoneme_count,
-        }
+        sizes = {"encoder_tokens": letter_count, "decoder_tokens": phoneme_count}
+        super().__init__(sizes, pad_token=PAD, **kwargs)
         self.letter_embedding, self.phoneme_embedding = (
             keras.layers.Embedding(count, EMBEDDING_SIZE, keras.initializers.RandomNormal(0, 0.5))
             for count in (letter_count, phoneme_count)
@@ -85,12 +76,26 @@ class RecurrentPronouncer(Generative, TokenModel):
         )
         return ops.cast(self.head(states), "float32")
 
-    def start_decoding(
-        self, tokens: Tensor, padding_mask: Tensor, max_new_tokens: int
-    ) -> tuple[Tensor, Any]:
-        cache = self.decoder.new_cache(self.encode(tokens, padding_mask), padding_mask)
-        return ops.full(ops.shape(tokens)[:1], START, "int32"), cache
+    def make_decoder(self) -> ka.generation.Decoder:
+        return RecurrentDecoder(self)
 
-    def decode_step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        states, cache = self.decoder.extend(self.phoneme_embedding(tokens[:, None]), cache)
-        return self.head(states[:, 0]), cache
+
+class RecurrentDecoder(ka.generation.Decoder):
+    """The cache holds the LSTM's state, and the encoded letters that it attends to."""
+
+    start_token, end_token, pad_token = START, END, PAD
+
+    def __init__(self, model: RecurrentPronouncer) -> None:
+        letter_count, self.vocabulary_size = model.input_vocabulary_sizes.values()
+        self.model, self.prompt = model, ka.generation.Tokens(letter_count, pad_token=PAD)
+
+    def start(
+        self, prompt: ka.generation.Rows, decoder_prompt: Any, capacity: int
+    ) -> tuple[Any, ...]:
+        cache = self.model.decoder.new_cache(self.model.encode(*prompt), prompt.mask)
+        return None, cache, decoder_prompt
+
+    def step(self, context: None, cache: Any, tokens: Tensor) -> tuple[Tensor, Any]:
+        x = self.model.phoneme_embedding(tokens[:, None])
+        states, cache = self.model.decoder.extend(x, cache)
+        return self.model.head(states[:, 0]), cache

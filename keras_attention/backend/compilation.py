@@ -14,6 +14,11 @@ TRACES = BACKEND != "torch"
 """Whether `compile_function` pays for each new shape of its arguments."""
 
 
+def has_dynamic_shapes(jit_compile: bool) -> bool:
+    """Whether the program is a TensorFlow graph without XLA, where shapes may depend on values."""
+    return BACKEND == "tensorflow" and not jit_compile
+
+
 def compile_function(
     function: Callable[..., Any],
     variables: Sequence[keras.Variable],

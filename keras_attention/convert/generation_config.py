@@ -24,7 +24,7 @@ from keras_attention.decoding.rules import (
 from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.strategy import Greedy
 from keras_attention.decoding.unsupported import Unsupported
-from keras_attention.models.generation_defaults import checked_defaults
+from keras_attention.generation.defaults import checked_defaults
 
 _GROUPS = known.LENGTHS, known.STRATEGY, known.RULES, known.STOPS
 

@@ -24,7 +24,6 @@ class Plan(NamedTuple):
     pad_token: int
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     rules: tuple[Rule, ...] = ()
-    first_choices: tuple[int, ...] = ()  # Of a `OneOf` in the decoder's prompt, before the loop.
 
     def structure(self) -> Hashable:
         """A dict key that two plans share only if one compiled loop serves both."""

@@ -8,9 +8,9 @@ class PrefixCache:
 
     The next call reads only what follows the longest prefix that a prompt shares with a row of the
     last call, its new tokens included. The tokens that come out are those without it: after an
-    edited history, another model or new weights, it reuses less or nothing. A window's cache
-    that has dropped tokens serves only a text that goes on from its very end. Keep one for each
-    conversation, and use it from one thread at a time.
+    edited history, another model, new weights or an interruption, it reuses less or nothing. A
+    window's cache that has dropped tokens serves only a text that goes on from its very end. Keep
+    one for each conversation, and use it from one thread at a time.
 
     Attributes:
         reused_lengths: for each row of the last call, how many tokens it did not have to read.
@@ -30,4 +30,4 @@ class PrefixCache:
     def clear(self) -> None:
         """Forget the last call, and free its memory."""
         self.reused_lengths: list[int] = []
-        self._last: Any = None  # Only the model knows what its calls leave.
+        self._last: Any = None  # A `LastCall` of `generation/prefix_reuse.py`.

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_attention.backend.compilation import loop_while
 from keras_attention.backend.types import Tensor
-from keras_attention.core.token_positions import take_columns
+from keras_attention.core.token_positions import real_first, take_columns
 from keras_attention.decoding import set_aside
 from keras_attention.decoding.beam import TOTALS, Beam, log_probabilities, sets_aside
 from keras_attention.decoding.editing import edited
@@ -75,11 +75,13 @@ def decode(
         for_each_beam(state, plan.strategy.beam_size),
         request._replace(settings=settings),
     )
-    return candidates(go_on(step, state, search, request, plan, plan.max_new_tokens)[1], plan)
+    return candidates(
+        decode_until(step, state, search, request, plan, plan.max_new_tokens)[1], plan
+    )
 
 
 def begin(start_tokens: Tensor, request: Request, plan: Plan) -> tuple[Search, Settings]:
-    """A search before its first step, and the settings with which it is to go on."""
+    """A search before its first step, and the settings that its steps will get."""
     beam_size = plan.strategy.beam_size
     inputs, limits = for_each_beam((ops.cast(start_tokens, "int32"), request.limits), beam_size)
     # One beam a row starts, or all would choose alike.
@@ -89,15 +91,11 @@ def begin(start_tokens: Tensor, request: Request, plan: Plan) -> tuple[Search, S
     return Search(empty(is_open, plan), inputs, aside), settings
 
 
-def go_on(
+def decode_until(
     step: Step, state: Any, search: Search, request: Request, plan: Plan, until: Tensor
 ) -> tuple[Any, Search]:
     """Take steps until there have been `until` in all, or every row has finished."""
     earlier = _at_the_end(request.earlier, plan) if plan.rules else None
-
-    def is_running(carried: tuple[Any, Search]) -> Tensor:
-        progress = carried[1].progress
-        return ops.logical_and(progress.index < until, ops.logical_not(ops.all(progress.finished)))
 
     def advance(carried: tuple[Any, Search]) -> tuple[Any, Search]:
         state, (progress, inputs, aside) = carried
@@ -117,7 +115,11 @@ def go_on(
         # A finished row is still fed the token chosen for it, which unlike padding is always valid.
         return state, Search(progress, choice.tokens, aside)
 
-    return loop_while(is_running, advance, (state, search))
+    return loop_while(lambda carried: is_running(carried[1], until), advance, (state, search))
+
+
+def is_running(search: Search, until: Tensor) -> Tensor:
+    return (search.progress.index < until) & ~ops.all(search.progress.finished)
 
 
 def candidates(search: Search, plan: Plan) -> Generation:
@@ -162,8 +164,7 @@ def _choose(
 
 def _at_the_end(earlier: Prompt, plan: Plan) -> Tensor:
     """`[R,P]`: each row's real tokens in its last columns, after -1."""
-    real_last = ops.cast(ops.argsort(ops.cast(earlier.mask, "int32"), axis=1), "int32")
-    tokens = take_columns(fill(earlier.mask, earlier.tokens, -1), real_last)
+    tokens = take_columns(fill(earlier.mask, earlier.tokens, -1), real_first(~earlier.mask))
     return for_each_beam(tokens, plan.strategy.beam_size)
 
 

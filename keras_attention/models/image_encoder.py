@@ -10,13 +10,14 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.masks import grids
 from keras_attention.core.masks.analysis import grid_shapes
+from keras_attention.generation.inputs import Input, Patches
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.projection import new_projection, project
 from keras_attention.layers.transformer.stacks import TransformerEncoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models import patches
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
 from keras_attention.models.embedding import new_embedding
 from keras_attention.positions import PositionScheme, RelativeGrid
 from keras_attention.support import checks
@@ -27,7 +28,7 @@ _AXES = "B, height, width, channel_count"
 
 
 @register
-class ImageEncoder(TokenModel):
+class ImageEncoder(TransformerModel):
     """Images `[B,height,width,C]` to states `[B,L,model_size]` (https://arxiv.org/abs/2010.11929).
 
     The states are the class token's, then each patch's in row-major order. It is a backbone for
@@ -63,7 +64,6 @@ class ImageEncoder(TokenModel):
     """
 
     optional_inputs = ()
-    _reads_tokens = False
 
     def __init__(
         self,
@@ -102,7 +102,6 @@ class ImageEncoder(TokenModel):
         self.channel_count = checks.count("channel_count", channel_count)
         self.class_token = checks.choice("class_token", class_token, True, False)
         self.max_length = None
-        self.input_vocabulary_sizes: dict[str, int] = {}
         is_learned = isinstance(position, str) and position == "learned"
         if not (is_learned or position is None or getattr(position, "takes_coordinates", False)):
             raise ValueError(
@@ -159,8 +158,8 @@ class ImageEncoder(TokenModel):
             self.patch_projection.build((None, self.channel_count * self.patch_size**2))
         super().build()
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        images = ops.cast(self._named(inputs)["images"], self.compute_dtype)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        images = ops.cast(inputs["images"], self.compute_dtype)
         (_, height, width, _), size, first = (
             ops.shape(images),
             self.patch_size,
@@ -191,8 +190,9 @@ class ImageEncoder(TokenModel):
             )
         return self.encoder(x, training=training, **placing)
 
-    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
-        return self(inputs, training=training)
+    def _inputs(self) -> dict[str, Input]:
+        sizes = self.image_size, self.channel_count, self.patch_size
+        return {"images": Patches(*sizes, self.class_token)}
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
         inputs = inputs if isinstance(inputs, Mapping) else {"images": inputs}
@@ -201,13 +201,9 @@ class ImageEncoder(TokenModel):
                 "ImageEncoder takes images, or a dict of either images or pixel_values. "
                 f"Received {list(inputs)}."
             )
-        ((name, images),) = inputs.items()
-        images = checks.as_exact_tensor(name, images)
-        if name == "pixel_values":
-            checks.shape(
-                name, images, "B, C, height, width", (None, self.channel_count, None, None)
-            )
-            images = ops.transpose(images, (0, 2, 3, 1))
+        images = checks.as_exact_tensor(
+            "images", self._inputs()["images"].with_our_names(inputs)["images"]
+        )
         if "float" not in (dtype := checks.dtype_of(images)):
             raise ValueError(f"images must be floats, scaled as in training. Received {dtype}.")
         self._rows(tuple(images.shape))
@@ -240,7 +236,3 @@ class ImageEncoder(TokenModel):
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)
-
-    def _input_specs(self) -> Any:
-        shape = None, *self.image_size, self.channel_count
-        return keras.InputSpec(shape=shape, dtype="float32", name="images")

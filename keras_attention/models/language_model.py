@@ -6,14 +6,16 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.generation.inputs import Input
+from keras_attention.generation.rows import Rows, split_last
 from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.embedding import new_embedding
-from keras_attention.models.next_token import EndToken, NextTokenModel
-from keras_attention.models.stepping import Rows, last_apart
+from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 
 
 @register
@@ -53,6 +55,7 @@ class LanguageModel(NextTokenModel):
     """
 
     continues_prompt = True
+    _has_builtin_decoding = Shortcut(*DECODING_METHODS)
 
     def __init__(
         self,
@@ -115,14 +118,14 @@ class LanguageModel(NextTokenModel):
     def _output_embedding(self) -> keras.layers.Embedding:
         return self.embedding
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        return self._logits(self._states(self._named(inputs), training))
+    def _prompt(self) -> Input:
+        return self._inputs()["tokens"]
 
-    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
+    def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         tokens, real = self._tokens(inputs)
         x = self._embed(self.embedding, "tokens", tokens, real)
         placing = {name: inputs.get(name) for name in self.optional_inputs}
-        return self.decoder(x, mask=real, training=training, **placing)
+        return self.decoder(x, mask=real, training=training, **placing, **bound)
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> StackCache:
         """An empty cache for `extend`, with room for `max_length` real tokens in each row."""
@@ -136,6 +139,7 @@ class LanguageModel(NextTokenModel):
         """Cache the prompts in one pass, but for each one's last token, which starts the loop."""
         checks.shape("tokens", tokens, "B, P", (None, None))
         batch, length = ops.shape(tokens)
-        start_tokens, before = last_apart(Rows(tokens, padding_mask))
+        start_tokens, before = split_last(Rows(tokens, padding_mask))
         cache = self.new_cache(batch, length + max_new_tokens - 1)
-        return start_tokens, self._extend_states(tokens, cache, before.real)[1]
+        extend = self._extend_states if self._has_builtin_extend else self.extend
+        return start_tokens, extend(tokens, cache, before.mask)[1]

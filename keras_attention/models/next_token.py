@@ -8,19 +8,24 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core.masks.analysis import never_sees_ahead
+from keras_attention.generation.decoder import Decoder
+from keras_attention.generation.generative import Generative
+from keras_attention.generation.inputs import Input
 from keras_attention.layers.projection import new_projection
 from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
-from keras_attention.models import programs
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
+from keras_attention.models.decoders import OverrideDecoder, StackDecoder
 from keras_attention.models.embedding import logits
-from keras_attention.models.generation import Generative
 from keras_attention.support import checks
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both, wide_dtype
 from keras_attention.training.losses import check_takes_logits
 from keras_attention.training.token_metrics import TokenAccuracy, token_accuracy
 
 EndToken = int | Sequence[int] | None
+DECODING_METHODS = "start_decoding", "new_cache", "extend", "decode_step"
 
 
 def _with_token_accuracy(metrics: Any) -> Any:
@@ -29,8 +34,14 @@ def _with_token_accuracy(metrics: Any) -> Any:
     )
 
 
-class NextTokenModel(Generative, TokenModel):
+class NextTokenModel(Generative, TransformerModel):
+    """A subclass writes `_states`, `new_cache`, `start_decoding` and `_prompt`."""
+
     decoder: TransformerDecoder
+    continues_prompt: bool
+    _has_builtin_decoding: Shortcut  # Each subclass declares it, for `DECODING_METHODS`.
+    _has_builtin_extend = Shortcut("extend")
+    _has_builtin_step = Shortcut("extend", "decode_step")
     _compile_takes_keras_arguments = True  # Even a subclass's `compile` is called on loading.
 
     @property
@@ -48,9 +59,8 @@ class NextTokenModel(Generative, TokenModel):
         )
         self.end_token: EndToken = self._checked_attribute("end_token", end_token)
 
-    def _attribute_changed(self) -> None:
-        super()._attribute_changed()
-        programs.forget(self)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        return self._logits(self._states(inputs, training, **bound))
 
     def _logits(self, states: Tensor) -> Tensor:
         states = states if self.logit_scale == 1 else states * self.logit_scale
@@ -60,11 +70,37 @@ class NextTokenModel(Generative, TokenModel):
         size = self._output_embedding.input_dim
         return keras.KerasTensor((*rows, size), wide_dtype(self.compute_dtype))
 
+    # Decoding.
+
+    def _prompt(self) -> Input:
+        raise NotImplementedError
+
+    def make_decoder(self) -> Decoder:
+        """The `ka.generation.Decoder` through which `generate` and an export use this model."""
+        if not self.built:
+            self.build()
+        self._check_decodes_as_it_calls()
+        # Only then may a prompt be prefilled in chunks, into caches that this package resizes.
+        is_builtin = self._has_builtin_decoding and self.decoder._uses_builtin_caches
+        is_builtin &= all(never_sees_ahead(x.attention.pattern) for x in self.decoder.blocks)
+        start_token = None if self.continues_prompt else self.start_token
+        return (StackDecoder if is_builtin else OverrideDecoder)(self, self._prompt(), start_token)
+
+    def _check_decodes_as_it_calls(self) -> None:
+        if self._has_builtin_step and not self._has_builtin_call:
+            raise ValueError(
+                f"{type(self).__name__} overrides call, which decoding would skip. Override extend "
+                "to do the same. If call leaves the logits alone, extend may just call super()."
+            )
+
+    def _embed_new(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        return self._embed(self._output_embedding, "tokens", tokens, mask)
+
     def _extend_states(
         self, tokens: Tensor, cache: StackCache, real: Tensor | None
     ) -> tuple[Tensor, StackCache]:
-        x = self._embed(self._output_embedding, "tokens", tokens, real)
-        return self.decoder.extend(x, cache, real)
+        self._check_decodes_as_it_calls()
+        return self.decoder.extend(self._embed_new(tokens, real), cache, real)
 
     @backend.untransformed
     def extend(
@@ -74,8 +110,13 @@ class NextTokenModel(Generative, TokenModel):
 
         `mask` `[B,F]` is True at real tokens; by default, at those other than `pad_token`.
         """
-        tokens, real = self._new_tokens(tokens, mask)
-        if real is None and self.pad_token is not None:
+        tokens, real = backend.densify(tokens)
+        tokens = checks.integers("tokens", checks.as_exact_tensor("tokens", tokens))
+        checks.shape("tokens", tokens, "B, F", (None, None))
+        real = real if mask is None else checks.boolean("mask", mask)
+        if real is not None:
+            checks.shape("mask", real, "B, F", tuple(tokens.shape))
+        elif self.pad_token is not None:
             lengths = self.decoder._cached_lengths(cache, tokens.shape[0])
             real = self._unpadded_after(tokens, lengths)
         states, cache = self._extend_states(tokens, cache, real)
@@ -87,8 +128,15 @@ class NextTokenModel(Generative, TokenModel):
     def decode_step(self, tokens: Tensor, state: StackCache) -> tuple[Tensor, StackCache]:
         """The `step` of `ka.decoding.generate`: one real token `[B]` to the logits `[B,V]`."""
         checks.shape("tokens", tokens, "B", (None,))
+        if not self._has_builtin_extend:
+            found, state = self.extend(
+                tokens[:, None], state, ops.ones_like(tokens, "bool")[:, None]
+            )
+            return found[:, 0], state
         states, state = self._extend_states(tokens[:, None], state, None)
         return self._logits(states[:, 0]), state
+
+    # Training.
 
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
@@ -108,7 +156,7 @@ class NextTokenModel(Generative, TokenModel):
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         """Where the input is real and the label is neither padding nor negative."""
-        tokens, real = self._tokens(self._named(x), self.prefixes[-1])
+        tokens, real = self._tokens(self._named(x), self._prefixes[-1])
         if y is None or (len(y.shape) == 3 and y.shape[-1] != 1):  # distributions, not tokens
             return real
         y = y[..., 0] if len(y.shape) == 3 else y

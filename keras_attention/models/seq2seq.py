@@ -8,7 +8,8 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.arguments import checked_ids
-from keras_attention.core.token_positions import take_columns, token_positions
+from keras_attention.core.token_positions import real_first, take_columns, token_positions
+from keras_attention.generation.inputs import Input, Tokens
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.stacks import (
     StackCache,
@@ -18,10 +19,11 @@ from keras_attention.layers.transformer.stacks import (
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.base import checked_token
 from keras_attention.models.embedding import new_embedding
-from keras_attention.models.next_token import EndToken, NextTokenModel
+from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import clone
 from keras_attention.support.tensors import fill, indices
@@ -62,9 +64,9 @@ class Seq2SeqTransformer(NextTokenModel):
         (1, 2, 40)
     """
 
-    prefixes = ("encoder_", "decoder_")
     optional_inputs = ("encoder_document_ids", "decoder_document_ids")
     continues_prompt = False
+    _has_builtin_decoding = Shortcut(*DECODING_METHODS)
 
     def __init__(
         self,
@@ -188,20 +190,23 @@ class Seq2SeqTransformer(NextTokenModel):
         slots = cached_length[:, None] + indices(ops.shape(tokens)[1])
         return ops.not_equal(on_device(tokens), self.pad_token) | (slots < 1)
 
-    def _encode(self, inputs: dict[str, Tensor], training: bool | None) -> tuple[Tensor, Tensor]:
+    def _prompt(self) -> Input:
+        size = self.encoder_vocabulary_size
+        return Tokens(size, pad_token=self.pad_token, max_length=self.max_length)
+
+    def _encode(
+        self, inputs: dict[str, Tensor], training: bool | None, **bound: int
+    ) -> tuple[Tensor, Tensor]:
         tokens, real = self._tokens(inputs, "encoder_")
         x = self._embed(self.encoder_embedding, "encoder_tokens", tokens, real)
         ids = inputs.get("encoder_document_ids")
-        return self.encoder(x, mask=real, document_ids=ids, training=training), real
+        return self.encoder(x, mask=real, document_ids=ids, training=training, **bound), real
 
     def _encode_prompts(self, tokens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
         return self._encode({"encoder_tokens": tokens, "encoder_padding_mask": real}, False)
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        return self._logits(self._states(self._named(inputs), training))
-
-    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
-        encoded, encoder_real = self._encode(inputs, training)
+    def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        encoded, encoder_real = self._encode(inputs, training, **bound)
         tokens, real = self._tokens(inputs, "decoder_")
         return self.decoder(
             self._embed(self.decoder_embedding, "decoder_tokens", tokens, real),
@@ -213,14 +218,14 @@ class Seq2SeqTransformer(NextTokenModel):
             mask=real,
             encoder_output_mask=encoder_real,
             training=training,
+            **bound,
         )
 
     def _reading_itself(self, tokens: Tensor, real: Tensor | None) -> dict[str, Tensor]:
         """Inputs for one text: the decoder reads it too, one token later, as in BART's tasks."""
         real = ops.ones_like(tokens, "bool") if real is None else real
         before = token_positions(ops.shape(tokens)[1], real) - 1
-        real_first = ops.cast(ops.argsort(ops.cast(~real, "int32"), axis=1), "int32")
-        shifted = take_columns(take_columns(tokens, real_first), ops.maximum(before, 0))
+        shifted = take_columns(take_columns(tokens, real_first(real)), ops.maximum(before, 0))
         return {
             "encoder_tokens": tokens,
             "encoder_padding_mask": real,

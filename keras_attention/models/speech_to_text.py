@@ -8,7 +8,9 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core.token_positions import take_columns
+from keras_attention.core.token_positions import real_first, take_columns
+from keras_attention.generation.decoder import Decoder
+from keras_attention.generation.inputs import Audio, Input
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.transformer.stacks import (
     StackCache,
@@ -19,11 +21,12 @@ from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models import log_mel
 from keras_attention.models.base import checked_token
 from keras_attention.models.embedding import new_embedding
-from keras_attention.models.next_token import EndToken, NextTokenModel
+from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import Learned, PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import clone, fresh_initializer
 from keras_attention.support.tensors import indices, with_axes, zero_rows
 
@@ -72,10 +75,9 @@ class SpeechToText(NextTokenModel):
         (1, 3)
     """
 
-    prefixes = ("decoder_",)
     optional_inputs = ("features", "feature_mask")
     continues_prompt = False
-    _reads_tokens = False
+    _has_builtin_decoding = Shortcut(*DECODING_METHODS)
 
     def __init__(
         self,
@@ -168,7 +170,7 @@ class SpeechToText(NextTokenModel):
         """Whisper's features `[B,max_frame_count,feature_size]` of sound at 16 kHz.
 
         `samples` is `[B,S]`, floats from -1 to 1, padded on the right with zeros. Each frame is 160
-        samples; the rest of the frames are silence, which a published Whisper expects to hear.
+        samples; the rest of the frames are silence, which a published Whisper expects.
         Longer sound is refused: cut it into pieces.
         """
         if isinstance(samples, keras.KerasTensor):
@@ -184,27 +186,28 @@ class SpeechToText(NextTokenModel):
         samples = ops.pad(ops.cast(samples, "float32"), [[0, 0], [0, missing]])
         return log_mel.log_mel(ops.reshape(samples, (-1, self._sample_count)), self.feature_size)
 
+    def _prompt(self) -> Input:
+        return Audio(self.feature_size, self.max_frame_count, log_mel.HOP, self.log_mel)
+
+    def _inputs(self) -> dict[str, Input]:
+        return {"features": self._prompt(), **super()._inputs()}
+
+    def make_decoder(self) -> Decoder:
+        """The `ka.generation.Decoder` through which `generate` and an export use this model."""
+        decoder = super().make_decoder()
+        decoder._max_default_length = self.max_length  # Whisper's counts the last token too.
+        return decoder
+
     def _named(self, inputs: Any) -> dict[str, Tensor]:
-        is_theirs = isinstance(inputs, Mapping) and "input_features" in inputs
-        names = (
-            {_THEIR_NAMES.get(name, name) for name in inputs}
-            if isinstance(inputs, Mapping)
-            else set()
-        )
-        needed = {"input_features" if is_theirs else "features", "decoder_tokens"}
-        optional = {"feature_mask", "decoder_padding_mask", *["attention_mask"] * is_theirs}
-        if not needed <= names <= needed | optional:
+        received = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+        inputs = self._prompt().with_our_names(inputs) if isinstance(inputs, Mapping) else {}
+        inputs = {_THEIR_NAMES.get(name, name): x for name, x in inputs.items()}
+        needed, optional = {"features", "decoder_tokens"}, {"feature_mask", "decoder_padding_mask"}
+        if not needed <= set(inputs) <= needed | optional:
             raise ValueError(
                 "SpeechToText takes a dict with features and decoder_tokens, and optionally "
-                "feature_mask and decoder_padding_mask. Received "
-                f"{list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__}."
+                f"feature_mask and decoder_padding_mask. Received {received}."
             )
-        inputs = {_THEIR_NAMES.get(name, name): x for name, x in inputs.items()}
-        if is_theirs:
-            features = checks.as_exact_tensor("input_features", inputs.pop("input_features"))
-            checks.shape("input_features", features, "B, feature_size, frames", (None,) * 3)
-            inputs["features"] = ops.swapaxes(features, 1, 2)
-            inputs.pop("attention_mask", None)  # Whisper hears the silence that it marks.
         features, real = backend.densify(inputs["features"])
         given = (
             {"feature_mask": padding_of(features) if real is None else real}
@@ -227,7 +230,7 @@ class SpeechToText(NextTokenModel):
         if real is not None:  # A convolution must meet the real frames side by side.
             real = checks.boolean("feature_mask", real)
             checks.shape("feature_mask", real, "B, frames", features.shape[:2])
-            x = take_columns(x, ops.cast(ops.argsort(ops.cast(~real, "int32"), axis=1), "int32"))
+            x = take_columns(x, real_first(real))
             count = ops.sum(ops.cast(real, "int32"), axis=1, keepdims=True)
             real = with_axes(indices(ops.shape(x)[1]), 0) < count
         most = self.max_frame_count
@@ -237,15 +240,13 @@ class SpeechToText(NextTokenModel):
         real = None if real is None else real[:, ::2]
         return self.encoder(x, mask=real, training=training), real
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        inputs = self._named(inputs)
-        encoded, heard = self._encode_prompts(
+    def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        encoded, frames = self._encode_prompts(
             inputs["features"], inputs.get("feature_mask"), training
         )
         tokens, real = self._tokens(inputs, "decoder_")
         x = self._embed(self.decoder_embedding, "decoder_tokens", tokens, real)
-        states = self.decoder(x, encoded, mask=real, encoder_output_mask=heard, training=training)
-        return self._logits(states)
+        return self.decoder(x, encoded, mask=real, encoder_output_mask=frames, training=training)
 
     @backend.untransformed
     def new_cache(
@@ -270,9 +271,3 @@ class SpeechToText(NextTokenModel):
         batch = ops.shape(features)[0]
         cache = self.new_cache(batch, max_new_tokens, features, padding_mask)
         return ops.full((batch,), self.start_token, "int32"), cache
-
-    def _input_specs(self) -> Any:
-        features = keras.InputSpec(
-            shape=(None, None, self.feature_size), dtype="float32", name="features"
-        )
-        return super()._input_specs() | {"features": features}

@@ -8,7 +8,7 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.layers.transformer.stacks import TransformerEncoder
 from keras_attention.layers.transformer.templates import Attentions
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
 from keras_attention.models.embedding import embed, new_embedding
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
@@ -16,7 +16,7 @@ from keras_attention.support.configured import register
 
 
 @register
-class TokenEncoder(TokenModel):
+class TokenEncoder(TransformerModel):
     """An `embedding` and an `encoder`: tokens `[B,L]` to states `[B,L,model_size]`, as in BERT.
 
     The output carries the padding as its Keras mask, so a pooling layer after it ignores padding.
@@ -45,7 +45,7 @@ class TokenEncoder(TokenModel):
         (1, 4, 16)
     """
 
-    optional_inputs = (*TokenModel.optional_inputs, "token_types")
+    optional_inputs = (*TransformerModel.optional_inputs, "token_types")
 
     def __init__(
         self,
@@ -102,8 +102,7 @@ class TokenEncoder(TokenModel):
             self, "token_type_embedding", token_type_count, scaled=False
         )
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        inputs = self._named(inputs)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         tokens, real = self._tokens(inputs)
         x = self._embed(self.embedding, "tokens", tokens, real)
         if self.token_type_embedding is not None:
@@ -114,16 +113,13 @@ class TokenEncoder(TokenModel):
             x = x + embed(self.token_type_embedding, "token_types", types, real)
         elif "token_types" in inputs:
             raise ValueError("Received token_types, but this model has no token_type_count.")
-        placing = {name: inputs.get(name) for name in TokenModel.optional_inputs}
-        states = self.encoder(x, mask=real, training=training, **placing)
+        placing = {name: inputs.get(name) for name in TransformerModel.optional_inputs}
+        states = self.encoder(x, mask=real, training=training, **placing, **bound)
         return ops.cast(states, self.compute_dtype)  # The stack may have a wider policy.
 
-    def _states(self, inputs: dict[str, Tensor], training: bool | None) -> Tensor:
-        return self(inputs, training=training)
-
     @property
-    def _has_token_types(self) -> bool:
-        return self.token_type_embedding is not None
+    def _token_type_count(self) -> int | None:
+        return self.token_type_count
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)

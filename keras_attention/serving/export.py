@@ -8,10 +8,11 @@ import keras
 
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens
 from keras_attention.decoding.strategy import Strategy
-from keras_attention.models.generation import Generative, plan_for
+from keras_attention.generation.defaults import checked_defaults
+from keras_attention.generation.generative import Generative
+from keras_attention.models.signature import HasSignature
 from keras_attention.serving.versions import new_version
 from keras_attention.support import checks
-from keras_attention.support.inference import inferring
 from keras_attention.support.target_device import tuned_for
 from keras_attention.text import Tokenizer
 
@@ -62,6 +63,8 @@ def export_saved_model(
     out its `log_mel` in the graph.
 
     Any other Keras model gets `serving_default`, from its inputs to its outputs, at any batch size.
+    A `ka.Generative` one gets `generate` and `sample`, which take its decoder's `prompt`, and
+    beside them a `serving_default` only if `input_signature` describes the model's input.
 
     `preprocess` and `postprocess` are written in TensorFlow, and run in the server. They wrap
     `generate` and `sample` if there are any, and otherwise `serving_default`. The lookup tables and
@@ -133,54 +136,55 @@ def export_saved_model(
             f"export_saved_model needs the tensorflow backend, not {keras.backend.backend()}. Save "
             "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
         )
-    from keras_attention.serving import images, resources, saved_model, signatures, texts, warmup
+    from keras_attention.serving import resources, saved_model, signatures, texts, warmup
     from keras_attention.serving.generating import Generating
+    from keras_attention.serving.int8_weights import FloatWeights
     from keras_attention.serving.limits import Limits
-    from keras_attention.serving.widened import Widened
 
     if not isinstance(model, keras.Layer) or not model.built:
         raise ValueError(f"model must be a built Keras model: call or fit it. Received {model!r}.")
     if not isinstance(jit_compile, bool):
         raise ValueError(f"jit_compile must be True or False. Received {jit_compile!r}.")
     version = checks.optional_count("version", version, 0)
-    limits = Limits.of(model, max_rows, max_tokens, max_length)
     options: dict[str, Any] = {
         "strategy": strategy,
         "stop_tokens": stop_tokens,
         "stop_sequences": stop_sequences,
         "rules": rules,
+        "decoder_prompt": decoder_prompt,
+        "request_settings": request_settings or None,
     }
+    options = {name: x for name, x in options.items() if x is not None}
+    signature = model._signature() if isinstance(model, HasSignature) else None
     if max_new_tokens is None:
-        generates = None
-        options |= {"decoder_prompt": decoder_prompt, "request_settings": request_settings or None}
-        for name, value in options.items():
-            if value is not None:
-                raise ValueError(f"{name} needs max_new_tokens. Received max_new_tokens=None.")
+        if options:
+            raise ValueError(f"{min(options)} needs max_new_tokens. Received max_new_tokens=None.")
+        positions = signature.max_length if signature else None
+        limits, generates = Limits.of(model, positions, max_rows, max_tokens, max_length), None
+        inputs = signature.inputs if signature else {}
     elif isinstance(model, Generative):
-        plan = plan_for(model, max_new_tokens, **options)
-        generates = Generating.of(model, plan, request_settings, decoder_prompt, limits)
+        decoder, defaults = model._checked_decoder(), checked_defaults(model.generation_defaults)
+        limits = Limits.of(model, decoder.max_length, max_rows, max_tokens, max_length)
+        generates = Generating.of(decoder, max_new_tokens, options, defaults, limits)
+        inputs = dict(generates.inputs)
     else:
         raise ValueError(
-            "max_new_tokens needs a model that generates: a LanguageModel, Seq2SeqTransformer or "
-            "SpeechToText. "
-            f"Received a {type(model).__name__}."
+            "max_new_tokens needs a model that generates: a LanguageModel, Seq2SeqTransformer, "
+            f"SpeechToText or ka.Generative. Received a {type(model).__name__}."
         )
     if tokenizer is not None:
-        others = {"preprocess": preprocess, "input_signature": input_signature}
-        texts.check(model, tokenizer, generates is not None, **others)
-    has_types = getattr(model, "_has_token_types", False) and not (preprocess or input_signature)
+        texts.check(inputs, tokenizer, preprocess=preprocess, input_signature=input_signature)
+    has_types = signature and signature.token_type_count and not (preprocess or input_signature)
     if checks.choice("pairs", pairs, False, True) and tokenizer is None and not has_types:
         raise ValueError("pairs needs a tokenizer, or a model with token types and no preprocess.")
 
-    with tuned_for(device), new_version(base_path, version) as draft, Widened() as widened:
-        processing = input_signature, preprocess, postprocess, jit_compile, tokenizer, pairs
-        with inferring(without_xla=not jit_compile, widened=widened):
-            functions = signatures.trace(model, generates, limits, *processing)
+    processing = signatures.Processing(input_signature, preprocess, postprocess, tokenizer, pairs)
+    with tuned_for(device), new_version(base_path, version) as draft, FloatWeights() as floats:
+        served = model, signature, generates, limits, processing, jit_compile, floats
+        functions = signatures.trace(*served)
         saved_model.check_operations(functions, allow_xla=jit_compile)
-        encoder = images.encoder_of(model)
-        warmup.write(functions, warmup_requests, draft.path, encoder.patch_size if encoder else 1)
-        tables = resources.used_by(
-            functions.values(), [widened, tokenizer, preprocess, postprocess, model]
-        )
-        saved_model.write(functions, tables, draft.path)
+        least_size = max((x.example_size for x in inputs.values()), default=1)
+        warmup.write(functions, warmup_requests, draft.path, least_size)
+        sources = floats, tokenizer, preprocess, postprocess, model
+        saved_model.write(functions, resources.used_by(functions.values(), sources), draft.path)
     return str(draft.path)

@@ -12,25 +12,21 @@ from keras_attention.decoding.plan import Plan
 from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.search import best_candidate
 from keras_attention.decoding.strategy import Settings, Strategy
-from keras_attention.models.decoder_prompt import read_decoder_prompt
-from keras_attention.models.prompts import (
-    Rule,
-    after_start_token,
-    bucket_length,
-    hears,
-    packed,
-    prompt_rules,
-)
-from keras_attention.models.stepping import Inputs, Rows, decode_in_graph, may_overwrite
-from keras_attention.serving import requests, speech
-from keras_attention.serving.limits import Limits, checked, row_rule
-from keras_attention.serving.pieces import PieceSize, in_pieces
-from keras_attention.serving.requests import Specs
+from keras_attention.generation import arguments
+from keras_attention.generation.conditions import Condition, require
+from keras_attention.generation.decoder import Decoder
+from keras_attention.generation.driver import Batch, Driver
+from keras_attention.generation.inputs import Tokens
+from keras_attention.generation.rows import Rows, after_start_token, left_aligned, lengths_of
+from keras_attention.generation.runtime import Runtime, cache_mode
+from keras_attention.serving import requests
+from keras_attention.serving.limits import Limits, checked, one_for_each_row
+from keras_attention.serving.microbatches import MicrobatchSize, in_microbatches
+from keras_attention.serving.requests import Inputs, Specs
 from keras_attention.support import checks
-from keras_attention.support.inference import inferring
 
 SAMPLE_SETTINGS = ("temperature", "top_k", "top_p", "seed")
-PIECE = PieceSize(tokens=32768, rows=128)  # The beams of a row count as rows.
+MICROBATCH = MicrobatchSize(tokens=32768, rows=128)  # The beams of a row count as rows.
 
 
 class _Setting(NamedTuple):
@@ -58,14 +54,24 @@ _SETTINGS = {
 class Generating(NamedTuple):
     """An export's checked options of generation."""
 
+    decoder: Decoder
     plan: Plan
     request_settings: tuple[str, ...]
-    decoder_text: Rows | None  # one row, as NumPy arrays
+    decoder_prompt: Rows | None  # One row that begins with the start token, as NumPy arrays.
+    first_choices: tuple[int, ...]
 
     @classmethod
     def of(
-        cls, model: Any, plan: Plan, names: Any, decoder_prompt: Any, limits: Limits
+        cls,
+        decoder: Decoder,
+        count: int,
+        given: dict[str, Any],
+        defaults: dict[str, Any],
+        limits: Limits,
     ) -> "Generating":
+        """`given` holds the export's arguments that are not None, and `defaults` the model's."""
+        options, names = defaults | given, given.get("request_settings", ())
+        plan = arguments.plan_for(decoder, count, options)
         if not isinstance(names, list | tuple):
             raise ValueError(f'request_settings must list names, as ("seed",). Received {names!r}.')
         for name in names:
@@ -75,42 +81,47 @@ class Generating(NamedTuple):
                     f"The request setting {name!r} needs a {kind.__name__} as the strategy. "
                     f"Received {plan.strategy!r}."
                 )
-        text: Rows | None = None
-        choices: tuple[int, ...] = ()
         if "decoder_prompt" in names:
-            if decoder_prompt is not None:
+            if "decoder_prompt" in given:
                 raise ValueError("Pass decoder_prompt, or name it in request_settings, not both.")
-            read_decoder_prompt(model, [[0]])  # It names a model that has no use for one.
-        else:
-            text, choices = read_decoder_prompt(model, decoder_prompt)
-        if text is not None:
-            text = packed(*after_start_token(text, model.start_token))
-            if len(text.tokens) != 1:
+            arguments.read_decoder_prompt(decoder, [[0]])  # It names a model that takes none.
+            options.pop("decoder_prompt", None)
+        prompt, choices = arguments.read_decoder_prompt(decoder, options.get("decoder_prompt"))
+        if prompt is not None:
+            prompt = left_aligned(prompt)
+            if len(prompt.values) != 1:
                 raise ValueError(
-                    f"An export's decoder_prompt must have one row. Received {len(text.tokens)}. "
+                    f"An export's decoder_prompt must have one row. Received {len(prompt.values)}. "
                     'For one in each row of a request, pass request_settings=["decoder_prompt"].'
                 )
-            for holds, expected, received in prompt_rules(
-                model, _NO_PROMPT, text, plan.max_new_tokens
-            ):
-                backend.check(bool(holds), f"{expected} Received {received}.")
-        _check_new_tokens(model, plan.max_new_tokens, text, limits)
-        return cls(plan._replace(first_choices=choices), tuple(dict.fromkeys(names)), text)
+            require(arguments.decoder_prompt_conditions(decoder, prompt, plan.max_new_tokens))
+        _check_new_tokens(decoder, plan.max_new_tokens, prompt, limits)
+        return cls(decoder, plan, tuple(dict.fromkeys(names)), prompt, choices)
 
-    def text_for(
-        self, model: Any, asked: Mapping[str, tf.Tensor], batch_size: tf.Tensor, limits: Limits
+    @property
+    def inputs(self) -> Inputs:
+        return {self.decoder.prompt.name: self.decoder.prompt}
+
+    def decoder_prompts(
+        self, settings: Mapping[str, tf.Tensor], batch_size: tf.Tensor, limits: Limits
     ) -> Rows | None:
-        """Each row's start token and decoder's prompt, if there is a prompt."""
-        if "decoder_prompt" in asked:
-            prompt = requests.read(asked, "decoder_prompt", "decoder_prompt_lengths", limits)
-            return after_start_token(prompt, model.start_token)
-        return self.decoder_text and Rows(*(tf.tile(x, [batch_size, 1]) for x in self.decoder_text))
+        """Each row's start token and decoder prompt, if there is a prompt."""
+        if "decoder_prompt" not in settings:
+            rows = self.decoder_prompt
+            return rows and Rows(*(tf.tile(x, [batch_size, 1]) for x in rows))
+        assert self.decoder.start_token is not None
+        names, kind = ("decoder_prompt", "decoder_prompt_lengths"), Tokens(1)
+        limits = limits._replace(takes_tokens=False)  # It may be empty.
+        given = requests.read_rows(*names, settings[names[0]], settings[names[1]], kind, limits)
+        return after_start_token(given.rows, self.decoder.start_token)
 
 
-def _check_new_tokens(model: Any, count: int, text: Rows | None, limits: Limits) -> None:
-    """Refuse an export that would refuse even a request of one token."""
-    before = int(model.continues_prompt) if text is None else int(text.real.sum()) - 1
-    first = speech.state_count(model) if hears(model) else int(not model.continues_prompt)
+def _check_new_tokens(decoder: Decoder, count: int, prompt: Rows | None, limits: Limits) -> None:
+    """Refuse an export that would refuse even the least request."""
+    first = int(decoder.prompt.cost(tf.ones([1, 1]), tf.ones([1], tf.int32))[0])
+    before = 0 if prompt is None else int(prompt.mask.sum()) - 1
+    if decoder.start_token is None:
+        first, before = 0, first
     for name, most, taken in (
         ("max_length", limits.max_length, before),
         ("max_tokens", limits.max_tokens, before + first),
@@ -127,9 +138,6 @@ def _check_new_tokens(model: Any, count: int, text: Rows | None, limits: Limits)
         )
 
 
-_NO_PROMPT = Rows(np.zeros((1, 1), "int32"), np.zeros((1, 1), bool))
-
-
 def specs_for(names: tuple[str, ...]) -> Specs:
     """The further inputs of a signature that takes these settings."""
     specs = {name: tf.TensorSpec([None], _SETTINGS[name].dtype) for name in names}
@@ -139,58 +147,58 @@ def specs_for(names: tuple[str, ...]) -> Specs:
     return specs
 
 
-def generation(
-    model: Any, options: Generating, jit_compile: bool, limits: Limits
-) -> tuple[Specs, Callable[..., Any]]:
-    """Return the inputs and the function of `generate`, which takes settings as keywords."""
-    plan, beam_size = options.plan, options.plan.strategy.beam_size
+def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callable[..., Any]:
+    """The function of `generate` and `sample`, which takes a row's own settings as keywords."""
+    decoder, plan, kind = options.decoder, options.plan, options.decoder.prompt
+    most, beam_size = plan.max_new_tokens, plan.strategy.beam_size
 
-    def call(inputs: Inputs) -> dict[str, tf.Tensor]:
-        with inferring(owns_caches=may_overwrite(model, without_xla=not jit_compile)):
-            return best_candidate(decode_in_graph(model, inputs, plan))._asdict()
+    def call(batch: Batch) -> dict[str, tf.Tensor]:
+        runtime = Runtime(most, cache_mode(jit_compile))
+        driver = Driver(decoder, runtime, batch, plan, options.first_choices)
+        return best_candidate(driver.decode_until(most))._asdict()
 
     compiled = tf.function(call, jit_compile=True, autograph=False) if jit_compile else call
 
     def prepared(rows: Rows) -> Rows:
-        if hears(model):
-            return speech.as_features(model, rows)
-        rows = requests.narrowed(rows)
-        if not jit_compile:
+        rows = kind.from_request(requests.narrowed(rows))
+        if not jit_compile or rows.mask is None or rows.values.shape[1] is not None:
             return rows
-        width = bucket_length(tf.shape(rows.real)[1], model.max_length)  # XLA compiles for each.
-        return Rows(*(requests.fit(x, width) for x in rows))
+        width = kind.bucket(tf.shape(rows.mask)[1], least=16)  # XLA compiles for each.
+        return Rows(*(requests.to_width(x, width) for x in rows))
 
     @backend.untransformed
-    def run(request: Any, **asked: tf.Tensor) -> Any:
-        if hears(model):
-            prompts = speech.read(model, request, limits)
-        else:
-            request = requests.as_request(request, [""], limits)
-            prompts = requests.read(request, "tokens", "lengths", limits)
-        batch_size, most = tf.shape(prompts.tokens)[0], plan.max_new_tokens
-        asked = checked([row_rule(name, x, batch_size) for name, x in asked.items()], asked)
-        text = options.text_for(model, asked, batch_size, limits)
-        counts = asked.get("max_new_tokens", tf.fill([batch_size], most))
+    def run(request: Any, **own: tf.Tensor) -> Any:
+        prompt, cost, _ = requests.read(options.inputs, request, limits)[kind.name]
+        batch_size = tf.size(cost)
+        own = checked([one_for_each_row(name, x, batch_size) for name, x in own.items()], own)
+        decoder_prompt = options.decoder_prompts(own, batch_size, limits)
+        counts = own.get("max_new_tokens", tf.fill([batch_size], most))
         expected = f"max_new_tokens must be from 1 to {most}, as exported."
-        rules = [Rule(tf.reduce_all((counts >= 1) & (counts <= most)), expected, counts)]
-        rules += prompt_rules(model, prompts, text, 1 if "max_new_tokens" in asked else most)
-        counts = checked(rules + _range_rules(asked), counts)
+        conditions = [Condition(tf.reduce_all((counts >= 1) & (counts <= most)), expected, counts)]
+        reserved = 1 if "max_new_tokens" in own else most
+        conditions += arguments.prompt_conditions(decoder, prompt, decoder_prompt, reserved)
+        counts = checked(conditions + _in_range(own), counts)
 
-        lengths, before = _lengths(model, prompts, text)
+        # The given tokens that a row's new ones follow, and what its prompt costs besides those.
+        before = (
+            tf.zeros_like(cost) if decoder_prompt is None else lengths_of(decoder_prompt.mask) - 1
+        )
+        if decoder.start_token is None:
+            before, cost = cost, before
         ends = tf.cast(before, tf.int64) + tf.cast(counts, tf.int64)
-        rules = limits.length_rules("the prompt", ends, "real and new tokens")
-        encoded = 0 if model.continues_prompt else tf.cast(lengths, tf.int64)
-        rules += limits.token_rules(encoded + ends, "real and new tokens")
+        conditions = limits.of_lengths("the prompt", ends, "real and new tokens")
+        conditions += limits.of_tokens(tf.cast(cost, tf.int64) + ends, "real and new tokens")
 
         settings = _settings(plan.strategy, batch_size)
-        for_each_row = {"seed": settings["seed"]} if isinstance(plan.strategy, Sample) else {}
-        for_each_row |= {_SETTINGS[x].key or x: y for x, y in asked.items() if _is_strategys(x)}
-        rows = checked(rules, (prompts, text or (), counts, for_each_row))
+        by_row = {"seed": settings["seed"]} if isinstance(plan.strategy, Sample) else {}
+        by_row |= {_SETTINGS[x].key or x: y for x, y in own.items() if _is_of_the_strategy(x)}
+        batch = checked(conditions, Batch(prompt, decoder_prompt, counts, by_row))
 
-        def on_piece(piece: Any) -> dict[str, tf.Tensor]:
-            prompts, text, counts, for_each_row = piece
-            text = requests.narrowed(text) if text else None
-            return compiled(Inputs(prepared(prompts), text, counts, settings | for_each_row))
+        def answer(batch: Batch) -> dict[str, tf.Tensor]:
+            texts = batch.decoder_prompt and requests.narrowed(batch.decoder_prompt)
+            return compiled(
+                Batch(prepared(batch.prompt), texts, batch.limits, settings | batch.settings)
+            )
 
         def fit_together(indices: tf.Tensor) -> tf.Tensor:
             """A row that has ended is stepped on beside the others, and must not pass its end."""
@@ -199,39 +207,27 @@ def generation(
                 tf.reduce_max(tf.where(is_inside, tf.gather(x, indices), 0), axis=1)
                 for x in (before, counts)
             )
-            return tf.reduce_sum(tf.cast(longest + highest <= model.max_length, tf.int32))
+            return tf.reduce_sum(tf.cast(longest + highest <= decoder.max_length, tf.int32))
 
-        size = PIECE._replace(rows=max(PIECE.rows // beam_size, 1))
-        lengths += 0 if model.continues_prompt else before
-        lengths = (lengths + min(most, size.tokens)) * beam_size
-        may_differ = model.max_length is not None and "max_new_tokens" in asked
-        return in_pieces(
-            on_piece, rows, lengths, size, limits, most, fit_together if may_differ else None
+        size = MICROBATCH._replace(rows=max(MICROBATCH.rows // beam_size, 1))
+        lengths = (cost + before + min(most, size.tokens)) * beam_size
+        may_differ = decoder.max_length is not None and "max_new_tokens" in own
+        return in_microbatches(
+            answer, batch, lengths, size, limits, most, fit_together if may_differ else None
         )
 
-    return speech.SPECS if hears(model) else requests.specs_for([""]), run
+    return run
 
 
-def _is_strategys(name: str) -> bool:
+def _is_of_the_strategy(name: str) -> bool:
     return name in _SETTINGS and _SETTINGS[name].strategy is not Strategy
 
 
-def _lengths(model: Any, prompts: Rows, text: Rows | None) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each row's real tokens or states, and how many given tokens its new ones follow."""
-    if hears(model):
-        lengths = tf.fill(tf.shape(prompts.real)[:1], speech.state_count(model))
-    else:
-        lengths = requests.lengths_of(prompts)
-    if model.continues_prompt:
-        return lengths, lengths
-    return lengths, tf.zeros_like(lengths) if text is None else requests.lengths_of(text) - 1
-
-
-def _range_rules(asked: Mapping[str, tf.Tensor]) -> list[Rule]:
+def _in_range(own: Mapping[str, tf.Tensor]) -> list[Condition]:
     return [
-        Rule(tf.reduce_all(x.holds(asked[name])), f"{name} must be {x.expected}.", asked[name])
+        Condition(tf.reduce_all(x.holds(own[name])), f"{name} must be {x.expected}.", own[name])
         for name, x in _SETTINGS.items()
-        if name in asked and x.holds is not None
+        if name in own and x.holds is not None
     ]
 
 

@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 from keras_attention.convert.origin import Origin
-from keras_attention.models.base import TokenModel
-from keras_attention.models.generation import Generative
-from keras_attention.models.prompts import Rule
+from keras_attention.decoding.progress import map_tensors
+from keras_attention.generation.conditions import Condition
+from keras_attention.generation.inputs import Input
 from keras_attention.support import checks
 
 MAX_ROWS, MAX_TOKENS, MAX_LENGTH = 1024, 262_144, 32_768  # What "auto" stands for.
@@ -31,10 +31,15 @@ class Limits(NamedTuple):
     takes_tokens: bool = True  # False if they are made in the server, which then pads none.
 
     @classmethod
-    def of(cls, model: keras.Layer, max_rows: Any, max_tokens: Any, max_length: Any) -> "Limits":
-        """From the arguments of the export."""
-        is_ours = isinstance(model, TokenModel | Generative)
-        positions = getattr(model, "max_length", None) if is_ours else None
+    def of(
+        cls,
+        model: keras.Layer,
+        positions: int | None,
+        max_rows: Any,
+        max_tokens: Any,
+        max_length: Any,
+    ) -> "Limits":
+        """From the arguments of the export. `positions` is the number of learned ones, if any."""
         length = _limit("max_length", max_length, positions or _stated_length(model) or MAX_LENGTH)
         return cls(
             _limit("max_rows", max_rows, MAX_ROWS),
@@ -42,13 +47,13 @@ class Limits(NamedTuple):
             least(length, positions),
         )
 
-    def input_rules(self, name: str, x: tf.Tensor | tf.RaggedTensor) -> list[Rule]:
+    def of_request(self, name: str, x: tf.Tensor | tf.RaggedTensor) -> list[Condition]:
         """For the rows of one input, and for its bytes if it holds strings."""
-        rules = []
+        conditions = []
         if self.max_rows is not None and x.shape.rank:
             count = x.nrows() if isinstance(x, tf.RaggedTensor) else tf.shape(x)[0]
             expected = f"{name} must have at most max_rows={self.max_rows} rows."
-            rules.append(Rule(count <= self.max_rows, expected, count))
+            conditions.append(Condition(count <= self.max_rows, expected, count))
         if self.max_tokens is not None and x.dtype == tf.string:
             sizes, given = tf.cast(tf.strings.length(x), tf.int64), f"max_tokens={self.max_tokens}"
             for what, size, most in (
@@ -60,10 +65,10 @@ class Limits(NamedTuple):
                 ),
             ):
                 expected = f"{what} must have at most {most} bytes, given {given}."
-                rules.append(Rule(size <= most, expected, size))
-        return rules
+                conditions.append(Condition(size <= most, expected, size))
+        return conditions
 
-    def padding_rules(self, name: str, x: tf.Tensor) -> list[Rule]:
+    def of_padded_strings(self, name: str, x: tf.Tensor) -> list[Condition]:
         """For an input of `preprocess`, which may pad what it makes of strings to one width."""
         if self.max_tokens is None or x.dtype != tf.string:
             return []
@@ -74,31 +79,39 @@ class Limits(NamedTuple):
             f"The strings of {name} times the bytes of the longest must be at most {most}, given "
             f"max_tokens={self.max_tokens}."
         )
-        return [Rule(size <= most, expected, size)]
+        return [Condition(size <= most, expected, size)]
 
-    def length_rules(self, name: str, lengths: tf.Tensor, unit: str = "real tokens") -> list[Rule]:
+    def of_input(self, name: str, kind: Input, cost: tf.Tensor) -> list[Condition]:
+        if not kind.counts_towards_max_length:
+            return self.of_tokens(cost, kind.cost_unit)
+        conditions = self.of_lengths(name, cost, kind.cost_unit)
+        return conditions + self.of_tokens(checked(conditions, cost), kind.cost_unit)
+
+    def of_lengths(
+        self, name: str, lengths: tf.Tensor, unit: str = "real tokens"
+    ) -> list[Condition]:
         if self.max_length is None:
             return []
         longest, most = tf.reduce_max(tf.cast(lengths, tf.int64)), self.max_length
         expected = f"A row of {name} must have at most {most} {unit}, given max_length={most}."
-        return [Rule(longest <= most, expected, longest)]
+        return [Condition(longest <= most, expected, longest)]
 
-    def token_rules(self, lengths: tf.Tensor, unit: str = "real tokens") -> list[Rule]:
+    def of_tokens(self, lengths: tf.Tensor, unit: str = "real tokens") -> list[Condition]:
         """`lengths` holds each row's count."""
         if self.max_tokens is None:
             return []
         count = tf.reduce_sum(tf.cast(lengths, tf.int64))
         expected = f"The {unit} of all rows must be at most max_tokens={self.max_tokens}."
-        return [Rule(count <= self.max_tokens, expected, count)]
+        return [Condition(count <= self.max_tokens, expected, count)]
 
-    def answer_rules(self, outputs: Iterable[tuple[Any, Sequence[Any]]]) -> list[Rule]:
+    def of_answer(self, outputs: Iterable[tuple[Any, Sequence[Any]]]) -> list[Condition]:
         """`outputs` holds each one's dtype and sizes, which are numbers or tensors."""
         size = tf.constant(0, tf.float64)
         for dtype, sizes in outputs:
             size += math.prod(tf.cast(x, tf.float64) for x in sizes) * _item_size(dtype)
-        return self._size_rules(size)
+        return self._of_size(size)
 
-    def response_rules(self, response: Iterable[tf.Tensor]) -> list[Rule]:
+    def of_response(self, response: Iterable[tf.Tensor]) -> list[Condition]:
         """The same for tensors that have been computed."""
         sizes = (
             tf.reduce_sum(tf.cast(tf.strings.length(x), tf.int64))
@@ -106,16 +119,16 @@ class Limits(NamedTuple):
             else tf.size(x, tf.int64) * x.dtype.size
             for x in response
         )
-        return self._size_rules(tf.cast(sum(sizes), tf.float64))
+        return self._of_size(tf.cast(sum(sizes), tf.float64))
 
-    def _size_rules(self, size: tf.Tensor) -> list[Rule]:
+    def _of_size(self, size: tf.Tensor) -> list[Condition]:
         if self.answer_bytes is None:
             return []
         expected = (
             f"The answer, with its padding, must be at most {self.answer_bytes >> 20} MB: send "
             "fewer or narrower rows."
         )
-        return [Rule(size <= self.answer_bytes, expected, tf.saturate_cast(size, tf.int64))]
+        return [Condition(size <= self.answer_bytes, expected, tf.saturate_cast(size, tf.int64))]
 
 
 def least(*limits: int | None) -> int | None:
@@ -147,28 +160,30 @@ def _item_size(dtype: Any) -> int:
     return max(dtype.size, 4 * dtype.is_floating)  # Half precision is sent as float32.
 
 
-def row_rule(name: str, values: tf.Tensor, batch_size: tf.Tensor) -> Rule:
+def one_for_each_row(name: str, values: tf.Tensor, batch_size: tf.Tensor) -> Condition:
     count = tf.shape(values)[0]
-    return Rule(tf.equal(count, batch_size), f"{name} must have one value for each row.", count)
+    return Condition(
+        tf.equal(count, batch_size), f"{name} must have one value for each row.", count
+    )
 
 
-def shape_rule(name: str, x: tf.Tensor) -> Rule:
+def has_its_shape(name: str, x: tf.Tensor) -> Condition:
     """A server feeds whatever it is sent."""
     # As a string, since TensorFlow takes a rank or a fixed size from the signature unseen.
     sent = tf.strings.reduce_join(tf.strings.as_string(tf.raw_ops.Shape(input=x)), separator=", ")
     wanted = ", ".join("any" if n is None else str(n) for n in x.shape)
     holds = tf.strings.regex_full_match(sent, wanted.replace("any", r"\d+"))
-    return Rule(holds, f"{name} must have the shape [{wanted}].", "the shape [" + sent + "]")
+    return Condition(holds, f"{name} must have the shape [{wanted}].", "the shape [" + sent + "]")
 
 
-def asserts(rules: Sequence[Rule]) -> list[tf.Operation]:
+def asserts(conditions: Sequence[Condition]) -> list[tf.Operation]:
     return [
         tf.raw_ops.Assert(condition=holds, data=[f"{expected} Received", received], summarize=16)
-        for holds, expected, received in rules
+        for holds, expected, received in conditions
     ]
 
 
-def checked(rules: Sequence[Rule], tensors: Any) -> Any:
-    """Return the tensors once the rules hold, so that a rule's message comes before any other."""
-    with tf.control_dependencies(asserts(rules)):
-        return tf.nest.map_structure(tf.identity, tensors)
+def checked(conditions: Sequence[Condition], tensors: Any) -> Any:
+    """Return the tensors once the conditions hold, so that their messages come before any other."""
+    with tf.control_dependencies(asserts(conditions)):
+        return map_tensors(tf.identity, tensors)

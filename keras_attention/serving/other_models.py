@@ -10,29 +10,33 @@ import keras
 import tensorflow as tf
 
 from keras_attention import backend
-from keras_attention.models.prompts import Rule
+from keras_attention.generation.conditions import Condition
+from keras_attention.models.signature import Signature
+from keras_attention.serving.forward import named_outputs
 from keras_attention.serving.limits import Limits, asserts
-from keras_attention.serving.token_models import name_output
 
 _PROBE = 256  # A length, at which to ask a model for the shapes of its outputs.
 
 
-def forward(model: keras.Model, jit_compile: bool, limits: Limits) -> Callable[[Any], Any]:
+def forward(
+    model: keras.Model, signature: Signature | None, jit_compile: bool, limits: Limits
+) -> Callable[[Any], Any]:
     def call(inputs: Any) -> Any:
-        return name_output(model, model(inputs, training=False))
+        result = model(inputs, training=False)
+        return result if signature is None else named_outputs(signature, result)
 
     compiled = tf.function(call, jit_compile=True) if jit_compile else call
 
     def run(inputs: Any) -> Any:
-        with tf.control_dependencies(asserts(_rules(model, inputs, limits))):
+        with tf.control_dependencies(asserts(_conditions(model, inputs, limits))):
             return compiled(inputs)
 
     return run
 
 
 @backend.untransformed
-def _rules(model: keras.Model, inputs: Any, limits: Limits) -> list[Rule]:
-    rules, row_counts = [], []
+def _conditions(model: keras.Model, inputs: Any, limits: Limits) -> list[Condition]:
+    conditions, row_counts = [], []
     free_sizes: dict[tuple[int, int], tf.Tensor] = {}
     for index, (path, x) in enumerate(keras.tree.flatten_with_path(inputs)):
         if not (isinstance(x, tf.Tensor | tf.RaggedTensor) and x.shape.rank):
@@ -41,23 +45,23 @@ def _rules(model: keras.Model, inputs: Any, limits: Limits) -> list[Rule]:
         is_ragged = isinstance(x, tf.RaggedTensor)
         shape = x.bounding_shape(out_type=tf.int64) if is_ragged else tf.shape(x, tf.int64)
         free = {(index, i): shape[i] for i in range(1, x.shape.rank) if x.shape[i] is None}
-        rules += limits.input_rules(name, x)
+        conditions += limits.of_request(name, x)
         if free:
             length = tf.reduce_max([*free.values()])
-            rules += limits.length_rules(name, length, "tokens")
-            rules += limits.token_rules(shape[0] * length, "tokens and padding")
+            conditions += limits.of_lengths(name, length, "tokens")
+            conditions += limits.of_tokens(shape[0] * length, "tokens and padding")
         elif x.shape.rank > 2 or (x.shape.rank == 2 and not x.dtype.is_floating):  # No features.
             if limits.max_tokens is not None and x.shape[1] > limits.max_tokens:
                 raise ValueError(
                     f"One row of {name} counts as {x.shape[1]} tokens, so max_tokens="
                     f"{limits.max_tokens} would refuse every request. Raise max_tokens."
                 )
-            rules += limits.token_rules(shape[0] * shape[1], "tokens and padding")
+            conditions += limits.of_tokens(shape[0] * shape[1], "tokens and padding")
         free_sizes |= free
         row_counts.append(shape[0])
     if row_counts:
-        rules += limits.answer_rules(_output_sizes(model, inputs, row_counts[0], free_sizes))
-    return rules
+        conditions += limits.of_answer(_output_sizes(model, inputs, row_counts[0], free_sizes))
+    return conditions
 
 
 def _output_sizes(

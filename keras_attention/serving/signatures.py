@@ -1,36 +1,48 @@
 """Builds each signature: request -> preprocess -> model -> postprocess -> response."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
+from keras_attention import backend
 from keras_attention.decoding.sample import Sample
-from keras_attention.models.speech_to_text import SpeechToText
-from keras_attention.serving import generating, images, other_models, speech, texts, token_models
+from keras_attention.layers import int8
+from keras_attention.models.signature import Signature
+from keras_attention.serving import forward, generating, other_models, requests, texts
 from keras_attention.serving.generating import Generating
-from keras_attention.serving.limits import Limits, checked, shape_rule
+from keras_attention.serving.limits import Limits, checked, has_its_shape
 from keras_attention.text import Tokenizer
 
-Function = Callable[[Any], Any]
+Function = Callable[..., Any]
+_as_floats = backend.untransformed(int8.as_floats)
+
+
+class Processing(NamedTuple):
+    """The arguments of an export that say how a request becomes the model's input, and back."""
+
+    input_signature: Any
+    preprocess: Function | None
+    postprocess: Function | None
+    tokenizer: Tokenizer | None
+    pairs: bool
 
 
 def trace(
     model: keras.Model,
+    signature: Signature | None,
     generates: Generating | None,
     limits: Limits,
-    input_signature: Any,
-    preprocess: Function | None,
-    postprocess: Function | None,
+    processing: Processing,
     jit_compile: bool,
-    tokenizer: Tokenizer | None,
-    pairs: bool,
+    float_weights: Function,
 ) -> dict[str, Any]:
     """Return a concrete function, from keyword arguments to a dict, for each signature's name."""
+    input_signature, preprocess, postprocess, tokenizer, pairs = processing
     given = None if input_signature is None else _as_specs(input_signature)
     text = None
-    specs: Any
     if preprocess is not None:  # The given specs then describe its input, not the model's.
         text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
 
@@ -40,34 +52,46 @@ def trace(
     if postprocess is not None and limits.max_tokens is None:  # It may shrink any outputs.
         limits = limits._replace(answer_bytes=None)
         own_limits = own_limits if generates else limits
-    if images.encoder_of(model) and len(tf.nest.flatten(given)) == 1:
-        specs, run = images.forward(model, jit_compile, own_limits)
-        specs = specs if given is None else given
-    elif given is None and isinstance(model, SpeechToText):
-        specs, run = speech.forward(model, jit_compile, own_limits)
-    elif given is None and token_models.is_token_model(model):
-        has_types = pairs and model._has_token_types
-        specs, run = token_models.forward(model, jit_compile, own_limits, has_types)
-    else:
-        specs = _model_specs(model) if given is None and preprocess is None else given
-        run = other_models.forward(model, jit_compile, own_limits)
 
-    def wrapped(specs: Any, run: Function, settings: Mapping[str, Any]) -> Any:
-        if preprocess is not None:
-            specs, run = text, texts.taking_a_tokenizers_dict(model, run) if given is None else run
+    def traced(specs: Any, run: Function, settings: Any, served: Any, is_wrapped: bool) -> Any:
+        def with_weights(inputs: Any, **own: tf.Tensor) -> Any:
+            with nullcontext() if jit_compile else _as_floats(model, float_weights):
+                return run(inputs, **own)
+
+        if not is_wrapped:
+            return _trace(specs, settings, request_limits, None, with_weights, None)
+        function: Function = with_weights
+        if preprocess is not None and served is not None:
+            has_types = isinstance(served, Signature) and bool(served.token_type_count)
+            function = texts.taking_a_tokenizers_dict(function, has_types)
         if tokenizer is not None:
-            specs, run = texts.wrapped(model, tokenizer, pairs, run, generates, limits)
-        return _trace(specs, settings, request_limits, preprocess, run, postprocess)
+            specs, function = texts.wrapped(served, tokenizer, pairs, function, limits)
+        specs = specs if preprocess is None else text
+        return _trace(specs, settings, request_limits, preprocess, function, postprocess)
 
-    if generates is None:
-        return {"serving_default": wrapped(specs, run, {})}
-    functions = {"serving_default": _trace(specs, {}, request_limits, None, run, None)}
-    names = {"generate": generates.request_settings}
-    if isinstance(generates.plan.strategy, Sample):
-        names["sample"] = (*generating.SAMPLE_SETTINGS, *generates.request_settings)
-    for name, settings in names.items():
-        specs, run = generating.generation(model, generates, jit_compile, limits)
-        functions[name] = wrapped(specs, run, generating.specs_for(settings))
+    functions, is_wrapped = {}, generates is None
+    specs: Any = {} if signature is None else requests.specs_for(signature.inputs)
+    # Given specs replace the signature, unless they only name another size for its lone tensor.
+    if signature is not None and (given is None or len(specs) == len(tf.nest.flatten(given)) == 1):
+        if pairs and signature.token_type_count:
+            specs["token_types"] = specs["tokens"]
+        run = forward.forward(signature, jit_compile, own_limits)
+        specs = specs if given is None else given
+        functions["serving_default"] = traced(specs, run, {}, signature, is_wrapped)
+    elif generates is None or given is not None:
+        specs = _model_specs(model) if given is None and preprocess is None else given
+        run = other_models.forward(model, signature, jit_compile, own_limits)
+        functions["serving_default"] = traced(specs, run, {}, None, is_wrapped)
+    if generates is not None:
+        names = {"generate": generates.request_settings}
+        if isinstance(generates.plan.strategy, Sample):
+            names["sample"] = (*generating.SAMPLE_SETTINGS, *generates.request_settings)
+        specs, run = (
+            requests.specs_for(generates.inputs),
+            generating.generation(generates, jit_compile, limits),
+        )
+        for name, settings in names.items():
+            functions[name] = traced(specs, run, generating.specs_for(settings), generates, True)
     return functions
 
 
@@ -88,17 +112,23 @@ def _trace(
         )
 
     def serve(**request: tf.Tensor) -> dict[str, tf.Tensor]:
-        request = checked([shape_rule(name, x) for name, x in request.items()], request)
-        rules = [rule for name, x in request.items() for rule in limits.input_rules(name, x)]
-        request = checked(rules, request)
+        request = checked([has_its_shape(name, x) for name, x in request.items()], request)
+        conditions = [
+            condition for name, x in request.items() for condition in limits.of_request(name, x)
+        ]
+        request = checked(conditions, request)
         if preprocess is not None:
-            rules = [rule for name in names for rule in limits.padding_rules(name, request[name])]
-            request = checked(rules, request)
+            conditions = [
+                condition
+                for name in names
+                for condition in limits.of_padded_strings(name, request[name])
+            ]
+            request = checked(conditions, request)
         inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
         inputs = inputs if preprocess is None else preprocess(inputs)
         outputs = _widen(run(inputs, **{name: request[name] for name in settings}))
         response = _response(outputs if postprocess is None else _widen(postprocess(outputs)))
-        return checked(limits.response_rules(response.values()), response)
+        return checked(limits.of_response(response.values()), response)
 
     named = {**dict(zip(names, tf.nest.flatten(specs), strict=True)), **settings}
     named = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named.items()}

@@ -1,4 +1,4 @@
-"""Signatures that take text: a tokenizer before one of this library's models, and after it."""
+"""Signatures that take text: a tokenizer before the model, and after it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,36 +6,39 @@ from typing import Any
 import tensorflow as tf
 
 from keras_attention import backend
-from keras_attention.models.prompts import Rule
+from keras_attention.generation.conditions import Condition
+from keras_attention.generation.inputs import Tokens
+from keras_attention.models.signature import Signature
 from keras_attention.serving.generating import Generating
 from keras_attention.serving.limits import MAX_TOKENS, Limits, checked, least
-from keras_attention.serving.token_models import is_token_model
+from keras_attention.serving.requests import Inputs
 from keras_attention.text import Tokenizer
 from keras_attention.text.arguments import text_columns
 
 _UNCOUNTED = "more than that; tokenizing stopped at the limit"
 
 
-def check(model: Any, tokenizer: Any, generates: bool, **others: Any) -> None:
-    """`others` are the arguments that a tokenizer takes the place of."""
+def check(inputs: Inputs, tokenizer: Any, **others: Any) -> None:
+    """`inputs` are those that it is to make, and `others` the arguments that it replaces."""
     if not isinstance(tokenizer, Tokenizer):
         raise ValueError(f"tokenizer must be a ka.text.Tokenizer. Received {type(tokenizer)}.")
     if given := [name for name, x in others.items() if x is not None]:
         raise ValueError(
             f"Pass tokenizer or {given[0]}, not both. preprocess may call a tokenizer."
         )
-    if not is_token_model(model):
+    if not inputs:
         raise ValueError(
-            f"tokenizer needs one of this library's models. For a {type(model).__name__}, call the "
-            "tokenizer in preprocess."
+            "tokenizer needs one of this library's models, or max_new_tokens. For any other model, "
+            "call the tokenizer in preprocess."
         )
-    if not model._reads_tokens:
+    first, *rest = inputs.values()
+    if not isinstance(first, Tokens):
         raise ValueError(
-            "tokenizer needs a model that reads text, but this one reads images or sound."
+            f"tokenizer needs a model that reads text, but this one reads {first.name}."
         )
-    name, size = next(iter(model.input_vocabulary_sizes.items()))
-    if name != "tokens" and not generates:
-        raise ValueError("With a tokenizer, a Seq2SeqTransformer needs max_new_tokens.")
+    if rest:
+        raise ValueError("With a tokenizer, a model with an encoder needs max_new_tokens.")
+    size = first.vocabulary_size
     if tokenizer.vocabulary_size > size:
         raise ValueError(
             f"The tokenizer has {tokenizer.vocabulary_size} tokens, but the model only {size}: "
@@ -43,53 +46,48 @@ def check(model: Any, tokenizer: Any, generates: bool, **others: Any) -> None:
         )
 
 
-def taking_a_tokenizers_dict(model: Any, run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run`, of one of this library's signatures, for a `preprocess` that may call a tokenizer."""
+def taking_a_tokenizers_dict(run: Callable[..., Any], has_types: bool) -> Callable[..., Any]:
+    """`run`, which takes tokens and lengths, for a `preprocess` that may call a tokenizer."""
 
     @backend.untransformed
     def on_either(inputs: Any, **settings: tf.Tensor) -> Any:
-        is_encoded = is_token_model(model) and isinstance(inputs, dict) and "padding_mask" in inputs
-        return run(_as_rows(model, inputs) if is_encoded else inputs, **settings)
+        if isinstance(inputs, dict) and "padding_mask" in inputs:
+            real = tf.cast(inputs["padding_mask"], tf.bool)
+            names = inputs.keys() - {"padding_mask"} - (set() if has_types else {"token_types"})
+            inputs = {name: tf.ragged.boolean_mask(inputs[name], real) for name in names}
+        return run(inputs, **settings)
 
     return on_either
 
 
-def _as_rows(model: Any, encoded: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-    real = tf.cast(encoded["padding_mask"], tf.bool)
-    names = (
-        encoded.keys() - {"padding_mask"} - (set() if model._has_token_types else {"token_types"})
-    )
-    rows = {name: tf.ragged.boolean_mask(encoded[name], real).to_tensor() for name in names}
-    return rows | {"lengths": tf.reduce_sum(tf.cast(real, tf.int32), axis=1)}
-
-
 def wrapped(
-    model: Any,
+    served: Signature | Generating,
     tokenizer: Tokenizer,
     pairs: bool,
     run: Callable[..., Any],
-    generates: Generating | None,
     limits: Limits,
 ) -> tuple[dict[str, tf.TensorSpec], Callable[..., Any]]:
     """The inputs and the function of a signature that took `tokens` and `lengths`."""
-    kept, allowed = _lengths(model, tokenizer, generates is not None, limits)
+    kept, allowed = _lengths(served, tokenizer, limits)
+    has_types = isinstance(served, Signature) and served.token_type_count
 
     @backend.untransformed
     def on_text(request: dict[str, tf.Tensor], **settings: tf.Tensor) -> Any:
         columns = text_columns(request["text"], request.get("text_pair"))
-        rows = _tokenized(model, tokenizer, columns, kept, allowed, limits)
+        rows = _tokenized(tokenizer, columns, kept, allowed, limits)
+        rows = {name: x for name, x in rows.items() if has_types or name != "token_types"}
         outputs = run(rows, **settings)
-        if generates:
+        if isinstance(served, Generating):
             new, earlier = (
                 (outputs["tokens"], outputs["lengths"]),
                 (rows["tokens"], rows["lengths"]),
             )
-            if not model.continues_prompt:
+            if served.decoder.start_token is not None:
                 with tf.control_dependencies(new):  # So `run` names a bad prompt.
-                    text = generates.text_for(model, settings, tf.size(new[1]), limits)
+                    text = served.decoder_prompts(settings, tf.size(new[1]), limits)
                 if text is None:
                     return outputs | {"text": tokenizer.decode(*new)}
-                earlier = tf.where(text.real, text.tokens, -1)[:, 1:], None
+                earlier = tf.where(text.mask, text.values, -1)[:, 1:], None
             return outputs | {"text": tokenizer._decoder.continuation(earlier, new)}
         if any(x.shape.rank == 3 for x in outputs.values()):  # They are of no use without these.
             return outputs | {name: rows[name] for name in ("tokens", "lengths")}
@@ -100,21 +98,22 @@ def wrapped(
 
 
 def _lengths(
-    model: Any, tokenizer: Tokenizer, generates: bool, limits: Limits
+    served: Signature | Generating, tokenizer: Tokenizer, limits: Limits
 ) -> tuple[int | None, dict[str, int]]:
     """The length to which a text is cut, and by name the limits at which it is refused."""
     own, stated = tokenizer.max_length, tokenizer._stated_length
     allowed = {"max_length": limits.max_length, "max_tokens": limits.max_tokens}
     kept = None
-    if getattr(model, "continues_prompt", False):  # A prompt needs its end.
+    if isinstance(served, Signature) and not served.is_of_prompts:
+        kept = least(own or stated, served.max_length)
+    elif isinstance(served, Signature) or served.decoder.start_token is None:  # It needs its end.
         allowed["the tokenizer's max_length"] = None if own == stated else own
-    elif not generates or own not in (None, stated):  # A text to translate is cut only if asked.
-        kept = least(own or stated, model.max_length)
+    elif own not in (None, stated):  # A text to translate is cut only if asked.
+        kept = least(own, served.decoder.prompt.max_length)
     return kept, {name: x for name, x in allowed.items() if x is not None}
 
 
 def _tokenized(
-    model: Any,
     tokenizer: Tokenizer,
     columns: list[tf.Tensor],
     kept: int | None,
@@ -130,19 +129,17 @@ def _tokenized(
             f"The shorter text of a pair must have at most {cap} bytes, given "
             f"max_tokens={limits.max_tokens}."
         )
-        columns = checked([Rule(tf.cast(size, tf.int64) <= cap, expected, size)], columns)
+        columns = checked([Condition(tf.cast(size, tf.int64) <= cap, expected, size)], columns)
     name = min(allowed, key=allowed.__getitem__, default=None)
     most = None if name is None else allowed[name]
     rows = tokenizer._encoder.rows(columns, least(kept, most and most + 1), limits.max_tokens)
-    lengths, rules = rows["tokens"].row_lengths(), []
+    lengths, conditions = rows["tokens"].row_lengths(), []
     if most is not None:
         expected = f"A row of text must have at most {most} tokens, given {name}={most}."
-        rules.append(Rule(tf.reduce_all(lengths <= most), expected, _UNCOUNTED))
-    lengths = checked(rules, lengths)
+        conditions.append(Condition(tf.reduce_all(lengths <= most), expected, _UNCOUNTED))
+    lengths = checked(conditions, lengths)
     rows = checked(
-        [x._replace(received=_UNCOUNTED) for x in limits.token_rules(lengths)] + rules, rows
+        [x._replace(received=_UNCOUNTED) for x in limits.of_tokens(lengths)] + conditions, rows
     )
-    names = rows.keys() - (set() if model._has_token_types else {"token_types"})
-    return {name: rows[name].to_tensor() for name in names} | {
-        "lengths": tf.cast(lengths, tf.int32)
-    }
+    dense = {name: x.to_tensor() for name, x in rows.items()}
+    return dense | {"lengths": tf.cast(lengths, tf.int32)}

@@ -41,7 +41,7 @@ def _records(functions: Mapping[str, Any], requests: Any) -> list[bytes]:
             f"Received {sorted(requests) if isinstance(requests, Mapping) else requests!r}."
         )
     pairs = [(name, request) for name, several in requests.items() for request in several]
-    pairs = [(name, piece) for name, request in pairs for piece in _in_pieces(request)]
+    pairs = [(name, part) for name, request in pairs for part in _split(request)]
     if len(pairs) > MOST_REQUESTS:
         raise ValueError(
             f"warmup_requests may hold {MOST_REQUESTS} of up to {MOST_ROWS} rows. "
@@ -50,7 +50,7 @@ def _records(functions: Mapping[str, Any], requests: Any) -> list[bytes]:
     return [_record(name, functions[name], request) for name, request in pairs]
 
 
-def _in_pieces(request: Any) -> list[Any]:
+def _split(request: Any) -> list[Any]:
     """A request that is not made of columns of one length stays whole, for its error."""
     columns: Any = request.values() if isinstance(request, Mapping) else [None]
     is_column = (isinstance(x, list | tuple) or len(getattr(x, "shape", ())) for x in columns)

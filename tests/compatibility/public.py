@@ -15,7 +15,6 @@ INTERNAL = {
     "for_pairs",
     "head_axes",
     "optional_inputs",
-    "prefixes",
     "scale_for",
     "sequence",
     "sequences",

@@ -8,8 +8,8 @@ import pytest
 
 import keras_attention as ka
 from keras_attention.decoding import Beam, PrefixCache, Sample
-from keras_attention.models import programs, run
-from keras_attention.support.likeness import first_alike
+from keras_attention.generation import buckets, programs
+from keras_attention.layers.transformer.shared_traces import representatives
 from tests.decoding.toy import arrays, rows
 from tests.helpers import sweep, to_numpy
 from tests.models.test_generation import PROMPTS, assert_greedy, log_probabilities
@@ -64,23 +64,20 @@ def test_few_programs_are_kept(monkeypatch):
     monkeypatch.setattr(programs, "KEPT_PROGRAM_COUNT", 2)
     model = language_model()
     assert_greedy(model, jit_compile=False)
-    assert len(programs._KEPT[model]) == 2
+    assert len(programs.Programs.of(model)._kept) == 2
 
 
 def test_sizes_are_rounded_up_to_few():
-    assert sorted(set(map(programs.rounded_batch, range(1, 49)))) == [
-        1,
-        2,
-        4,
-        8,
-        12,
+    assert sorted({buckets.bucket(n) for n in range(1, 49)}) == [1, 2, 4, 8, 12, 16, 24, 32, 48]
+    capacities = [buckets.capacity_bucket(count, 2) for count in (1, 128, 129, 2049, 4097, 9000)]
+    assert capacities == [128, 128, 256, 4096, 6144, 12288]
+    widths = [ka.generation.Tokens(9).bucket(n, 16) for n in (1, 16, 17, 100, 129, 257, 1000)]
+    assert widths == [16, 16, 32, 128, 256, 384, 1024]
+    assert [ka.generation.Tokens(9, max_length=20).bucket(n, 16) for n in (3, 17, 21)] == [
         16,
-        24,
-        32,
-        48,
+        20,
+        21,
     ]
-    rooms = [programs.rounded_room(count, 2) for count in (1, 128, 129, 4097, 9000)]
-    assert rooms == [128, 128, 256, 8192, 12288]
 
 
 def alternating():
@@ -89,7 +86,7 @@ def alternating():
 
 
 @pytest.mark.slow
-def test_long_prompts_are_read_in_pieces():
+def test_long_prompts_are_prefilled_in_chunks():
     assert_greedy(alternating(), [TEXT[:300], TEXT[5:50], TEXT[:1]], atol=1e-3)
 
 
@@ -104,8 +101,8 @@ def test_only_blocks_that_are_alike_share_a_program():
     blocks[4].attention.score = ka.scores.Dot(0.1)
     blocks[5].feed_forward.activation = keras.activations.tanh
     blocks[6].feed_forward_norm.epsilon = 0.5
-    assert first_alike(blocks) == [0, 1, 0, 1, 4, 5, 6, 1]
-    assert first_alike(shaken(ka.LanguageModel(13, 8, 2, 2, norm=Own())).decoder.blocks) is None
+    assert representatives(blocks) == [0, 1, 0, 1, 4, 5, 6, 1]
+    assert representatives(shaken(ka.LanguageModel(13, 8, 2, 2, norm=Own())).decoder.blocks) is None
 
 
 @pytest.mark.slow
@@ -157,7 +154,7 @@ def turn(model, cache, prompts, reused, **options):
 
 @pytest.mark.every_backend
 def test_a_prefix_cache_reuses_what_still_holds(monkeypatch):
-    monkeypatch.setattr(run, "STREAM_SECONDS", 0)  # So that the stream is really left half way.
+    monkeypatch.setattr("keras_attention.generation.call.STREAM_SECONDS", 0)  # Step by step.
     model, cache, text = language_model(position=ka.positions.Rotary()), PrefixCache(), TEXT[:20]
     text = [*text, *turn(model, cache, [text], [0]), 7, 7]
     turn(model, cache, [text], [24])  # The last new token was never read.

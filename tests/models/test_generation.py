@@ -11,7 +11,6 @@ import pytest
 
 import keras_attention as ka
 from keras_attention.decoding import Beam, Choice, Greedy, Sample, Strategy
-from keras_attention.models.prompts import bucket_length
 from tests.decoding.toy import arrays, rows
 from tests.helpers import sweep, to_numpy
 from tests.models.tiny import language_model, shaken, translator
@@ -128,12 +127,6 @@ def test_a_users_strategy_decodes_with_its_own_attributes(model):
     for token in (3, 4):
         result = model.generate([[5]], max_new_tokens=1, strategy=Forced(token), jit_compile=False)
         assert rows(result) == [[token]]
-
-
-def test_buckets():
-    lengths = [1, 16, 17, 100, 129, 256, 257, 1000]
-    assert [bucket_length(n, None) for n in lengths] == [16, 16, 32, 128, 256, 256, 512, 1024]
-    assert [bucket_length(n, 20) for n in (3, 17, 21)] == [16, 20, 21]
 
 
 @pytest.mark.slow

@@ -7,7 +7,6 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.decoding import Beam, Greedy, MinLength, Suppress
-from keras_attention.models.generation import plan_for
 
 SIZES = {"model_size": 8, "head_count": 2, "layer_count": 1, "seed": 0}
 
@@ -30,10 +29,15 @@ def model(shared_model):
 def test_an_argument_replaces_its_own_default_only(model):
     beam, rule = Beam(2), MinLength(2)
     model.generation_defaults = {"strategy": beam, "rules": [rule], "stop_tokens": 3}
-    assert plan_for(model, 4, None, None)[1:6] == (beam, (3,), 0, (), (rule,))
+
+    def plan(**given):
+        arguments = {"tokens": [[3]], "max_new_tokens": 4, "jit_compile": True}
+        return model._new_call(arguments | given).plan[1:]
+
+    assert plan() == (beam, (3,), 0, (), (rule,))
     greedy = Greedy()
-    assert plan_for(model, 4, greedy, ())[1:6] == (greedy, (), 0, (), (rule,))
-    assert plan_for(model, 4, None, None, rules=[])[1:6] == (beam, (3,), 0, (), ())
+    assert plan(strategy=greedy, stop_tokens=()) == (greedy, (), 0, (), (rule,))
+    assert plan(rules=[]) == (beam, (3,), 0, (), ())
 
 
 def test_defaults_are_checked_by_name_also_when_changed_in_place(model):

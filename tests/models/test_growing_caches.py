@@ -5,7 +5,8 @@ import pytest
 
 import keras_attention as ka
 from keras_attention.cache import full
-from keras_attention.models import programs, stepping
+from keras_attention.generation import buckets, driver
+from keras_attention.models.decoders import StackDecoder
 from tests.decoding.toy import arrays
 from tests.helpers import to_numpy
 from tests.models.test_generation import PROMPTS, log_probabilities
@@ -22,10 +23,9 @@ def windowed():
 @pytest.fixture
 def early_growth(monkeypatch):
     """The first capacity is for 4 new tokens, and is not rounded."""
-    monkeypatch.setattr(stepping, "FIRST_STEP_COUNT", 4)
-    monkeypatch.setattr(programs, "FIRST_STEP_COUNT", 4)
-    monkeypatch.setattr(programs, "FIRST_SLOT_COUNT", 1)
-    monkeypatch.setattr("keras_attention.models.run.rounded_room", lambda count, rows: count)
+    monkeypatch.setattr(driver, "FIRST_STEP_COUNT", 4)
+    monkeypatch.setattr(driver, "FIRST_SLOT_COUNT", 1)
+    monkeypatch.setattr(buckets, "capacity_bucket", lambda count, rows: count)
 
 
 def assert_scores_are_a_whole_passes(model, found):
@@ -71,13 +71,13 @@ def test_an_exports_caches_grow(make, beam_size, early_growth, monkeypatch, tmp_
 
     from tests.serving.client import batched
 
-    capacities, grown = tf.Variable([0] * 64), stepping.grown_caches
+    capacities, grown = tf.Variable([0] * 64), StackDecoder.grow
 
-    def recording(model, caches, capacity):
+    def recording(decoder, caches, capacity):
         capacities.scatter_nd_add([[tf.shape(caches[-1]["key"])[2]]], [1])
-        return grown(model, caches, capacity)
+        return grown(decoder, caches, capacity)
 
-    monkeypatch.setattr(stepping, "grown_caches", recording)
+    monkeypatch.setattr(StackDecoder, "grow", recording)
     model = make()
     model.capacities = capacities  # So that the export saves it.
     options = {"max_new_tokens": 14, "stop_tokens": (), "warmup_requests": {}}
@@ -88,5 +88,5 @@ def test_an_exports_caches_grow(make, beam_size, early_growth, monkeypatch, tmp_
     request = {name: tf.constant(x) for name, x in batched(PROMPTS).items()}
     assert_scores_are_a_whole_passes(model, served.signatures["generate"](**request))
     (seen,) = (x for x in served.signatures["generate"].variables if x.shape == (64,))
-    width = 5 if model.continues_prompt else 1
-    assert np.flatnonzero(seen).tolist() == [width + count - 1 for count in (4, 8, 14)]
+    # The text and 3 more tokens, then twice as many, up to the text and 13.
+    assert np.flatnonzero(seen).tolist() == ([8, 16, 18] if model.continues_prompt else [4, 8, 14])

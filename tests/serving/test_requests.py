@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import keras_attention as ka
 from keras_attention.decoding import Beam, MinLength, NoRepeatNgram, Sample, Suppress
-from keras_attention.serving import generating, pieces, token_models
+from keras_attention.serving import forward, generating, microbatches
 from keras_attention.serving.limits import Limits
 from tests.decoding.toy import arrays
 from tests.models.tiny import language_model, shaken, translator
@@ -60,9 +60,9 @@ def served(tmp_path_factory):
     """The models, and each job's answers."""
     base, pair = tmp_path_factory.mktemp("served"), translator()
     writer = language_model(position=ka.positions.Learned(12))
-    with pytest.MonkeyPatch.context() as patch:  # So that three rows are several pieces.
-        patch.setattr(generating, "PIECE", pieces.PieceSize(tokens=99, rows=2))
-        patch.setattr(token_models, "CPU_PIECE", pieces.PieceSize(tokens=99, rows=9, padding=2))
+    with pytest.MonkeyPatch.context() as patch:  # So that three rows are several microbatches.
+        patch.setattr(generating, "MICROBATCH", microbatches.MicrobatchSize(tokens=99, rows=2))
+        patch.setattr(forward, "SMALL", microbatches.MicrobatchSize(tokens=99, rows=9, padding=2))
         options = {"max_new_tokens": NEW, "warmup_requests": {}, **RULES}
         limited = {"request_settings": [*SAMPLED], "max_rows": 20, "max_tokens": 100}
         sampled = ka.export_saved_model(writer, base, strategy=Sample(), **options, **limited)
@@ -136,7 +136,7 @@ def test_each_row_searches_with_its_own_settings(served):
 
 @served_here
 @pytest.mark.slow
-def test_pieces_come_back_in_the_order_of_the_request(served):
+def test_microbatches_come_back_in_the_order_of_the_request(served):
     writer, _, answers = served
     for found, prompt in zip(answers["logits"][0]["logits"], PROMPTS * 2, strict=True):
         np.testing.assert_allclose(found[: len(prompt)], writer(np.int32([prompt]))[0], atol=1e-5)
@@ -175,12 +175,15 @@ def test_a_wide_request_of_one_token_keeps_its_width(served):
     np.testing.assert_allclose(logits[:, :1], expected, atol=1e-5)
 
 
-def test_a_piece_holds_rows_of_like_length():
+def test_a_microbatch_holds_rows_of_like_length():
     def sizes(rows):
         return {"size": tf.fill([tf.size(rows)], tf.size(rows)), "own": rows}
 
-    lengths, most = tf.constant([1, 50, 9, 50, 8, 200, 0, 50]), pieces.PieceSize(100, 9, padding=3)
-    found = pieces.in_pieces(sizes, lengths, lengths, most, Limits(None, None, None), 1)
+    lengths, most = (
+        tf.constant([1, 50, 9, 50, 8, 200, 0, 50]),
+        microbatches.MicrobatchSize(100, 9, padding=3),
+    )
+    found = microbatches.in_microbatches(sizes, lengths, lengths, most, Limits(None, None, None), 1)
     assert found["size"].numpy().tolist() == [2, 2, 2, 2, 2, 1, 2, 1]
     np.testing.assert_array_equal(found["own"], lengths)
 

@@ -89,7 +89,7 @@ def _value(x: Any) -> Hashable:
     if x is None or isinstance(x, str | int | float):
         return x
     if isinstance(x, keras.Layer | keras.Variable):  # These are listed apart.
-        return type(x)
+        return type(x).__qualname__
     if isinstance(x, list | tuple | dict):
         return tuple(map(_value, x.items() if isinstance(x, dict) else x))
     if not inspect.isfunction(x):

@@ -9,10 +9,13 @@ from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.dropout import dropout as drop
+from keras_attention.generation.inputs import Input
 from keras_attention.layers.projection import Projection, new_projection
 from keras_attention.layers.transformer.templates import new_norm
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
+from keras_attention.models.next_token import NextTokenModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.models.signature import Output
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks.pooling import POOLINGS
 from keras_attention.support import checks
@@ -24,24 +27,34 @@ _DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids"}
 _IS_LOADING = ContextVar("is_loading", default=False)
 
 
-class TaskModel(TokenModel):
+class TaskModel(TransformerModel):
     """A model that takes its backbone's inputs. A `Seq2SeqTransformer` may also get one text."""
 
     _compile_takes_keras_arguments = True
     _poolings: ClassVar[tuple[str, ...]] = POOLINGS
 
-    def __init__(self, backbone: TokenModel, seed: int | None, kwargs: dict[str, Any]) -> None:
-        if not isinstance(backbone, TokenModel) or isinstance(backbone, TaskModel | SpeechToText):
+    def __init__(
+        self, backbone: TransformerModel, seed: int | None, kwargs: dict[str, Any]
+    ) -> None:
+        if not isinstance(backbone, TransformerModel) or isinstance(
+            backbone, TaskModel | SpeechToText
+        ):
             raise ValueError(
                 "backbone must be a TokenEncoder, LanguageModel, Seq2SeqTransformer or "
                 "ImageEncoder. "
                 f"Received {type(backbone).__name__}."
             )
+        skips_call = isinstance(backbone, NextTokenModel) and not backbone._has_builtin_call
+        if skips_call and not _IS_LOADING.get():  # A saved model keeps its results.
+            raise ValueError(
+                f"{type(backbone).__name__} overrides call, which gives logits. A task reads the "
+                "states before them, and would skip it. Use a backbone without that override."
+            )
         policy = backbone.dtype_policy
         kwargs = {"dtype": policy.name.rpartition("_from_")[2], **kwargs}  # Never a quantized one.
         super().__init__(backbone.model_size, backbone.pad_token, seed, kwargs)
         self.backbone, self.max_length = backbone, backbone.max_length
-        sizes, self._reads_tokens = backbone.input_vocabulary_sizes.values(), backbone._reads_tokens
+        sizes = backbone.input_vocabulary_sizes.values()
         self.input_vocabulary_sizes = {"tokens": min(sizes)} if sizes else {}
         if not self.trainable:
             backbone.trainable = False
@@ -79,8 +92,12 @@ class TaskModel(TokenModel):
         return () if is_pair else self.backbone.optional_inputs
 
     @property
-    def _has_token_types(self) -> bool:
-        return self.backbone._has_token_types
+    def _token_type_count(self) -> int | None:
+        return self.backbone._token_type_count
+
+    @property
+    def _reads_tokens(self) -> bool:
+        return bool(self.input_vocabulary_sizes)
 
     def build(self, input_shape: Any = None) -> None:
         """Make the weights that are missing. The backbone keeps any that it has."""
@@ -111,19 +128,20 @@ class TaskModel(TokenModel):
         is_pair = isinstance(self.backbone, Seq2SeqTransformer)
         return super()._tokens(inputs) if is_pair else self.backbone._tokens(inputs)
 
-    def _read(self, inputs: Any, training: bool | None) -> tuple[Tensor, Tensor | None]:
+    def _read(
+        self, inputs: dict[str, Tensor], training: bool | None, **bound: int
+    ) -> tuple[Tensor, Tensor | None]:
         """The backbone's states `[B,L,D]`, with zeros at the padding, and which are real."""
-        inputs = self._named(inputs)
         tokens, real = self._tokens(inputs)
         if isinstance(self.backbone, Seq2SeqTransformer) and "tokens" in inputs:
             inputs = self.backbone._reading_itself(tokens, real)
-        return zero_rows(self.backbone._states(inputs, training), real), real
+        return zero_rows(self.backbone._states(inputs, training, **bound), real), real
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
         return None
 
-    def _input_specs(self) -> Any:
-        return super()._input_specs() if self._reads_tokens else self.backbone._input_specs()
+    def _inputs(self) -> dict[str, Input]:
+        return super()._inputs() or self.backbone._inputs()
 
     def _token_shape(self, input_shape: Any) -> Shape:
         if not self._reads_tokens:
@@ -183,6 +201,9 @@ class HeadedTask(TaskModel):
     def _head_layers(self) -> Iterator[keras.Layer]:
         """Not a list, under whose name Keras would save these layers."""
         return filter(None, (self.hidden, self.norm, self.head))
+
+    def _named_outputs(self) -> dict[str, Output]:
+        return {"logits": Output()}
 
     def build(self, input_shape: Any = None) -> None:
         super().build()

@@ -9,16 +9,21 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import token_positions
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
+from keras_attention.models.signature import Output
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.models.tasks.pooling import POOLINGS, pool
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import both, wide_dtype
+from keras_attention.support.tensors import both, indices, wide_dtype
 from keras_attention.training.token_metrics import TokenAccuracy
 
 PROBLEMS = ("single_label", "multi_label", "regression")
+
+
+def _classes_that_apply(logits: Tensor) -> Tensor:
+    return ops.where(logits > 0, indices(logits.shape[-1]), -1)
 
 
 class Classifying(HeadedTask):
@@ -61,10 +66,14 @@ class Classifying(HeadedTask):
     def _problem(self) -> str | None:
         return None if self.problem == "regression" else self.problem
 
-    def _scores(self, logits: Tensor) -> Tensor | None:
-        """The classes' probabilities; None for a regression."""
-        squash = {"single_label": backend.softmax, "multi_label": ops.sigmoid}.get(self.problem)
-        return squash and squash(logits)
+    def _named_outputs(self) -> dict[str, Output]:
+        outputs, is_single = super()._named_outputs(), self.problem == "single_label"
+        if self.problem != "regression":
+            outputs["scores"] = Output(backend.softmax if is_single else ops.sigmoid)
+            if self.class_names is not None:
+                classes = backend.argmax if is_single else _classes_that_apply
+                outputs["labels"] = Output(classes, padding=-1, names=self.class_names)
+        return outputs
 
     def _default_objective(self) -> tuple[Any, Any]:
         losses, metrics = keras.losses, keras.metrics
@@ -117,7 +126,7 @@ class Classifier(Classifying):
 
     def __init__(
         self,
-        backbone: TokenModel,
+        backbone: TransformerModel,
         class_count: int,
         *,
         pooling: str = "first",
@@ -158,10 +167,10 @@ class Classifier(Classifying):
     def _state_size(self) -> int:
         return self.model_size * (2 if self.pooling == "first_and_mean" else 1)
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        states, real = self._read(inputs, training)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        states, real = self._read(inputs, training, **bound)
         if self.ignore_token is not None:
-            tokens = on_device(self._tokens(self._named(inputs))[0])
+            tokens = on_device(self._tokens(inputs)[0])
             kept = both(ops.not_equal(tokens, self.ignore_token), real)
             # A row with no other token keeps its first, as in transformers.
             is_first = both(ops.equal(token_positions(ops.shape(tokens)[1], real), 0), real)
@@ -194,7 +203,7 @@ class TokenClassifier(Classifying):
 
     def __init__(
         self,
-        backbone: TokenModel,
+        backbone: TransformerModel,
         class_count: int,
         *,
         class_names: Sequence[str] | None = None,
@@ -209,8 +218,8 @@ class TokenClassifier(Classifying):
         self._set_classes(checks.count("class_count", class_count, 2), class_names, None)
         self._add_head(class_count, hidden, norm, dropout, use_bias)
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        return self._logits(self._read(inputs, training)[0], training)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        return self._logits(self._read(inputs, training, **bound)[0], training)
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
         return self._tokens(self._named(inputs))[1]

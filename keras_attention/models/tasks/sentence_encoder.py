@@ -8,7 +8,8 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
+from keras_attention.models.signature import Output
 from keras_attention.models.tasks.base import TaskModel
 from keras_attention.models.tasks.pooling import pool
 from keras_attention.support import checks
@@ -31,7 +32,7 @@ class SentenceEncoder(TaskModel):
 
     The labels are `[B]`, equal for texts that belong together, such as a question and its answer.
     The default loss teaches each text to find those among the others of its batch, by their
-    cosines, so keep a group in one batch. A text with no fellow there serves as a wrong choice.
+    cosines, so keep a group in one batch. A text with no partner there serves as a wrong choice.
 
     Args:
         backbone, pooling: as for `Classifier`.
@@ -54,7 +55,7 @@ class SentenceEncoder(TaskModel):
 
     def __init__(
         self,
-        backbone: TokenModel,
+        backbone: TransformerModel,
         *,
         pooling: str = "mean",
         normalize: bool = True,
@@ -75,14 +76,17 @@ class SentenceEncoder(TaskModel):
             return value and int(value)
         return super()._checked_attribute(name, value)
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        pooled = pool(*self._read(inputs, training), self.pooling)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        pooled = pool(*self._read(inputs, training, **bound), self.pooling)
         pooled = directions(pooled) if self.normalize else pooled
         return pooled if self.embedding_size is None else pooled[:, : self.embedding_size]
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         size = self.embedding_size or self.model_size
         return keras.KerasTensor((rows[0], size), wide_dtype(self.compute_dtype))
+
+    def _named_outputs(self) -> dict[str, Output]:
+        return {"embeddings": Output()}
 
     def _default_objective(self) -> tuple[Any, Any]:
         return contrastive_loss, NeighbourAccuracy()

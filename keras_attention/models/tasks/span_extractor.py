@@ -7,7 +7,8 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import take_columns
-from keras_attention.models.base import TokenModel
+from keras_attention.models.base import TransformerModel
+from keras_attention.models.signature import Output
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.support import checks
 from keras_attention.support.configured import register
@@ -39,7 +40,7 @@ class SpanExtractor(HeadedTask):
 
     def __init__(
         self,
-        backbone: TokenModel,
+        backbone: TransformerModel,
         *,
         hidden: keras.Layer | None = None,
         norm: keras.Layer | None = None,
@@ -50,13 +51,16 @@ class SpanExtractor(HeadedTask):
         super().__init__(backbone, seed, kwargs)
         self._add_head(2, hidden, norm, dropout)
 
-    def call(self, inputs: Any, training: bool | None = None) -> Tensor:
-        states, real = self._read(inputs, training)
+    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+        states, real = self._read(inputs, training, **bound)
         logits = ops.transpose(self._logits(states, training), (0, 2, 1))
         return logits if real is None else fill(with_axes(real, 1), logits, PADDING_LOGIT)
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((rows[0], 2, rows[1]), wide_dtype(self.compute_dtype))
+
+    def _named_outputs(self) -> dict[str, Output]:
+        return {"logits": Output(padding=PADDING_LOGIT)}
 
     def _default_objective(self) -> tuple[Any, Any]:
         metric = keras.metrics.MeanMetricWrapper(exact_match, "exact_match")

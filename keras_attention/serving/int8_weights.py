@@ -1,4 +1,4 @@
-"""int8 weights that a server makes floats of once, as it loads them, and not at each product."""
+"""Cast int8 weights to float32 once, when the server loads them."""
 
 import uuid
 from typing import Any
@@ -7,11 +7,11 @@ import tensorflow as tf
 
 
 class _Floats(tf.saved_model.experimental.TrackableResource):
-    """Filled by the SavedModel's initializer, so the files hold the codes alone."""
+    """Filled by the SavedModel's initializer, so the files hold only the int8 values."""
 
     def __init__(self, codes: tf.Variable) -> None:
         super().__init__()
-        self.codes, self._name = codes, f"widened_{uuid.uuid4().hex}"
+        self.codes, self._name = codes, f"float_weight_{uuid.uuid4().hex}"
         self._initialize()  # For the warm-up requests, which the export runs.
 
     def _create_resource(self) -> tf.Tensor:
@@ -27,8 +27,8 @@ class _Floats(tf.saved_model.experimental.TrackableResource):
         return tf.ensure_shape(value, self.codes.shape)
 
 
-class Widened:
-    """A function from a Keras variable of codes to its floats. Use it in a `with` block."""
+class FloatWeights:
+    """A function from an int8 Keras variable to its float32 copy. Use it in a `with` block."""
 
     def __init__(self) -> None:
         self._made: dict[int, _Floats] = {}
@@ -39,7 +39,7 @@ class Widened:
                 self._made[id(codes)] = _Floats(codes.value)
         return self._made[id(codes)].read()
 
-    def __enter__(self) -> "Widened":
+    def __enter__(self) -> "FloatWeights":
         return self
 
     def __exit__(self, *_: Any) -> None:

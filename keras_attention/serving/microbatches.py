@@ -1,4 +1,4 @@
-"""Working through a request in pieces of rows that are alike in length.
+"""Working through a request in microbatches of rows that are alike in length.
 
 So memory does not grow with the number of rows, and a long row makes no short one pay for padding.
 """
@@ -8,40 +8,41 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_attention.decoding.progress import map_tensors
 from keras_attention.serving.limits import Limits, checked
 
 
-class PieceSize(NamedTuple):
+class MicrobatchSize(NamedTuple):
     tokens: int  # with the padding; one row may have more
     rows: int
-    padding: int | None = None  # The most tokens of it. Fewer cost less than another piece does.
+    padding: int | None = None  # At most so many tokens of padding.
 
 
-def in_pieces(
+def in_microbatches(
     function: Callable[[Any], dict[str, tf.Tensor]],
     inputs: Any,
     lengths: tf.Tensor,
-    most: PieceSize,
+    most: MicrobatchSize,
     limits: Limits,
     answer_width: tf.Tensor,
     fit_together: Callable[[tf.Tensor], tf.Tensor] | None = None,
 ) -> dict[str, tf.Tensor]:
     """`function(inputs)`, where all tensors have the rows on axis 0, and rows are independent.
 
-    `fit_together` takes the indices of rows, and says how many from the first may share a piece.
+    `fit_together` takes the indices of rows, and says how many from the first may go together.
     """
-    specs = tf.nest.map_structure(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), inputs)
+    specs = map_tensors(lambda x: tf.TensorSpec([None, *x.shape[1:]], x.dtype), inputs)
     traced = tf.function(function, autograph=False).get_concrete_function(specs)
     outputs, row_count = traced.structured_outputs, tf.size(lengths)
     sizes = [
         (x.dtype, [row_count, *(answer_width if n is None else n for n in x.shape[1:])])
         for x in outputs.values()
     ]
-    lengths = checked(limits.answer_rules(sizes), lengths)
+    lengths = checked(limits.of_answer(sizes), lengths)
     order = tf.argsort(lengths, direction="DESCENDING", stable=True)
     lengths = tf.pad(tf.maximum(tf.gather(lengths, order), 1), [[0, 1]], constant_values=1)
 
-    def next_piece(start: tf.Tensor, answers: dict[str, tf.TensorArray]) -> tuple[Any, Any]:
+    def next_microbatch(start: tf.Tensor, answers: dict[str, tf.TensorArray]) -> tuple[Any, Any]:
         count = tf.clip_by_value(most.tokens // lengths[start], 1, most.rows)
         if most.padding is not None:
             padding = tf.cumsum(lengths[start] - lengths[start : start + count])
@@ -49,7 +50,7 @@ def in_pieces(
         if fit_together is not None:
             count = tf.maximum(fit_together(order[start : start + count]), 1)
         rows = order[start : start + count]
-        found = traced(tf.nest.map_structure(lambda x: tf.gather(x, rows), inputs))
+        found = traced(map_tensors(lambda x: tf.gather(x, rows), inputs))
         return start + count, {name: x.write(x.size(), found[name]) for name, x in answers.items()}
 
     answers = {
@@ -58,10 +59,10 @@ def in_pieces(
         )
         for name, x in outputs.items()
     }
-    # A request without rows is one piece too, from which the answers get their shapes.
+    # A request without rows still runs once, which gives the answers their shapes.
     _, answers = tf.while_loop(
         lambda start, _: start < tf.maximum(row_count, 1),
-        next_piece,
+        next_microbatch,
         (0, answers),
         parallel_iterations=1,
     )

@@ -1,6 +1,7 @@
 """The arguments of `generate` that a model keeps, and saves, for calls that do not give them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -68,15 +69,20 @@ class HasGenerationDefaults:
         vars(self)["_generation_defaults"] = checked_defaults(defaults)
         self._was_given_generation_defaults = True
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()  # type: ignore[misc]
+    @property
+    def get_config(self) -> Callable[[], dict[str, Any]]:
+        # Keras refuses to save a model that needs a `get_config`, and would take a method for one.
+        inherited = super().get_config  # type: ignore[misc]
+        return functools.wraps(inherited)(lambda: inherited() | self._saved_defaults())
+
+    def _saved_defaults(self) -> dict[str, Any]:
         defaults = checked_defaults(self.generation_defaults)
         if not (defaults or self._was_given_generation_defaults):
-            return config
+            return {}
         strategy = defaults.get("strategy")
         if isinstance(strategy, Strategy) and type(strategy).get_config is Strategy.get_config:
             Option.get_config(strategy)  # type: ignore[arg-type]  # Refuses to lose arguments.
-        return config | {KEY: keras.saving.serialize_keras_object(defaults)}
+        return {KEY: keras.saving.serialize_keras_object(defaults)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:

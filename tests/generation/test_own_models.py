@@ -1,0 +1,137 @@
+"""Models of a user's own on `ka.Generative`. The captioner is the one in the docs."""
+
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_attention as ka
+from tests.decoding.toy import arrays
+from tests.helpers import to_numpy
+from tests.references.basics import dense, softmax
+from tests.references.compare import assert_close, normal, randomize, weights_of
+from tests.references.multi_head import CAUSAL, MultiHead
+from tests.references.transformer import Block, Stack
+
+PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
+RECIPE = re.search(r"```python\n(class Captioner.*?)```", PAGE, re.DOTALL)[1]
+DEFINED = {"ka": ka, "keras": keras, "__name__": __name__}
+exec(RECIPE, DEFINED)
+Captioner = DEFINED["Captioner"]
+
+FEATURES = [normal(4, 6), normal(2, 6)]
+OPTIONS = {"max_new_tokens": 4, "stop_tokens": ()}
+
+
+@pytest.fixture(scope="module")
+def captioner():
+    model = Captioner(11)
+    model({"features": FEATURES[0][None], "tokens": np.ones((1, 1), "int32")})
+    return randomize(model)
+
+
+def assert_likeliest(model, tokens, scores, begun=((), ()), is_greedy=True):
+    """Against NumPy, on each row alone."""
+    causal = MultiHead(2, window=CAUSAL)
+    stack = Stack(Block(causal, MultiHead(2)))
+    for features, start, new, score in zip(FEATURES, begun, tokens, scores, strict=True):
+        x = weights_of(model.embedding)["embeddings"][[1, *start, *new[:-1]]]
+        logits = dense(weights_of(model.head), stack(weights_of(model.stack), x, features))
+        table = np.log(softmax(logits))[len(start) :]
+        assert not is_greedy or table.argmax(axis=1).tolist() == list(new)
+        assert score == pytest.approx(table[np.arange(len(new)), new].sum(), abs=1e-4)
+
+
+def test_the_recipe_is_short():
+    assert len([line for line in RECIPE.splitlines() if line]) <= 25
+
+
+def test_a_captioner_generates_and_streams_after_a_decoder_prompt(captioner):
+    begun = [[5, 7], [9]]
+    found = arrays(captioner.generate(FEATURES, decoder_prompt=begun, **OPTIONS))
+    assert_likeliest(captioner, found.tokens, found.scores, begun)
+    streamed = np.stack([*captioner.stream(FEATURES, decoder_prompt=begun, **OPTIONS)], axis=1)
+    np.testing.assert_array_equal(streamed, found.tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_a_captioner_is_served(captioner, tmp_path):
+    import tensorflow as tf
+
+    path = ka.export_saved_model(captioner, tmp_path, strategy=ka.decoding.Beam(2), **OPTIONS)
+    served = tf.saved_model.load(path)
+    features = np.stack([FEATURES[0], np.pad(FEATURES[1], [(0, 2), (0, 0)], constant_values=9)])
+    found = served.signatures["generate"](features=features, lengths=np.int32([4, 2]))
+    assert_likeliest(captioner, found["tokens"].numpy(), found["scores"].numpy(), is_greedy=False)
+    assert list(served.signatures) == ["generate"]
+
+
+def test_a_captioner_is_saved_with_its_arguments_and_its_defaults(captioner, tmp_path, monkeypatch):
+    monkeypatch.setitem(captioner.generation_defaults, "max_new_tokens", 3)
+    captioner.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", {"Captioner": Captioner})
+    assert loaded.generation_defaults == {"max_new_tokens": 3}
+    assert_close(loaded.head.kernel, captioner.head.kernel)
+
+
+class Brightness(ka.generation.Decoder):
+    """Counts on from an image's mean. That is its context, and the count its cache."""
+
+    prompt, vocabulary_size, start_token = ka.generation.Images(2, channel_count=1), 9, 0
+
+    def start(self, prompt, decoder_prompt, capacity):
+        mean = ops.cast(ops.mean(prompt.values, axis=(1, 2, 3)), "int32")
+        return mean, ops.zeros_like(mean), decoder_prompt
+
+    def step(self, context, cache, tokens):
+        return 9 * ops.one_hot(context + cache, 9), cache + 1
+
+
+def model_of(decoder, built=True):
+    class Own(ka.Generative, keras.Model):
+        def make_decoder(self):
+            return decoder
+
+    model = Own()
+    model.built = built
+    return model
+
+
+IMAGES = np.float32([1, 5])[:, None, None, None] * np.ones((2, 2, 2, 1), "float32")
+
+
+@pytest.mark.parametrize("strategy", [ka.decoding.Beam(2), ka.decoding.Sample(0.1, seed=0)])
+def test_every_beam_gets_the_context_of_its_image(strategy):
+    found = model_of(Brightness()).generate(IMAGES, max_new_tokens=3, strategy=strategy)
+    assert to_numpy(found.tokens).tolist() == [[1, 2, 3], [5, 6, 7]]
+
+
+@pytest.mark.tensorflow
+def test_images_are_served(tmp_path):
+    import tensorflow as tf
+
+    path = ka.export_saved_model(model_of(Brightness()), tmp_path, max_new_tokens=3)
+    found = tf.saved_model.load(path).signatures["generate"](images=tf.constant(IMAGES))
+    assert found["tokens"].numpy().tolist() == [[1, 2, 3], [5, 6, 7]]
+
+
+def test_mistakes_are_named():
+    class Unstarted(Brightness):
+        start_token = None
+
+    mistakes = {
+        "has no weights yet": (model_of(Brightness(), built=False), IMAGES),
+        "must return a ka.generation.Decoder": (model_of(object()), IMAGES),
+        "needs a start_token": (model_of(Unstarted()), IMAGES),
+        r"images must have shape \[B, height, width, C\]": (model_of(Brightness()), IMAGES[:, :1]),
+        "images must be floats": (model_of(Brightness()), IMAGES.astype("uint8")),
+    }
+    for message, (model, images) in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            model.generate(images, max_new_tokens=1)
+    with pytest.raises(TypeError, match="before keras.Model"):
+        type("Backwards", (keras.Model, ka.Generative), {})
