@@ -1,10 +1,10 @@
-"""How long a model waits for its first training step under XLA, on the GPU's route and the CPU's.
+"""How long a model waits for its first training step under XLA, on the GPU's paths and the CPU's.
 
     python -m benchmarks.first_step
 
 It needs no GPU: `tuned_for` chooses the paths, and the default device compiles and runs them. Each
 figure comes from a fresh process, and covers tracing, compiling and one step. The command fails if
-the GPU's route takes more than `MOST` times as long as the CPU's.
+the GPU's paths take more than `MOST` times as long as the CPU's.
 """
 
 import argparse
@@ -71,14 +71,14 @@ def main() -> None:
         print(first_step(*options.one, options.clock))
         return
 
-    header("Seconds to the first step", "CPU's route", "GPU's route", "Ratio")
+    header("Seconds to the first step", "CPU's paths", "GPU's paths", "Ratio")
     ratios = []
     for case in CASES:
         cpu, gpu = (in_a_fresh_process(case, device, options.clock) for device in ("cpu", "gpu"))
         ratios.append(gpu / cpu)
         row([case.capitalize(), *map(two_digits, (cpu, gpu, gpu / cpu))])
     if max(ratios) > MOST:
-        sys.exit(f"The GPU's route takes more than {MOST:g} times as long as the CPU's.")
+        sys.exit(f"The GPU's paths take more than {MOST:g} times as long as the CPU's.")
 
 
 if __name__ == "__main__":

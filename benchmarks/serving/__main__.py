@@ -1,7 +1,7 @@
 """Ratios for decoding and serving on TensorFlow, each of two things that take turns in one run.
 
 pip install '.[huggingface]' onnxruntime torch transformers
-python -m benchmarks.serving [--only compile sizes chat room int8 encoder rows refusals]
+python -m benchmarks.serving [--only compile sizes chat capacity int8 encoder rows refusals]
 """
 
 import argparse
@@ -13,7 +13,7 @@ PARTS = {
     "compile": compiling.first_call,
     "sizes": compiling.random_sizes,
     "chat": steps.chat,
-    "room": steps.spare_room,
+    "capacity": steps.spare_capacity,
     "int8": steps.int8,
     "encoder": encoders.beside_onnx_runtime,
     "rows": encoders.many_rows,

@@ -1,4 +1,4 @@
-"""Warm decoding: streams, prefix caches, spare room and int8."""
+"""Warm decoding: streams, prefix caches, spare capacity and int8."""
 
 import functools
 import statistics
@@ -46,12 +46,12 @@ def _chat(name: str, model: Any) -> Figures:
     yield f"{name}: first token after 1,000 and 20 more, no `PrefixCache` over one, ms", *medians
 
 
-def spare_room() -> Figures:
+def spare_capacity() -> Figures:
     model = _model()
 
-    def own_loop(room: int, jit_compile: bool) -> Callable[[], Any]:
+    def own_loop(capacity: int, jit_compile: bool) -> Callable[[], Any]:
         def decode(tokens: tf.Tensor) -> tf.Tensor:
-            cache = model.new_cache(1, room)
+            cache = model.new_cache(1, capacity)
             return ka.decoding.generate(model.decode_step, cache, tokens, max_new_tokens=NEW).tokens
 
         compiled = tf.function(decode, jit_compile=jit_compile, autograph=False)
@@ -59,7 +59,7 @@ def spare_room() -> Figures:
 
     for name, jit_compile in (("XLA", True), ("no XLA", False)):
         times = in_turns(own_loop(4096, jit_compile), own_loop(64, jit_compile))
-        yield f"32 steps in a user's loop, {name}: room for 4,096, over 64, ms", *times
+        yield f"32 steps in a user's loop, {name}: capacity for 4,096, over 64, ms", *times
 
     # distilgpt2's own positions end at 1,024.
     long = ka.LanguageModel(50257, 768, 12, 6, feed_forward_size=3072, tie_embeddings=True)

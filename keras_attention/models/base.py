@@ -1,6 +1,7 @@
 """What this package's Transformer models share: their parts, their `call`, and their origin."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import checked_seed, derive_seed
+
+STACK_OPTIONS = set(inspect.signature(Stack.__init__).parameters) - {"self", "kwargs"}
 
 
 def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
@@ -55,9 +58,11 @@ class TransformerModel(TokenModel):
     def _checked_output_token(self, name: str, token: Any) -> int:
         return checked_token(name, token, self._output_spec((None, None)).shape[-1])
 
-    def _new_stack(self, kind: Any, name: str, *sizes: Any, **options: Any) -> Any:
+    def _new_stack(self, kind: Any, name: str, arguments: dict[str, Any], **others: Any) -> Any:
+        """A stack with those of the constructor's `arguments` that it takes, unless `others` do."""
+        options = {key: x for key, x in arguments.items() if key in STACK_OPTIONS} | others
         own = {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
-        return kind(self.model_size, *sizes, seed=derive_seed(name, self.seed), **own, **options)
+        return kind(**options | own | {"seed": derive_seed(name, self.seed)})
 
     def _choose_scale(self, scale_embeddings: bool | None, stack: Stack) -> None:
         checks.choice("scale_embeddings", scale_embeddings, None, True, False)
@@ -111,15 +116,9 @@ class TransformerModel(TokenModel):
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         raise NotImplementedError
 
-    def _token_shape(self, input_shape: Any) -> Shape:
-        """`(B, L)` of the tokens that have outputs."""
-        name = f"{self._prefixes[-1]}tokens"
-        rows = input_shape[name] if isinstance(input_shape, dict) else input_shape
-        checks.shape(name, keras.KerasTensor(rows), "B, L", (None, None))
-        return tuple(rows)
-
     def compute_output_shape(self, input_shape: Any) -> Shape:
-        return tuple(self._output_spec(self._token_shape(input_shape)).shape)
+        inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
+        return tuple(self.compute_output_spec(inputs).shape)
 
     def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         inputs = self._named(inputs)

@@ -124,21 +124,9 @@ class ImageEncoder(TransformerModel):
         self.position_embedding = (
             new_embedding(self, "position_embedding", count, False) if is_learned else None
         )
-        self.encoder = self._new_stack(
-            TransformerEncoder,
-            "encoder",
-            *(head_count, layer_count, head_size, feed_forward_size),
-            position=None if is_learned else position,
-            final_norm=final_norm,
-            dropout=dropout,
-            input_dropout=input_dropout,
-            norm_first=norm_first,
-            attention=attention,
-            feed_forward=feed_forward,
-            norm=norm,
-            norm_outputs=layer_scale is not None and LayerScale(layer_scale),
-            recompute=recompute,
-        )
+        norm_outputs = layer_scale is not None and LayerScale(layer_scale)
+        position = None if is_learned else position
+        self.encoder = self._new_stack(TransformerEncoder, "encoder", locals())
 
         if class_token and (self._fixed_grids or isinstance(self.encoder.position, RelativeGrid)):
             raise ValueError("A grid has no cell for a class token: pass class_token=False.")
@@ -225,14 +213,6 @@ class ImageEncoder(TransformerModel):
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, None]:
         """A stand-in of the shape `[B,L]`. No patch is padding."""
         return keras.KerasTensor(self._rows(tuple(inputs["images"].shape)), "int32"), None
-
-    def _token_shape(self, input_shape: Any) -> Shape:
-        if isinstance(input_shape, dict) and "pixel_values" in input_shape:
-            batch, channels, *sides = input_shape["pixel_values"]
-            return self._rows((batch, *sides, channels))
-        return self._rows(
-            tuple(input_shape["images"] if isinstance(input_shape, dict) else input_shape)
-        )
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)

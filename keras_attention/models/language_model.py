@@ -89,24 +89,8 @@ class LanguageModel(NextTokenModel):
         super().__init__(model_size, pad_token, seed, kwargs)
         self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
         self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
-        sizes = head_count, layer_count, head_size, feed_forward_size
         self.decoder = self._new_stack(
-            TransformerDecoder,
-            "decoder",
-            *sizes,
-            cross_attention=False,
-            position=position,
-            input_norm=input_norm,
-            final_norm=final_norm,
-            dropout=dropout,
-            input_dropout=input_dropout,
-            norm_first=norm_first,
-            attention=attention,
-            feed_forward=feed_forward,
-            norm=norm,
-            norm_outputs=norm_outputs,
-            first_attention_norm=first_attention_norm,
-            recompute=recompute,
+            TransformerDecoder, "decoder", locals(), cross_attention=False
         )
         self._choose_scale(scale_embeddings, self.decoder)
         self.embedding = new_embedding(

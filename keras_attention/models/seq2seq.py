@@ -17,7 +17,7 @@ from keras_attention.layers.transformer.stacks import (
     TransformerEncoder,
 )
 from keras_attention.layers.transformer.templates import Attentions
-from keras_attention.models.base import checked_token
+from keras_attention.models.base import STACK_OPTIONS, checked_token
 from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
@@ -116,32 +116,15 @@ class Seq2SeqTransformer(NextTokenModel):
         if cross_attention is False:
             raise ValueError("cross_attention must be True or a template. Use a LanguageModel.")
         depth = checks.optional_count("decoder_layer_count", decoder_layer_count) or layer_count
-        sizes = head_size, feed_forward_size
-        options: dict[str, Any] = {
-            "position": position,
-            "input_norm": input_norm,
-            "final_norm": final_norm,
-            "dropout": dropout,
-            "input_dropout": input_dropout,
-            "norm_first": norm_first,
-            "attention": attention,
-            "feed_forward": feed_forward,
-            "norm": norm,
-            "norm_outputs": norm_outputs,
-            "first_attention_norm": first_attention_norm,
-            "recompute": recompute,
-        }
-        self.encoder = self._new_stack(
-            TransformerEncoder, "encoder", head_count, layer_count, *sizes, **options
-        )
+        options = {name: x for name, x in locals().items() if name in STACK_OPTIONS}
+        del options["cross_attention"]
+        self.encoder = self._new_stack(TransformerEncoder, "encoder", options)
         for name, x in options.items():  # Clone, or a seeded template would seed both stacks alike.
             options[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
         if isinstance(attention, list | tuple):
             options["attention"] = [clone(x, self, "decoder_attention") for x in attention]
-        options["cross_attention"] = cross_attention
-        self.decoder = self._new_stack(
-            TransformerDecoder, "decoder", head_count, depth, *sizes, **options
-        )
+        options |= {"cross_attention": cross_attention, "layer_count": depth}
+        self.decoder = self._new_stack(TransformerDecoder, "decoder", options)
         self._choose_scale(scale_embeddings, self.decoder)
         scaled = self.scale_embeddings
         self.decoder_embedding = new_embedding(

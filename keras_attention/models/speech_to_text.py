@@ -118,6 +118,7 @@ class SpeechToText(NextTokenModel):
             )
         self.first_convolution = self._new_convolution("first_convolution", stride=1)
         self.second_convolution = self._new_convolution("second_convolution", stride=2)
+        arguments = dict(locals())
 
         def new_stack(kind: Any, name: str, depth: int, position: Any) -> Any:
             # Clone, or a seeded template would seed both stacks alike.
@@ -125,9 +126,8 @@ class SpeechToText(NextTokenModel):
                 lambda x: clone(x, self, f"{name}_part") if isinstance(x, keras.Layer) else x,
                 {"attention": attention, "feed_forward": feed_forward, "norm": norm},
             )
-            options = {"dropout": dropout, "norm_first": True, "recompute": recompute}
-            sizes = head_count, depth, head_size, feed_forward_size
-            return self._new_stack(kind, name, *sizes, position=position, **options, **templates)
+            own = {"layer_count": depth, "position": position, "norm_first": True}
+            return self._new_stack(kind, name, arguments, **own, **templates)
 
         depth = checks.optional_count("decoder_layer_count", decoder_layer_count) or layer_count
         self.encoder = new_stack(TransformerEncoder, "encoder", layer_count, encoder_position)

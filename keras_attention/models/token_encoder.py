@@ -78,24 +78,7 @@ class TokenEncoder(TransformerModel):
         self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
         self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
         self.token_type_count = checks.optional_count("token_type_count", token_type_count)
-        sizes = head_count, layer_count, head_size, feed_forward_size
-        self.encoder = self._new_stack(
-            TransformerEncoder,
-            "encoder",
-            *sizes,
-            position=position,
-            input_norm=input_norm,
-            final_norm=final_norm,
-            dropout=dropout,
-            input_dropout=input_dropout,
-            norm_first=norm_first,
-            attention=attention,
-            feed_forward=feed_forward,
-            norm=norm,
-            norm_outputs=norm_outputs,
-            first_attention_norm=first_attention_norm,
-            recompute=recompute,
-        )
+        self.encoder = self._new_stack(TransformerEncoder, "encoder", locals())
         self._choose_scale(scale_embeddings, self.encoder)
         self.embedding = new_embedding(self, "embedding", vocabulary_size, self.scale_embeddings)
         self.token_type_embedding = token_type_count and new_embedding(

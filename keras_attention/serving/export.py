@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import keras
 
+from keras_attention import backend
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens
 from keras_attention.decoding.strategy import Strategy
 from keras_attention.generation.defaults import checked_defaults
@@ -131,10 +132,10 @@ def export_saved_model(
         >>> served.signatures["generate"](text=tf.constant(["cab", "a"]))["phonemes"].shape
         TensorShape([2])
     """
-    if keras.backend.backend() != "tensorflow":
+    if not backend.EXPORTS_SAVED_MODELS:
         raise ValueError(
-            f"export_saved_model needs the tensorflow backend, not {keras.backend.backend()}. Save "
-            "the model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
+            f"export_saved_model needs the tensorflow backend, not {backend.NAME}. Save the "
+            "model as a .keras file, and load and export it with KERAS_BACKEND=tensorflow."
         )
     from keras_attention.serving import resources, saved_model, signatures, texts, warmup
     from keras_attention.serving.generating import Generating
@@ -178,10 +179,10 @@ def export_saved_model(
     if checks.choice("pairs", pairs, False, True) and tokenizer is None and not has_types:
         raise ValueError("pairs needs a tokenizer, or a model with token types and no preprocess.")
 
-    processing = signatures.Processing(input_signature, preprocess, postprocess, tokenizer, pairs)
+    processing = input_signature, preprocess, postprocess, tokenizer, pairs
+    tracer = signatures.Tracer(model, signature, generates, limits, *processing, jit_compile)
     with tuned_for(device), new_version(base_path, version) as draft, FloatWeights() as floats:
-        served = model, signature, generates, limits, processing, jit_compile, floats
-        functions = signatures.trace(*served)
+        functions = tracer.trace(floats)
         saved_model.check_operations(functions, allow_xla=jit_compile)
         least_size = max((x.example_size for x in inputs.values()), default=1)
         warmup.write(functions, warmup_requests, draft.path, least_size)

@@ -102,6 +102,16 @@ class Generating(NamedTuple):
     def inputs(self) -> Inputs:
         return {self.decoder.prompt.name: self.decoder.prompt}
 
+    def setting_specs(self) -> dict[str, Specs]:
+        """For `generate`, and `sample` if there is one, the inputs besides the prompt."""
+        specs = {x: tf.TensorSpec([None], _SETTINGS[x].dtype) for x in self.request_settings}
+        if "decoder_prompt" in specs:
+            specs["decoder_prompt_lengths"] = specs["decoder_prompt"]
+            specs["decoder_prompt"] = tf.TensorSpec([None, None], tf.int32)
+        sample = {x: tf.TensorSpec([None], _SETTINGS[x].dtype) for x in SAMPLE_SETTINGS} | specs
+        is_sample = isinstance(self.plan.strategy, Sample)
+        return {"generate": specs} | ({"sample": sample} if is_sample else {})
+
     def decoder_prompts(
         self, settings: Mapping[str, tf.Tensor], batch_size: tf.Tensor, limits: Limits
     ) -> Rows | None:
@@ -136,15 +146,6 @@ def _check_new_tokens(decoder: Decoder, count: int, prompt: Rows | None, limits:
             f"An answer must be at most {limits.answer_bytes >> 20} MB, but one row of "
             f"max_new_tokens={count} tokens has more."
         )
-
-
-def specs_for(names: tuple[str, ...]) -> Specs:
-    """The further inputs of a signature that takes these settings."""
-    specs = {name: tf.TensorSpec([None], _SETTINGS[name].dtype) for name in names}
-    if "decoder_prompt" in specs:
-        specs["decoder_prompt_lengths"] = specs["decoder_prompt"]
-        specs["decoder_prompt"] = tf.TensorSpec([None, None], tf.int32)
-    return specs
 
 
 def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callable[..., Any]:

@@ -68,7 +68,7 @@ class Limits(NamedTuple):
                 conditions.append(Condition(size <= most, expected, size))
         return conditions
 
-    def of_padded_strings(self, name: str, x: tf.Tensor) -> list[Condition]:
+    def of_padding(self, name: str, x: tf.Tensor) -> list[Condition]:
         """For an input of `preprocess`, which may pad what it makes of strings to one width."""
         if self.max_tokens is None or x.dtype != tf.string:
             return []

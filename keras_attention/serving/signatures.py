@@ -2,137 +2,103 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_attention import backend
-from keras_attention.decoding.sample import Sample
 from keras_attention.layers import int8
 from keras_attention.models.signature import Signature
 from keras_attention.serving import forward, generating, other_models, requests, texts
 from keras_attention.serving.generating import Generating
 from keras_attention.serving.limits import Limits, checked, has_its_shape
+from keras_attention.serving.requests import Specs
 from keras_attention.text import Tokenizer
 
 Function = Callable[..., Any]
 _as_floats = backend.untransformed(int8.as_floats)
 
 
-class Processing(NamedTuple):
-    """The arguments of an export that say how a request becomes the model's input, and back."""
+@dataclass
+class Tracer:
+    """An export's checked arguments. `signature` is None for a model that is not one of ours."""
 
+    model: keras.Model
+    signature: Signature | None
+    generates: Generating | None
+    limits: Limits
     input_signature: Any
     preprocess: Function | None
     postprocess: Function | None
     tokenizer: Tokenizer | None
     pairs: bool
+    jit_compile: bool
 
+    def trace(self, float_weights: Function) -> dict[str, Any]:
+        """A concrete function, from keyword arguments to a dict, for each signature's name."""
+        signature, generates, functions = self.signature, self.generates, {}
+        self._float_weights = float_weights
+        given = None if self.input_signature is None else _as_specs(self.input_signature)
+        if self.preprocess is not None:  # The given specs then describe its input.
+            self._raw_specs = tf.TensorSpec([None], tf.string, "text") if given is None else given
+            given = None
+        # The limits on what the processing makes and gets. A `postprocess` may shrink any outputs.
+        inner = self.limits._replace(takes_tokens=not (self.preprocess or self.tokenizer))
+        if self.postprocess is not None and inner.max_tokens is None:
+            inner = inner._replace(answer_bytes=None)
+        # Where there is generation, the processing wraps that alone.
+        limits = self.limits if generates else inner
 
-def trace(
-    model: keras.Model,
-    signature: Signature | None,
-    generates: Generating | None,
-    limits: Limits,
-    processing: Processing,
-    jit_compile: bool,
-    float_weights: Function,
-) -> dict[str, Any]:
-    """Return a concrete function, from keyword arguments to a dict, for each signature's name."""
-    input_signature, preprocess, postprocess, tokenizer, pairs = processing
-    given = None if input_signature is None else _as_specs(input_signature)
-    text = None
-    if preprocess is not None:  # The given specs then describe its input, not the model's.
-        text, given = tf.TensorSpec([None], tf.string, "text") if given is None else given, None
+        specs: Any = {} if signature is None else requests.specs_for(signature.inputs)
+        # Given specs replace ours, unless they only name another size for a lone tensor.
+        if signature and (given is None or len(specs) == len(tf.nest.flatten(given)) == 1):
+            if self.pairs and signature.token_type_count:
+                specs["token_types"] = specs["tokens"]
+            run = forward.forward(signature, self.jit_compile, limits)
+            served, specs = signature, specs if given is None else given
+            functions["serving_default"] = self._trace(specs, run, {}, served, not generates)
+        elif generates is None or given is not None:
+            specs = _model_specs(self.model) if given is None and not self.preprocess else given
+            run = other_models.forward(self.model, signature, self.jit_compile, limits)
+            functions["serving_default"] = self._trace(specs, run, {}, None, not generates)
+        if generates is not None:
+            run = generating.generation(generates, self.jit_compile, inner)
+            specs = requests.specs_for(generates.inputs)
+            for name, settings in generates.setting_specs().items():
+                functions[name] = self._trace(specs, run, settings, generates, is_processed=True)
+        return functions
 
-    request_limits, limits = limits, limits._replace(takes_tokens=not (preprocess or tokenizer))
-    # Where there is generation, the processing wraps that alone.
-    own_limits = limits._replace(takes_tokens=True) if generates else limits
-    if postprocess is not None and limits.max_tokens is None:  # It may shrink any outputs.
-        limits = limits._replace(answer_bytes=None)
-        own_limits = own_limits if generates else limits
-
-    def traced(specs: Any, run: Function, settings: Any, served: Any, is_wrapped: bool) -> Any:
-        def with_weights(inputs: Any, **own: tf.Tensor) -> Any:
-            with nullcontext() if jit_compile else _as_floats(model, float_weights):
-                return run(inputs, **own)
-
-        if not is_wrapped:
-            return _trace(specs, settings, request_limits, None, with_weights, None)
-        function: Function = with_weights
-        if preprocess is not None and served is not None:
-            has_types = isinstance(served, Signature) and bool(served.token_type_count)
-            function = texts.taking_a_tokenizers_dict(function, has_types)
-        if tokenizer is not None:
-            specs, function = texts.wrapped(served, tokenizer, pairs, function, limits)
-        specs = specs if preprocess is None else text
-        return _trace(specs, settings, request_limits, preprocess, function, postprocess)
-
-    functions, is_wrapped = {}, generates is None
-    specs: Any = {} if signature is None else requests.specs_for(signature.inputs)
-    # Given specs replace the signature, unless they only name another size for its lone tensor.
-    if signature is not None and (given is None or len(specs) == len(tf.nest.flatten(given)) == 1):
-        if pairs and signature.token_type_count:
-            specs["token_types"] = specs["tokens"]
-        run = forward.forward(signature, jit_compile, own_limits)
-        specs = specs if given is None else given
-        functions["serving_default"] = traced(specs, run, {}, signature, is_wrapped)
-    elif generates is None or given is not None:
-        specs = _model_specs(model) if given is None and preprocess is None else given
-        run = other_models.forward(model, signature, jit_compile, own_limits)
-        functions["serving_default"] = traced(specs, run, {}, None, is_wrapped)
-    if generates is not None:
-        names = {"generate": generates.request_settings}
-        if isinstance(generates.plan.strategy, Sample):
-            names["sample"] = (*generating.SAMPLE_SETTINGS, *generates.request_settings)
-        specs, run = (
-            requests.specs_for(generates.inputs),
-            generating.generation(generates, jit_compile, limits),
-        )
-        for name, settings in names.items():
-            functions[name] = traced(specs, run, generating.specs_for(settings), generates, True)
-    return functions
-
-
-def _trace(
-    specs: Any,
-    settings: Mapping[str, tf.TensorSpec],
-    limits: Limits,
-    preprocess: Function | None,
-    run: Callable[..., Any],
-    postprocess: Function | None,
-) -> Any:
-    names = _input_names(specs)
-    if len({*names, *settings}) < len(names) + len(settings):
-        raise ValueError(f"Inputs need different names. Received {[*names, *settings]}.")
-    if odd := [name for name in names if not (name.isidentifier() and name.isascii())]:
-        raise ValueError(
-            f"An input's name must be made of letters, digits and underscores. Received {odd[0]!r}."
-        )
-
-    def serve(**request: tf.Tensor) -> dict[str, tf.Tensor]:
-        request = checked([has_its_shape(name, x) for name, x in request.items()], request)
-        conditions = [
-            condition for name, x in request.items() for condition in limits.of_request(name, x)
-        ]
-        request = checked(conditions, request)
+    def _trace(
+        self, specs: Any, run: Function, settings: Specs, served: Any, is_processed: bool
+    ) -> Any:
+        """`served` is the `Signature` or the `Generating` that `run` computes, if either."""
+        limits, preprocess = self.limits, self.preprocess if is_processed else None
+        postprocess = self.postprocess if is_processed else None
+        if is_processed and self.tokenizer is not None:
+            specs, run = texts.wrapped(served, self.tokenizer, self.pairs, run, limits)
         if preprocess is not None:
-            conditions = [
-                condition
-                for name in names
-                for condition in limits.of_padded_strings(name, request[name])
-            ]
-            request = checked(conditions, request)
-        inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
-        inputs = inputs if preprocess is None else preprocess(inputs)
-        outputs = _widen(run(inputs, **{name: request[name] for name in settings}))
-        response = _response(outputs if postprocess is None else _widen(postprocess(outputs)))
-        return checked(limits.of_response(response.values()), response)
+            specs = self._raw_specs
+            run = run if served is None else texts.taking_a_tokenizers_dict(served, run)
+        names = _input_names(specs, settings)
 
-    named = {**dict(zip(names, tf.nest.flatten(specs), strict=True)), **settings}
-    named = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named.items()}
-    return tf.function(serve).get_concrete_function(**named)
+        def serve(**request: tf.Tensor) -> dict[str, tf.Tensor]:
+            request = checked([has_its_shape(name, x) for name, x in request.items()], request)
+            request = checked([c for x in request.items() for c in limits.of_request(*x)], request)
+            if preprocess is not None:
+                strings = [c for name in names for c in limits.of_padding(name, request[name])]
+                request = checked(strings, request)
+            inputs = tf.nest.pack_sequence_as(specs, [request[name] for name in names])
+            inputs = inputs if preprocess is None else preprocess(inputs)
+            with nullcontext() if self.jit_compile else _as_floats(self.model, self._float_weights):
+                outputs = _widen(run(inputs, **{name: request[name] for name in settings}))
+            response = _response(outputs if postprocess is None else _widen(postprocess(outputs)))
+            return checked(limits.of_response(response.values()), response)
+
+        named = {**dict(zip(names, tf.nest.flatten(specs), strict=True)), **settings}
+        named = {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in named.items()}
+        return tf.function(serve).get_concrete_function(**named)
 
 
 def _as_specs(signature: Any) -> Any:
@@ -180,11 +146,17 @@ def _names(nest: Any, stem: str) -> list[str]:
     return ["_".join(map(str, path)) for path in paths]
 
 
-def _input_names(specs: Any) -> list[str]:
-    if isinstance(specs, Mapping):
-        return _names(specs, "input")
-    leaves = tf.nest.flatten(specs)
-    return [spec.name or name for spec, name in zip(leaves, _names(specs, "input"), strict=True)]
+def _input_names(specs: Any, settings: Specs) -> list[str]:
+    names = _names(specs, "input")
+    if not isinstance(specs, Mapping):
+        names = [x.name or name for x, name in zip(tf.nest.flatten(specs), names, strict=True)]
+    if len({*names, *settings}) < len(names) + len(settings):
+        raise ValueError(f"Inputs need different names. Received {[*names, *settings]}.")
+    if odd := [name for name in names if not (name.isidentifier() and name.isascii())]:
+        raise ValueError(
+            f"An input's name must be made of letters, digits and underscores. Received {odd[0]!r}."
+        )
+    return names
 
 
 def _widen(outputs: Any) -> Any:

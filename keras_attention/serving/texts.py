@@ -15,6 +15,7 @@ from keras_attention.serving.requests import Inputs
 from keras_attention.text import Tokenizer
 from keras_attention.text.arguments import text_columns
 
+Function = Callable[..., Any]
 _UNCOUNTED = "more than that; tokenizing stopped at the limit"
 
 
@@ -46,8 +47,9 @@ def check(inputs: Inputs, tokenizer: Any, **others: Any) -> None:
         )
 
 
-def taking_a_tokenizers_dict(run: Callable[..., Any], has_types: bool) -> Callable[..., Any]:
+def taking_a_tokenizers_dict(served: Signature | Generating, run: Function) -> Function:
     """`run`, which takes tokens and lengths, for a `preprocess` that may call a tokenizer."""
+    has_types = isinstance(served, Signature) and served.token_type_count
 
     @backend.untransformed
     def on_either(inputs: Any, **settings: tf.Tensor) -> Any:
@@ -61,12 +63,8 @@ def taking_a_tokenizers_dict(run: Callable[..., Any], has_types: bool) -> Callab
 
 
 def wrapped(
-    served: Signature | Generating,
-    tokenizer: Tokenizer,
-    pairs: bool,
-    run: Callable[..., Any],
-    limits: Limits,
-) -> tuple[dict[str, tf.TensorSpec], Callable[..., Any]]:
+    served: Signature | Generating, tokenizer: Tokenizer, pairs: bool, run: Function, limits: Limits
+) -> tuple[dict[str, tf.TensorSpec], Function]:
     """The inputs and the function of a signature that took `tokens` and `lengths`."""
     kept, allowed = _lengths(served, tokenizer, limits)
     has_types = isinstance(served, Signature) and served.token_type_count

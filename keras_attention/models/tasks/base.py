@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from keras_attention.backend.types import Shape, Tensor
+from keras_attention.backend.types import Tensor
 from keras_attention.core.dropout import dropout as drop
 from keras_attention.generation.inputs import Input
 from keras_attention.layers.projection import Projection, new_projection
@@ -23,6 +23,7 @@ from keras_attention.support.templates import clone
 from keras_attention.support.tensors import widen, zero_rows
 from keras_attention.training.losses import check_takes_logits
 
+Backbone = TransformerModel
 _DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids"}
 _IS_LOADING = ContextVar("is_loading", default=False)
 
@@ -33,16 +34,11 @@ class TaskModel(TransformerModel):
     _compile_takes_keras_arguments = True
     _poolings: ClassVar[tuple[str, ...]] = POOLINGS
 
-    def __init__(
-        self, backbone: TransformerModel, seed: int | None, kwargs: dict[str, Any]
-    ) -> None:
-        if not isinstance(backbone, TransformerModel) or isinstance(
-            backbone, TaskModel | SpeechToText
-        ):
+    def __init__(self, backbone: Backbone, seed: int | None, kwargs: dict[str, Any]) -> None:
+        if not isinstance(backbone, Backbone) or isinstance(backbone, TaskModel | SpeechToText):
             raise ValueError(
                 "backbone must be a TokenEncoder, LanguageModel, Seq2SeqTransformer or "
-                "ImageEncoder. "
-                f"Received {type(backbone).__name__}."
+                f"ImageEncoder. Received {type(backbone).__name__}."
             )
         skips_call = isinstance(backbone, NextTokenModel) and not backbone._has_builtin_call
         if skips_call and not _IS_LOADING.get():  # A saved model keeps its results.
@@ -142,14 +138,6 @@ class TaskModel(TransformerModel):
 
     def _inputs(self) -> dict[str, Input]:
         return super()._inputs() or self.backbone._inputs()
-
-    def _token_shape(self, input_shape: Any) -> Shape:
-        if not self._reads_tokens:
-            return self.backbone._token_shape(input_shape)
-        if isinstance(input_shape, dict):
-            names = "decoder_tokens", "decoder_input_ids", "tokens", "input_ids"
-            input_shape = next(input_shape[name] for name in names if name in input_shape)
-        return super()._token_shape(input_shape)
 
     def _default_objective(self) -> tuple[Any, Any]:
         """The loss and the metric."""
