@@ -52,10 +52,11 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
         launch([script], tmp_path, cwd=empty)
         return
     monkeypatch.chdir(empty)
+    keras.backend.clear_session()  # So that layers get the names that a new process gives them.
     try:
         runpy.run_path(str(script), run_name="__main__")
     finally:
-        keras.config.set_dtype_policy("float32")
+        keras.backend.clear_session()  # A page may have set a dtype policy.
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -185,8 +185,8 @@ INSIDE_ANOTHER = {
 
 
 OUTERMOST = [name for name in CASES if name not in INSIDE_ANOTHER]
-# Tracing is the cost, so only these are traced. They hold most of the others.
-TRACED = ["MultiHeadedAttention", "AttentionPooling", "LanguageModel", "Seq2SeqTransformer"]
+# The costlier checks take only these, which hold most of the others.
+FEW = ["MultiHeadedAttention", "AttentionPooling", "LanguageModel", "Seq2SeqTransformer"]
 
 
 def wired(layer, wire):
@@ -273,7 +273,7 @@ class UsersLayer(keras.Layer):
 
 
 @pytest.mark.slow
-@sweep("name", TRACED, every_backend=["LanguageModel"])
+@sweep("name", FEW, every_backend=["LanguageModel"])
 def test_keras_infers_the_shape_through_a_users_layer(name):
     make, wire = CASES[name]
     model = wired(make(), wire)
@@ -325,7 +325,7 @@ def test_a_step_under_xla_follows_the_eager_gradient(name):
     ("name", "policy", "error"),
     [
         *((name, "mixed_bfloat16", 0.08) for name in OUTERMOST),
-        *((name, "mixed_float16", 0.01) for name in TRACED),
+        *((name, "mixed_float16", 0.01) for name in FEW),
     ],
 )
 def test_mixed_precision_is_close_to_float32(name, policy, error):

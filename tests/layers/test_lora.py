@@ -301,9 +301,11 @@ def test_predict_and_generate_see_the_update_and_weights_load_merged(tmp_path):
 
 
 @pytest.mark.slow
-def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(tmp_path):
+@pytest.mark.parametrize("int8", [False, True])
+def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(int8, tmp_path):
     model, inputs = made("seq2seq")
-    model.quantize("int8")
+    if int8:
+        model.quantize("int8")
     plain, trainable, before = layout(model.weights), layout(model.trainable_weights), model(inputs)
     ka.enable_lora(model, 2, alpha=3, projections=["value", "feed_forward"])
     assert len(model.trainable_weights) == 2 * (3 + 2 * 3)  # Three attentions, two gated layers.
@@ -314,7 +316,7 @@ def test_merging_keeps_the_outputs_and_gives_back_a_plain_model(tmp_path):
     assert ka.merge_lora(model) is model
     for merged in (model, reloaded(model, tmp_path)):
         assert (layout(merged.weights), layout(merged.trainable_weights)) == (plain, trainable)
-        assert_near(merged.predict(inputs, verbose=0), adapted, 0.05)
+        assert_near(merged.predict(inputs, verbose=0), adapted, 0.05 if int8 else 1e-5)
     with pytest.raises(ValueError, match="must have LoRA"):
         ka.merge_lora(model)
     ka.enable_lora(model, 1, projections=["gate"])

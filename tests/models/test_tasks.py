@@ -92,13 +92,18 @@ def expected_logs(task, outputs):
     return {"loss": loss, name.get(task, "accuracy"): is_right.mean()}
 
 
+# Compiling is the cost, so the tasks are shared out between the backends that compile.
 @pytest.mark.slow
-@sweep("task", TASKS, every_backend=["SpanExtractor", "TokenClassifier"])
+@sweep(
+    "task",
+    TASKS,
+    tensorflow=["SentenceEncoder"],
+    jax=["Classifier", "SpanExtractor", "TokenClassifier"],
+    torch=[*TASKS],
+)
 def test_compile_picks_the_objective_and_fit_learns_and_a_file_keeps_it(task, tmp_path):
     model = shaken(TASKS[task](encoder(seed=0), dropout=0.01), seed=2)
-    compiled = {"tensorflow": ["SentenceEncoder"], "jax": TASKS, "torch": []}
-    xla = task in compiled[keras.backend.backend()]  # TensorFlow is quicker without tracing.
-    model.compile(keras.optimizers.Adam(0.03), jit_compile=xla, run_eagerly=not xla)
+    model.compile(keras.optimizers.Adam(0.03), jit_compile=keras.backend.backend() != "torch")
     expected = expected_logs(task, to_numpy(model(PADDED)))
     before = model.evaluate(PADDED, LABELS[task], verbose=0, return_dict=True)
     assert before == pytest.approx(expected, rel=1e-4)
