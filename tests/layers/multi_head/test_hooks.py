@@ -98,13 +98,13 @@ def language_model(name):
     return randomize(model)
 
 
-def by_whole_passes(model, prompt, count):
-    text = np.zeros((1, len(prompt) + count), "int32")  # One shape, which JAX compiles once.
-    text[0, : len(prompt)] = prompt
-    for index in range(len(prompt), text.shape[1]):
-        logits = model({"tokens": text, "padding_mask": np.ones(text.shape, bool)})
-        text[0, index] = to_numpy(logits)[0, index - 1].argmax()
-    return text[0, len(prompt) :].tolist()
+def assert_matches_whole_passes(model, prompt, tokens, score):
+    """Each token is the likeliest one, and `score` is the sum of their log-probabilities."""
+    text = np.array([[*prompt, *tokens[:-1]]])
+    logits = to_numpy(model({"tokens": text, "padding_mask": np.ones(text.shape, bool)}))
+    probabilities = softmax(logits[0, len(prompt) - 1 :])
+    assert probabilities.argmax(-1).tolist() == tokens.tolist() and len(tokens) == 6
+    assert score == pytest.approx(np.log(probabilities.max(-1)).sum(), abs=1e-4)
 
 
 @each_recipe
@@ -139,9 +139,9 @@ def test_a_recipe_generates_what_whole_passes_give_after_saving(name, tmp_path):
     assert model.decoder._uses_builtin_caches
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
-    expected = by_whole_passes(model, [3, 4, 5], 6)
-    assert len(set(expected)) > 1
-    assert to_numpy(loaded.generate([[3, 4, 5]], max_new_tokens=6).tokens)[0].tolist() == expected
+    found = loaded.generate([[3, 4, 5]], max_new_tokens=6)
+    tokens, scores = to_numpy(found.tokens), to_numpy(found.scores)
+    assert_matches_whole_passes(model, [3, 4, 5], tokens[0], scores[0])
 
 
 @pytest.mark.slow
@@ -153,8 +153,9 @@ def test_a_recipe_exports(name, tmp_path):
     model = language_model(name)
     served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_new_tokens=6))
     request = {"tokens": tf.constant([[3, 4, 5], [6, 1, 1]]), "lengths": tf.constant([3, 1])}
-    expected = [by_whole_passes(model, prompt, 6) for prompt in ([3, 4, 5], [6])]
-    assert served.signatures["generate"](**request)["tokens"].numpy().tolist() == expected
+    found = {name: x.numpy() for name, x in served.signatures["generate"](**request).items()}
+    for row, prompt in enumerate([[3, 4, 5], [6]]):
+        assert_matches_whole_passes(model, prompt, found["tokens"][row], found["scores"][row])
 
 
 @each_recipe
