@@ -3,16 +3,21 @@
 import functools
 import inspect
 import numbers
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import keras
 
 from keras_attention.support import sublayers
+from keras_attention.support.overrides import is_overridden
 from keras_attention.support.recompute import Recomputable
-from keras_attention.support.subclasses import keeps_our
 
 register = keras.saving.register_keras_serializable(package="keras_attention")
+
+_KEPT_BY_KERAS = ("name", "trainable", "dtype")
+# For each plain Keras sublayer, its arguments' attributes when it was given to its parent.
+_first_values: weakref.WeakKeyDictionary[keras.Layer, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class _Arguments:
 
     given: dict[str, Any]
     assigned: set[str] = field(default_factory=set)  # Arguments whose attribute was set again.
+    replaced: dict[str, Any] = field(default_factory=dict)  # First values that are no settings.
 
 
 class Option:
@@ -79,21 +85,25 @@ def _serialize(value: Any, held: list[keras.Layer]) -> Any:
     return keras.saving.serialize_keras_object(value)
 
 
-def _defaults(layer: keras.Layer) -> dict[str, Any]:
-    kind: type = type(layer)
-    return _defaults_of(kind)
+def builtin_class(layer: keras.Layer) -> type:
+    """The class of this package that `layer` is, or that a user's class most directly extends."""
+    ours = (x for x in type(layer).__mro__ if x.__module__.startswith("keras_attention."))
+    return next(ours, keras.Layer)
+
+
+def _has_builtin_constructor(layer: "Configured") -> bool:
+    return not is_overridden(layer, builtin_class(layer), "__init__")
 
 
 @functools.cache
-def _defaults_of(cls: type) -> dict[str, Any]:
-    """The arguments of those constructors of `cls` that are this package's, with their defaults."""
-    ours = (x for x in reversed(cls.__mro__) if x.__module__.startswith("keras_attention."))
+def _defaults(cls: Any, package: str = "keras_attention.") -> dict[str, Any]:
+    """The arguments of those constructors of `cls` that are in `package`, with their defaults."""
     return {
         name: parameter.default
-        for ancestor in ours
-        if "__init__" in vars(ancestor)
+        for ancestor in reversed(cls.__mro__)
+        if "__init__" in vars(ancestor) and ancestor.__module__.startswith(package)
         for name, parameter in inspect.signature(vars(ancestor)["__init__"]).parameters.items()
-        if name not in ("name", "trainable", "dtype")
+        if name not in _KEPT_BY_KERAS
     }
 
 
@@ -106,29 +116,83 @@ def _is_setting(value: Any) -> bool:
     return value is None or isinstance(value, str | numbers.Real | Option)
 
 
-def _plain(value: Any) -> Any:
-    """Without the wrapper in which Keras tracks a list."""
-    return list(value) if isinstance(value, list) else value
-
-
-def _changed_attributes(layer: "Configured") -> dict[str, Any]:
-    """The attributes that have the name of an argument, but no longer its value."""
-    values = {name: getattr(layer, name) for name in sorted(layer._arguments.assigned)}
-    settings = {name: _plain(x) for name, x in values.items() if _is_setting(x)}
-    if not keeps_our(layer, "__init__"):  # What it hands on to ours is not known.
-        return settings
-    first = _defaults(layer) | layer._arguments.given
-    return {name: x for name, x in settings.items() if not _is_same(x, first[name])}
-
-
 def _is_same(setting: Any, other: Any) -> bool:
-    return _is_setting(other) and keras.tree.flatten(setting) == keras.tree.flatten(other)
+    are_settings = _is_setting(setting) and _is_setting(other)
+    return are_settings and keras.tree.flatten(setting) == keras.tree.flatten(other)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _is_constructing() -> bool:
+    """Whether some layer's constructor or `build` is running, as it will again on loading."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        constructs = frame.f_code.co_name in ("__init__", "build")
+        if constructs and isinstance(frame.f_locals.get("self"), keras.Layer):
+            return True
+    return False
+
+
+def _note_first_values(layer: keras.Layer) -> None:
+    """A plain Keras layer does not report a change, so its attributes are compared on saving."""
+    saved_apart = "lora_rank", "lora_alpha", "quantization_config"  # by `sublayers.changes`
+    for part in () if isinstance(layer, Configured) else sublayers.all_layers(layer):
+        if not isinstance(part, Configured) and part not in _first_values:
+            names = _defaults(type(part), "").keys() & vars(part).keys() - {*saved_apart}
+            _first_values[part] = {name: vars(part)[name] for name in sorted(names)}
+
+
+def _changes_of_plain(layer: keras.Layer) -> dict[str, Any]:
+    is_users = not type(layer).__module__.startswith(("keras.", "keras_attention."))
+    found = {}
+    for name, first in _first_values.get(layer, {}).items():
+        value = getattr(layer, name, first)
+        if value is first or _is_same(value, first):
+            continue
+        # `build` may have inferred a size, or put a weight or a sublayer in an argument's place.
+        is_size = all(type(x) is int for x in _items(value)) and not isinstance(first, float)
+        is_inferred = is_size and (is_users or first is None or _is_same(first, -1))
+        if not is_inferred and (_is_setting(value) or not is_users or inspect.isfunction(value)):
+            found[name] = value
+    return found
+
+
+def _changes_of_configured(layer: "Configured") -> dict[str, Any]:
+    arguments = layer._arguments
+    values = {name: getattr(layer, name) for name in sorted(arguments.assigned)}
+    found = {name: x for name, x in values.items() if _is_setting(x)}
+    if _has_builtin_constructor(layer):  # What another hands on to ours is not known.
+        first = _defaults(type(layer)) | arguments.given
+        found = {name: x for name, x in found.items() if not _is_same(x, first[name])}
+    for name, old in arguments.replaced.items():
+        if [*map(id, _items(value := getattr(layer, name)))] != [*map(id, _items(old))]:
+            found[name] = value
+    return found
+
+
+def _changed_attributes(layer: keras.Layer) -> dict[str, Any]:
+    """The attributes that were set after construction, and that loading has to set again."""
+    is_ours = isinstance(layer, Configured)
+    found = _changes_of_configured(layer) if is_ours else _changes_of_plain(layer)
+    for name, x in found.items():
+        has_config = hasattr(x, "get_config") and not isinstance(x, keras.Layer)
+        if not (_is_setting(x) or inspect.isfunction(x) or has_config):
+            raise ValueError(
+                f"{name} of the layer {layer.name!r} was set to a {type(x).__name__} after "
+                "construction, which a config cannot hold. Pass it to a constructor, as a template "
+                "if it is a layer, or set it in the __init__ of a subclass."
+            )
+    # Keras tracks a list in a wrapper.
+    return {name: list(x) if isinstance(x, list) else x for name, x in found.items()}
 
 
 class Configured(Recomputable, keras.Layer):
     """A layer whose config is its constructor's arguments, so that none can be forgotten.
 
     An attribute with the name of an argument is saved too if it is set later, also in a sublayer.
+    A sublayer that was replaced is refused on saving.
     """
 
     _settable: ClassVar[tuple[str, ...]] = ()  # Attributes that are checked as their arguments are.
@@ -136,7 +200,7 @@ class Configured(Recomputable, keras.Layer):
     def __new__(cls, *args: Any, **kwargs: Any) -> "Configured":
         layer = super().__new__(cls, *args, **kwargs)
         given = {**_by_name(cls, args), **kwargs}
-        for name in ("name", "trainable", "dtype"):  # Keras keeps these up to date itself.
+        for name in _KEPT_BY_KERAS:
             given.pop(name, None)
         object.__setattr__(layer, "_arguments", _Arguments(given))
         return layer
@@ -148,7 +212,10 @@ class Configured(Recomputable, keras.Layer):
         self.supports_masking = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self) or name not in _defaults(self):
+        is_argument = name in vars(self) and name in _defaults(type(self))
+        if not name.startswith("_") and name not in self._settable:
+            self._note_object(name, value, is_argument)
+        if not is_argument:
             super().__setattr__(name, value)
             return
         if name in self._settable:
@@ -156,11 +223,21 @@ class Configured(Recomputable, keras.Layer):
         elif vars(self)[name] is None and isinstance(value, int) and not self.built:
             super().__setattr__(name, value)  # `build` has inferred a size.
             return
-        is_new = not (_is_setting(value) and _is_same(value, vars(self)[name]))
+        is_new = not _is_same(value, vars(self)[name])
         super().__setattr__(name, value)
         if is_new:
             self._arguments.assigned.add(name)
             self._attribute_changed()
+
+    def _note_object(self, name: str, value: Any, is_argument: bool) -> None:
+        """Remember what a layer, a function or another object that is no setting replaces."""
+        layers = [x for x in _items(value) if isinstance(x, keras.Layer)]
+        for layer in layers:
+            _note_first_values(layer)
+        is_removed = value is None and isinstance(getattr(self, name, None), keras.Layer)
+        is_object = (is_argument or layers) and not _is_setting(value)
+        if (is_object or is_removed) and not _is_constructing() and hasattr(self, name):
+            self._arguments.replaced.setdefault(name, getattr(self, name))
 
     def _checked_attribute(self, name: str, value: Any) -> Any:
         """The value to hold for one of `_settable`."""
@@ -172,16 +249,12 @@ class Configured(Recomputable, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         held = sublayers.all_layers(self)
         arguments, own = dict(self._arguments.given), _changed_attributes(self)
-        if keeps_our(self, "__init__"):  # Another constructor may not take these.
+        if _has_builtin_constructor(self):  # Another constructor may not take these.
             arguments |= {name: own.pop(name) for name in self._settable if name in own}
         config = {name: _serialize(value, held) for name, value in arguments.items()}
         if changes := sublayers.changes(self):
             config["sublayers"] = keras.saving.serialize_keras_object(changes)
-        attributes = {"": own} | {
-            path: _changed_attributes(child)
-            for path, child, _ in sublayers.walk(self)
-            if isinstance(child, Configured)
-        }
+        attributes = {"": own} | {at: _changed_attributes(x) for at, x, _ in sublayers.walk(self)}
         if attributes := {path: values for path, values in attributes.items() if values}:
             config["changed_attributes"] = keras.saving.serialize_keras_object(attributes)
         return {**config, **keras.Layer.get_config(self)}

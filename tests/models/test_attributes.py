@@ -51,6 +51,61 @@ def test_a_tasks_settings_and_those_of_its_sublayers_take_effect_and_are_saved(t
         np.testing.assert_allclose(found, to_numpy(expected), atol=1e-5)
 
 
+@keras.saving.register_keras_serializable(package="tests")
+def cube(x):
+    return x**3
+
+
+def test_a_users_function_and_the_attributes_of_plain_keras_sublayers_are_saved(tmp_path):
+    model = shaken(ka.TokenEncoder(13, 8, 2, 1))
+    block = model.encoder.blocks[0]
+    block.feed_forward.activation = cube
+    block.attention_norm.epsilon = block.feed_forward_norm.epsilon = 0.5
+    model.save(tmp_path / "model.keras")
+    norm = keras.layers.LayerNormalization(epsilon=0.5)
+    templates = {"norm": norm, "feed_forward": ka.FeedForward(8, activation=cube)}
+    expected = to_numpy(shaken(ka.TokenEncoder(13, 8, 2, 1, **templates))(TOKENS))
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(to_numpy(loaded(TOKENS)), expected, atol=1e-5)
+    assert copy_of(loaded).encoder.blocks[0].attention_norm.epsilon == 0.5
+
+
+def test_a_replaced_sublayer_is_refused_on_saving_unless_a_constructor_replaced_it(tmp_path):
+    class Rms(ka.TokenEncoder):
+        def __init__(self, **kwargs):
+            super().__init__(13, 8, 2, 1, **kwargs)
+            self.encoder.blocks[0].attention_norm = keras.layers.RMSNormalization()
+            self.encoder.blocks[0].feed_forward.activation = lambda x: x
+
+    assert set(shaken(Rms()).get_config()) == {"name", "trainable", "dtype"}
+    model = ka.TokenEncoder(13, 8, 2, 1)
+    model.encoder.blocks[0].attention_norm = keras.layers.RMSNormalization()
+    with pytest.raises(ValueError, match="attention_norm of the layer .* RMSNormalization"):
+        shaken(model).save(tmp_path / "model.keras")
+
+
+def test_what_a_sublayers_build_infers_is_no_change():
+    class Wide(keras.Layer):
+        def __init__(self, size=2, scale=1.0, **kwargs):
+            super().__init__(**kwargs)
+            self.size, self.scale = size, scale
+
+        def get_config(self):
+            return {"size": self.size, "scale": self.scale}
+
+        def build(self, input_shape):
+            self.size *= input_shape[-1]
+            self.scale = self.add_weight((), "ones")
+
+        def call(self, x):
+            return x * self.scale
+
+    norm = keras.layers.GroupNormalization(groups=-1)
+    model = shaken(ka.TokenEncoder(13, 8, 2, 1, norm=norm, feed_forward=Wide()))
+    assert model.encoder.blocks[0].feed_forward.size == 16
+    assert "changed_attributes" not in model.get_config()
+
+
 def test_a_config_holds_no_attribute_that_is_as_it_was_made():
     sizes = {"encoder_vocabulary_size", "decoder_vocabulary_size", "model_size", "head_count"}
     others = {"layer_count", "tie_embeddings", "name", "trainable", "dtype"}
