@@ -1,4 +1,4 @@
-"""A model's inputs in training: batching them, and finding those behind an output."""
+"""A model's inputs in training: batching them, and finding those that gave an output."""
 
 import weakref
 from collections.abc import Mapping

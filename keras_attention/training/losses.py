@@ -1,5 +1,6 @@
 """The losses that `compile` picks or refuses, and the metrics of the tasks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -9,7 +10,8 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.tensors import fill, indices, widen
+from keras_attention.support.overrides import is_overridden
+from keras_attention.support.tensors import fill, indices, widen, zero_rows
 
 _CROSS_ENTROPIES = {
     keras.losses.SparseCategoricalCrossentropy: keras.losses.sparse_categorical_crossentropy,
@@ -27,6 +29,35 @@ def check_takes_logits(model: keras.Model, loss: Any, binary_too: bool = False) 
                 f"{type(model).__name__} gives logits, but this loss takes probabilities. Leave "
                 f"loss out, or construct it with from_logits=True. Received loss={loss!r}."
             )
+
+
+def may_reduce_tokens(compiled: Any, y: Tensor, y_pred: Tensor) -> bool:
+    """Whether a loss may reduce over the tokens itself, so that Keras cannot mask its values."""
+    loss = keras.tree.flatten(compiled)[0]
+    if isinstance(loss, str):
+        return loss.lower() in ("dice", "tversky")
+    if isinstance(loss, keras.Loss) and is_overridden(loss, keras.Loss, "__call__"):
+        return True
+    if keras.tree.is_nested(y) or y_pred.shape[-1] == 1:  # Keras reshapes these for the loss.
+        return True
+    y_pred = widen(y_pred)
+    values = getattr(loss, "call", loss)(ops.cast(y, checks.dtype_of(y_pred)), y_pred)
+    return len(ops.convert_to_tensor(values).shape) < 2
+
+
+def ignores_padding(
+    loss_of: Callable[[Tensor], Tensor], loss: Tensor, y_pred: Tensor, counted: Tensor
+) -> Tensor:
+    """Whether `loss` stays the same when the outputs change where they do not count."""
+    ramp = ops.cast(indices(ops.shape(y_pred)[-1]) % 17 + 1, checks.dtype_of(y_pred))
+    other = loss_of(ops.stop_gradient(y_pred + zero_rows(ops.ones_like(y_pred) * ramp, ~counted)))
+    holds = ops.all(counted) | ~ops.any(ops.abs(other - loss) > 1e-4 * ops.abs(loss))
+    backend.check(
+        holds,
+        "The loss reduces over the tokens itself, and so counts padding. Return a value for each "
+        "token, [B, L], or leave out the tokens that do not count, whose labels arrive as 0.",
+    )
+    return holds
 
 
 @register
@@ -71,7 +102,7 @@ def contrastive_loss(y_true: Tensor, y_pred: Tensor) -> Tensor:
 
 @register
 class NeighbourAccuracy(keras.metrics.Mean):
-    """How often a row's nearest in the batch is of its group, among the rows that have a fellow."""
+    """How often a row's nearest neighbour is of its group, among the rows that have a partner."""
 
     def __init__(self, name: str = "neighbour_accuracy", dtype: Any = None) -> None:
         super().__init__(name=name, dtype=dtype)

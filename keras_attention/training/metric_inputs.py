@@ -96,8 +96,8 @@ def _kind(metric: keras.Metric, given: Any) -> type:
 def _reads_log_odds(config: dict[str, Any]) -> bool:
     """As it says, or by thresholds that split no probabilities, such as Keras's advice of 0."""
     cuts = keras.tree.flatten(config.get("thresholds", config.get("threshold")))
-    is_idle = all(x is not None and not 0 < x < 1 for x in cuts)
-    return bool(config.get("from_logits") or (cuts and is_idle))
+    are_outside = all(x is not None and not 0 < x < 1 for x in cuts)
+    return bool(config.get("from_logits") or (cuts and are_outside))
 
 
 def _holds_classes(y: Tensor, logits: Tensor) -> bool:

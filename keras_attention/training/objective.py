@@ -13,10 +13,10 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured
-from keras_attention.support.keras_masks import padding_of, with_mask
-from keras_attention.support.subclasses import keeps_our
+from keras_attention.support.keras_masks import with_mask
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import both, fill, zero_rows
-from keras_attention.training import inputs, labels
+from keras_attention.training import inputs, labels, losses
 from keras_attention.training.accumulation import Accumulation, weigh_by_labels
 from keras_attention.training.labels import LossKind
 from keras_attention.training.token_metrics import LossPerToken, Updater
@@ -24,7 +24,7 @@ from keras_attention.training.token_metrics import LossPerToken, Updater
 _IS_STATELESS = ContextVar("is_stateless", default=False)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Compiled:
     """What `compile` adds. In an object of its own, since a built model takes no new metric."""
 
@@ -32,6 +32,7 @@ class _Compiled:
     loss_kind: LossKind
     updaters: list[Updater]  # one for each compiled metric
     accumulations: list[Accumulation]
+    may_read_padding: bool | None = None  # whether the loss may; known from the first batch
 
 
 class Batch(NamedTuple):
@@ -52,42 +53,11 @@ class TokenObjective(Configured, keras.Model):
     """Keras's training methods for a model whose labels are `[B,L,...]`, one for each token."""
 
     _compiled: _Compiled | None = None
+    _compile_takes_keras_arguments: Shortcut | bool = Shortcut("compile")
     pad_token: int | None
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         """`[B,L]`: the positions that count in the loss and the metrics; None for all."""
-        raise NotImplementedError
-
-    def _counted_without_inputs(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
-        """The same, where `y_pred` is all that is left of the inputs."""
-        if not self._has_a_label_per_token or len(y_pred.shape) < 3:
-            return None
-        real, pad = padding_of(y_pred), self.pad_token
-        if self._problem is None or len(y.shape) != 2:  # The labels say nothing about padding.
-            if real is None and pad is not None:
-                raise ValueError(self._lacks_inputs)
-            return real
-        counted = y >= 0
-        if pad is not None and self._predicts_tokens:
-            if pad in keras.tree.flatten(getattr(self, "end_token", None)):
-                raise ValueError(self._lacks_inputs)
-            is_pad = ops.equal(y, pad)
-            if real is None:  # The label of the last padding on the left is a real token.
-                backend.check(~is_pad[:, :1] | is_pad | ~counted, self._lacks_inputs)
-            counted = counted & ~is_pad
-        elif pad is not None and real is None:
-            raise ValueError(self._lacks_inputs)
-        return both(counted, real)
-
-    @property
-    def _lacks_inputs(self) -> str:
-        return (
-            f"{type(self).__name__} cannot tell the padding, since y_pred is not the very tensor "
-            "that it gave. Pass the inputs as x to compute_loss and compute_metrics."
-        )
-
-    @property
-    def _predicts_tokens(self) -> bool:
         raise NotImplementedError
 
     @property
@@ -117,8 +87,8 @@ class TokenObjective(Configured, keras.Model):
             for metric in keras.tree.flatten(given.get(name))
             if metric is not None
         ]
-        is_unsaid = given.get("metrics") is None and given.get("weighted_metrics") is None
-        if self._compiled is not None and is_unsaid:  # Keras keeps the earlier metrics.
+        is_omitted = given.get("metrics") is None and given.get("weighted_metrics") is None
+        if self._compiled is not None and is_omitted:  # Keras keeps the earlier metrics.
             updaters = self._compiled.updaters
         loss, kind = LossPerToken(super().metrics[0]), LossKind.of(self.loss)
         compiled = _Compiled(loss, kind, updaters, weigh_by_labels(self.optimizer))
@@ -137,10 +107,6 @@ class TokenObjective(Configured, keras.Model):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built and self.optimizer is not None:
             self.optimizer.build(self.trainable_variables)
-
-    @property
-    def _compile_takes_keras_arguments(self) -> bool:
-        return keeps_our(self, "compile")
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`."""
@@ -208,22 +174,23 @@ class TokenObjective(Configured, keras.Model):
         if weight is not None and len(weight.shape) == 1 and len(y_pred.shape) > 2:
             weight = weight[:, None] * ops.ones_like(y_pred[..., 0], weight.dtype)
         x = inputs.behind(y_pred) if x is None else x
+        if x is None and self._has_a_label_per_token and len(y_pred.shape) > 2:
+            # The labels cannot tell: that of the last padding on the left is a real token.
+            raise ValueError(
+                f"{type(self).__name__} cannot tell the padding, since y_pred is not the very "
+                "tensor that it gave. Pass the inputs as x to compute_loss and compute_metrics."
+            )
         if y is None or isinstance(y, dict):
             return Batch(y, weight, None if x is None else self._counted(x, None))
 
         kind = self._loss_kind
         y = labels.shaped(ops.convert_to_tensor(y), y_pred, kind)
-        classes = self._classes(y, y_pred)
-        counted = (
-            self._counted_without_inputs(classes, y_pred)
-            if x is None
-            else self._counted(x, classes)
-        )
+        counted = None if x is None else self._counted(x, self._classes(y, y_pred))
         if counted is not None:
             checks.shape("y", y, "B, L, ...", (*counted.shape, *y.shape[2:]))
         is_valid = None
         if kind.form == "classes" and "float" in checks.dtype_of(y):
-            is_valid = labels.checked_integers(y, counted if x is None else self._counted(x, None))
+            is_valid = labels.checked_integers(y, None if x is None else self._counted(x, None))
         if kind.ignore_class is not None:
             counted = both(counted, ops.not_equal(y, kind.ignore_class))
         y = zero_rows(y, counted)  # A label that does not count may be anything, such as -100.
@@ -271,11 +238,17 @@ class TokenObjective(Configured, keras.Model):
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         y_pred = checks.as_tensor(y_pred)
         batch = self._batch(x, y, y_pred, sample_weight)
-        # On JAX a model's own mask does not reach the loss.
-        masked = with_mask(y_pred, batch.counted)
-        loss = super().compute_loss(x, batch.y, masked, batch.weight, training)
-        if batch.is_valid is not None:
-            loss = fill(batch.is_valid, loss, float("nan"))
+        keras_loss = super().compute_loss
+
+        def loss_of(outputs: Tensor) -> Tensor:
+            # On JAX a model's own mask does not reach the loss.
+            return keras_loss(x, batch.y, with_mask(outputs, batch.counted), batch.weight, training)
+
+        loss, is_valid = loss_of(y_pred), batch.is_valid
+        if self._may_read_padding(batch, y_pred):
+            is_valid = both(is_valid, losses.ignores_padding(loss_of, loss, y_pred, batch.counted))
+        if is_valid is not None:
+            loss = fill(is_valid, loss, float("nan"))
         if not (self._loss_kind.is_a_mean and len(y_pred.shape)):
             return loss
         own, replicas = self._divisor(y_pred, batch, loss.dtype), backend.replica_count()
@@ -294,6 +267,15 @@ class TokenObjective(Configured, keras.Model):
             whole = ops.stop_gradient(loss) * replicas
             self._compiled.loss.note_batch(whole, ops.shape(y_pred)[0], average)
         return loss
+
+    def _may_read_padding(self, batch: Batch, y_pred: Tensor) -> bool:
+        if self._compiled is None or not self.loss or batch.counted is None or batch.y is None:
+            return False
+        if self._compiled.may_read_padding is None:
+            self._compiled.may_read_padding = self._loss_kind.form in (None, "values") and (
+                losses.may_reduce_tokens(self.loss, batch.y, y_pred)
+            )
+        return self._compiled.may_read_padding
 
     def _divisor(self, y_pred: Tensor, batch: Batch, dtype: Any) -> Tensor:
         """What this replica's mean loss was divided by, in tokens, or else in rows."""

@@ -74,13 +74,47 @@ def test_the_loss_needs_no_inputs(kind):
         model.compute_loss(y=y, y_pred=model(x) * 1)
 
 
-def test_without_inputs_the_labels_tell_the_padding_on_the_right(model):
+def test_without_inputs_one_token_of_padding_on_the_left_is_not_missed(model):
     model.compile()
-    logits, right = to_numpy(model(X)), [0, 1, 3]
-    expected = cross_entropy(logits, Y)[right][COUNTED[right]].mean()
-    assert loss_of(model, y=Y[right], y_pred=logits[right]) == pytest.approx(expected)
+    x, y = np.array([[0, 7, 8]]), np.array([[7, 8, 2]])
     with pytest.raises(ValueError, match="cannot tell the padding"):
-        model.compute_loss(y=Y, y_pred=logits)
+        model.compute_loss(y=y, y_pred=to_numpy(model(x)))
+
+
+def each_loss(y, logits):
+    return keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True)
+
+
+def plain_mean(y, logits):
+    return ops.mean(each_loss(y, logits))
+
+
+def masked_loss(y, logits):
+    mask = ops.cast(ops.not_equal(y, 0), "float32")
+    return ops.sum(each_loss(y, logits) * mask) / ops.sum(mask)
+
+
+class PlainMean(keras.Loss):
+    def call(self, y, logits):
+        return plain_mean(y, logits)
+
+
+@pytest.mark.parametrize("loss", [plain_mean, PlainMean()], ids=["function", "class"])
+def test_a_scalar_loss_that_counts_padding_is_refused(model, loss):
+    model.compile(loss=loss)
+    expected = cross_entropy(to_numpy(model(X)), Y)[0].mean()  # This row has no padding.
+    assert loss_of(model, X[:1], Y[:1], model(X[:1])) == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="reduces over the tokens itself"):
+        model.compute_loss(X, Y, model(X))
+
+
+def test_a_scalar_loss_may_mask_by_itself_also_in_compiled_code(model):
+    model.compile(loss=masked_loss, jit_compile=BACKEND != "torch")
+    found = model.test_on_batch(X, Y, return_dict=True)["loss"]
+    assert found == pytest.approx(mean_loss(model), rel=1e-5)
+    if BACKEND != "torch":
+        model.compile(loss=plain_mean, jit_compile=True)
+        assert np.isnan(model.test_on_batch(X, Y, return_dict=True)["loss"])
 
 
 class OwnStep(ka.LanguageModel):

@@ -69,9 +69,6 @@ class SpanExtractor(HeadedTask):
     def _classes(self, y: Tensor, y_pred: Tensor) -> Tensor:
         return y
 
-    def _counted_without_inputs(self, y: Tensor, y_pred: Tensor) -> Tensor | None:
-        raise ValueError(self._lacks_inputs)
-
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         if y is None:
             return None
