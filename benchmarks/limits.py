@@ -101,6 +101,7 @@ def requests(tokenizer: ka.text.Tokenizer) -> Iterator[tuple[str, Callable[[], A
     yield "30 MB to embed", partial(embed, text=repeated(SENTENCE, 30 * 10**6))
     yield "8 MB to embed", partial(embed, text=repeated(SENTENCE, 8 * 10**6))
     yield "8 MB of whitespace to embed", partial(embed, text=repeated(" \n", 8 * 10**6))
+    tokenizer = ka.text.Tokenizer.from_huggingface(T5, max_length=512)
     yield "30 MB in Python, 512 tokens kept", partial(tokenizer, repeated(SENTENCE, 30 * 10**6))
 
 

@@ -1,7 +1,7 @@
 """Checked values from a checkpoint's `config.json`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_attention.convert.activations import tanh_gelu
@@ -16,6 +16,16 @@ _ACTIVATIONS = {
     "hardswish": "hard_silu",
     "swish": "silu",
 }
+
+
+def token_list(tokens: Any) -> list[Any]:
+    """Configs and models state no token as None, one by itself, and several as a sequence."""
+    return [] if tokens is None else list(tokens) if isinstance(tokens, list | tuple) else [tokens]
+
+
+def one_or_list(tokens: Sequence[int]) -> int | list[int] | None:
+    """The inverse of `token_list`."""
+    return tokens[0] if len(tokens) == 1 else list(tokens) or None
 
 
 class Config:
@@ -75,8 +85,7 @@ class Config:
 
     def tokens(self, key: str, default: int | None, vocabulary_size: int) -> tuple[int, ...]:
         """The token or tokens `key`. Null, and a number outside the vocabulary, mean none."""
-        value = self.values.get(key, default)
-        tokens = [] if value is None else value if isinstance(value, list) else [value]
+        tokens = token_list(value := self.values.get(key, default))
         if not all(isinstance(token, int) for token in tokens):
             raise ValueError(f"{key} in {self.origin} must hold integers. Received {value!r}.")
         return tuple(token for token in tokens if 0 <= token < vocabulary_size)

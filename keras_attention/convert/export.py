@@ -19,7 +19,6 @@ from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import PROBLEM_TYPES
 from keras_attention.files import drafts
 from keras_attention.files.hub import Folder, Location
-from keras_attention.support import sublayers
 
 _OF_A_HEAD = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 _GENERATION = "generation_config.json"
@@ -45,10 +44,7 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
             "model must come from from_huggingface, which knows its family and its config. "
             f"Received a {type(model).__name__} that does not."
         )
-    if not model.built:
-        raise ValueError(f"model must be built, but {model.name!r} is not: call it first.")
-    if any(layer.quantization_mode for layer in sublayers.all_layers(model)):
-        raise ValueError("model must not be quantized: write it first, and then quantize.")
+    weights.check_convertible("model", model)
     folder = drafts.local_folder("directory", directory)
     drafts.recover(folder)
     if (folder / peft.CONFIG).exists():
@@ -61,8 +57,8 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
         pooling = origin.family.poolings.get(model.pooling, {})
         origin = dataclasses.replace(origin, config=origin.config | pooling)
     names = Names.of(model, origin)
-    check_maths(model, origin, names)
-    origin = special_tokens.updated(origin, model, task)
+    check_maths(model, names)
+    origin = special_tokens.updated(origin, model, names)
     sources = names.body | names.head
     written = {id(x) for child, _ in weights.sublayers_in(model, sources) for x in child.weights}
     if others := [weight.path for weight in model.weights if id(weight) not in written]:
@@ -104,10 +100,9 @@ def _config(model: keras.Model, origin: Origin, names: Names) -> dict[str, Any]:
     if names.task == "span":
         config["num_labels"] = 2
     if count := getattr(model, "class_count", None):
-        labels = [f"LABEL_{index}" for index in range(count)]
-        labels = labels if model.class_names is None else [*map(str, model.class_names)]
-        if len(labels) != count:
-            raise ValueError(f"class_names must list {count} strings. Received {labels!r}.")
+        # The list may have been changed in place.
+        labels = model._checked_attribute("class_names", model.class_names)
+        labels = labels or [f"LABEL_{index}" for index in range(count)]
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
     if names.task == "classification":

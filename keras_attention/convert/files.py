@@ -32,7 +32,7 @@ def weight_files(folder: Folder) -> list[Path]:
         return [single]
     index = folder.find(_INDEX)
     if index is None:
-        raise folder.lacking(
+        raise folder.error(
             f"has neither {_SINGLE} nor {_INDEX}. A pickle such as pytorch_model.bin can run "
             "code, so it is not read: save it as safetensors first."
         )

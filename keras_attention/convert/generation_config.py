@@ -6,6 +6,7 @@ import keras
 
 from keras_attention.convert import generation_fields as known
 from keras_attention.convert import whisper_prompt
+from keras_attention.convert.config import one_or_list, token_list
 from keras_attention.convert.generation_fields import Fields, Target, as_defaults
 from keras_attention.convert.origin import Origin
 from keras_attention.decoding.beam import Beam
@@ -84,18 +85,13 @@ def _start_of(fields: Fields) -> Any:
     return fields.get("bos_token_id") if start is None else start
 
 
-def _listed(tokens: Any) -> list[int]:
-    tokens = () if tokens is None else tokens if isinstance(tokens, list | tuple) else [tokens]
-    return [int(token) for token in tokens]
-
-
 def _with_tokens(
     fields: Fields, model: keras.Model, defaults: dict[str, Any], target: Target
 ) -> Fields:
-    fields, ends = dict(fields), _listed(defaults.get("stop_tokens", model.end_token))
-    stated = _listed(fields.get("eos_token_id"))
+    ends = [*map(int, token_list(defaults.get("stop_tokens", model.end_token)))]
+    fields, stated = dict(fields), token_list(fields.get("eos_token_id"))
     if {x for x in stated if 0 <= x < target.vocabulary_size} != set(ends):
-        fields["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
+        fields["eos_token_id"] = one_or_list(ends)
     if model.pad_token is not None:
         fields["pad_token_id"] = int(model.pad_token)
     elif fields.get("pad_token_id") not in (None, fields.get("bos_token_id"), *ends):

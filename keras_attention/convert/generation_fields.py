@@ -122,8 +122,8 @@ def _among(fields: Fields, names: tuple[str, ...]) -> Fields:
     return {name: fields[name] for name in names if name in fields}
 
 
-def _active(fields: Fields, idle_values: dict[str, tuple[Any, ...]]) -> Fields:
-    return {x: fields[x] for x, idle in idle_values.items() if fields.get(x) not in (None, *idle)}
+def _active(fields: Fields, neutral_values: dict[str, tuple[Any, ...]]) -> Fields:
+    return {x: fields[x] for x, y in neutral_values.items() if fields.get(x) not in (None, *y)}
 
 
 def _or_unsupported(fields: Fields, names: tuple[str, ...], make: Callable[[], Any]) -> Any:

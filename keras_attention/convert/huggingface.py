@@ -78,7 +78,7 @@ def from_huggingface(
     sentences = sentence_transformers.find(root, task)
     folder = root if sentences is None else sentences.folder
     if not folder.find("config.json") and folder.find(peft.CONFIG):
-        raise folder.lacking("is an adapter. Load its base model, and then call load_lora.")
+        raise folder.error("is an adapter. Load its base model, and then call load_lora.")
     origin = Origin(folder.name, read_json(folder.require("config.json")))
     if sentences is not None:
         origin.sentence_files[str(task)] = sentence_transformers.kept(sentences)
@@ -89,15 +89,15 @@ def from_huggingface(
     has_adapter = folder.find(peft.CONFIG) is not None
 
     tensors = Tensors(weight_files(folder), family.any_prefix)
-    tensors.discard(family.strays)
+    tensors.discard(family.unused_tensors)
     heads = tensors.discard(_TASK_HEADS)
     kind, arguments, sources = _recipe(family, config, tensors)
     if kind is TokenEncoder or task is not None:
         heads |= tensors.discard(r"lm_head\..*")
     if kind is TokenEncoder and "end_token" in options:
         raise ValueError(f"end_token has no effect, since {folder.name} loads as an encoder.")
-    if kind is ImageEncoder and (idle := {"pad_token", "end_token"} & set(options)):
-        raise ValueError(f"{min(idle)} has no effect, since {folder.name} reads images.")
+    if kind is ImageEncoder and (unused := {"pad_token", "end_token"} & set(options)):
+        raise ValueError(f"{min(unused)} has no effect, since {folder.name} reads images.")
     if kind is SpeechToText and task is not None:
         raise ValueError(f"{folder.name} loads as a SpeechToText, which has no {task=}.")
     own = {name: x for name, x in options.items() if name in _OPTIONS}

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_attention import drop_in
 from keras_attention.convert.keras_models import swapped_copy
+from keras_attention.convert.weights import check_convertible
 from keras_attention.core.masks import Causal, Mask, Window
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import sublayers
@@ -62,8 +63,6 @@ def from_keras(layer: keras.Layer, *, causal: bool = False, example: Any = None)
     config = layer.get_config()
     held = {child.name: child for _, child in sublayers.children(layer)}
     originals = {part: held[name] for part, name in _PARTS.items()}
-    if any(original.quantization_mode for original in originals.values()):
-        raise ValueError("layer must not be quantized: convert it first, and then quantize.")
     query, key, value, output = (tuple(original.kernel.shape) for original in originals.values())
     if len(output) != 3:
         raise ValueError(f"output_shape must have one axis. Received {config['output_shape']}.")
@@ -107,8 +106,7 @@ def _check(layer: keras.Layer) -> None:
             "layer must be a keras.layers.MultiHeadAttention or GroupQueryAttention. "
             f"Received {type(layer).__module__}.{type(layer).__name__}."
         )
-    if not layer.built:
-        raise ValueError(f"layer must be built, but {layer.name!r} is not: call it first.")
+    check_convertible("layer", layer)
     for option in _UNSUPPORTED:
         if value := layer.get_config().get(option):
             raise ValueError(

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention import drop_in
-from keras_attention.convert.weights import listed
+from keras_attention.convert.weights import check_convertible, listed
 from keras_attention.support import sublayers
 from keras_attention.support.keras_masks import padding_of
 
@@ -20,16 +20,13 @@ _SWAPS: dict[Any, Any] = {
     keras.layers.GroupQueryAttention: drop_in.GroupQueryAttention,
 }
 _GRAPHS: Any = keras.Sequential | keras.Function  # What Keras can clone layer by layer.
-_MAKERS = ("__new__", "__init__", "get_config", "from_config")  # A copy has no need of these.
+_CONSTRUCTORS = ("__new__", "__init__", "get_config", "from_config")  # A copy needs none of these.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2}  # as shares of the largest output
 _USUAL_TOLERANCE = 2e-3  # A GPU multiplies float32 with 10 bits of precision.
 
 
 def swapped_copy(model: keras.Model, example: Any) -> keras.Model:
-    if not model.built:
-        raise ValueError(f"The model must be built, but {model.name!r} is not: call it first.")
-    if any(layer.quantization_mode for layer in sublayers.all_layers(model)):
-        raise ValueError("The model must not be quantized: convert it first, and then quantize.")
+    check_convertible("The model", model)
     found = dict(_attentions(model, model.name))
     left = [f"{path} ({why})" for path, why in found.items() if why]
     advice = "Change the class in its source to that of ka.drop_in; its weight files will load."
@@ -73,7 +70,7 @@ def _overrides(layer: keras.Layer) -> Iterator[str]:
             break
         for name, value in vars(kind).items():
             is_method = callable(value) or isinstance(value, property)
-            if is_method and name not in _MAKERS and hasattr(keras.Model, name):
+            if is_method and name not in _CONSTRUCTORS and hasattr(keras.Model, name):
                 yield f"{kind.__name__}.{name}"
     for child in layer.layers:
         yield from _overrides(child)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_attention.convert import weights
-from keras_attention.convert.families.family import Head, as_encoder
+from keras_attention.convert.families.family import OWN_PADDING, Head, as_encoder
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import TASKS
@@ -14,6 +14,8 @@ from keras_attention.layers.projection import Projection
 from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.token_encoder import TokenEncoder
+from keras_attention.support.configured import builtin_class
+from keras_attention.support.overrides import is_overridden
 
 _PLAIN_DENSE = (keras.layers.Dense, Projection)
 
@@ -27,6 +29,7 @@ class Names(NamedTuple):
     task: str | None
     body: Table  # With the names as that class stores them. The paths start at the model.
     head: Table
+    arguments: dict[str, Any]  # of the backbone, as transformers reads them from the config
 
     @classmethod
     def of(cls, model: keras.Model, origin: Origin, any_head: bool = False) -> "Names":
@@ -38,14 +41,12 @@ class Names(NamedTuple):
         elif isinstance(model, LanguageModel):
             suffix = "ForCausalLM"
         else:
-            suffix = (
-                "Model"
-                if isinstance(model, TokenEncoder | ImageEncoder)
-                else "ForConditionalGeneration"
-            )
+            is_encoder = isinstance(model, TokenEncoder | ImageEncoder)
+            suffix = "Model" if is_encoder else "ForConditionalGeneration"
         name = family.class_name(suffix)
-        config = origin.read_config(task, dropout=0.0).changed(architectures=[name])
-        recipe = kind, _, sources = family.recipe(config, Tensors())
+        config = origin.read_config(task, dropout=0.0)
+        config = config.changed(architectures=[name], **{OWN_PADDING: None})
+        recipe = kind, arguments, sources = family.recipe(config, Tensors())
         if kind is LanguageModel and isinstance(backbone, TokenEncoder):
             kind, _, sources = as_encoder(recipe)
         if not isinstance(backbone, kind):
@@ -57,30 +58,27 @@ class Names(NamedTuple):
         logits = {"output_projection": sources.pop("output_projection", "lm_head")}
         body = weights.table(sources, ours, family.prefix_in(suffix))
         body |= weights.table(logits) if task is None else {}
-        if task in (None, "embedding"):
-            return cls(name, task, body, {})
-        head = family.heads(config).get(task)
-        misfit = f"transformers has no {name}." if head is None else _misfit(model, head, name)
-        if misfit and not any_head:
-            raise ValueError(misfit)
-        if misfit or head is None:
-            return cls(name, task, body, {})
-        return cls(name, task, body, weights.table(head.modules))
+        modules = {}
+        if task is not None and task != "embedding":
+            head = family.heads(config).get(task)
+            mismatch = _mismatch(model, head, name) if head else f"transformers has no {name}."
+            if mismatch and not any_head:
+                raise ValueError(mismatch)
+            modules = head.modules if head and not mismatch else {}
+        return cls(name, task, body, weights.table(modules), arguments)
 
 
-def check_maths(model: keras.Model, origin: Origin, names: Names) -> None:
+def check_maths(model: keras.Model, names: Names) -> None:
     """Refuse a model that computes otherwise than its config says, though its weights fit."""
     backbone = getattr(model, "backbone", model)
     for part in (model, backbone):
-        owner = next(kind for kind in type(part).__mro__ if "call" in vars(kind))
-        if not owner.__module__.startswith("keras_attention."):
+        if is_overridden(part, builtin_class(part), "call"):
             raise ValueError(
-                f"{owner.__name__} overrides call, which {names.class_name} would not run. Save "
-                "the model as a .keras file."
+                f"{type(part).__name__} overrides call, which {names.class_name} would not run. "
+                "Save the model as a .keras file."
             )
-    _, stated, _ = origin.family.recipe(origin.read_config(names.task, dropout=0.0), Tensors())
     for name, default in {"logit_scale": 1.0, "scale_embeddings": False}.items():
-        wanted = stated.get(name, default)
+        wanted = names.arguments.get(name, default)
         if (value := getattr(backbone, name, wanted)) != wanted:
             raise ValueError(
                 f"{names.class_name} has {name}={wanted!r}, but this model has {value!r}. Save "
@@ -88,7 +86,7 @@ def check_maths(model: keras.Model, origin: Origin, names: Names) -> None:
             )
 
 
-def _misfit(model: keras.Model, head: Head, name: str) -> str | None:
+def _mismatch(model: keras.Model, head: Head, name: str) -> str | None:
     """The task model may be the user's own, around a backbone from `from_huggingface`."""
 
     def maths(x: Any) -> Any:

@@ -10,8 +10,7 @@ import keras
 from keras_attention.convert.config import Config
 from keras_attention.convert.families import FAMILIES
 from keras_attention.convert.families.family import Family
-
-_SPECIAL_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+from keras_attention.convert.generation_fields import TOKENS
 
 
 @dataclass
@@ -43,9 +42,7 @@ class Origin:
         values |= {
             key: values[alias] for alias, key in self.family.aliases.items() if alias in values
         }
-        values |= {
-            key: generation[key] for key in _SPECIAL_TOKENS if generation.get(key) is not None
-        }
+        values |= {key: generation[key] for key in TOKENS if generation.get(key) is not None}
         config = Config(values, f"{self.name}/config.json", dropout)
         config.require(auto_map={}, quantization_config=None, pruned_heads={}, per_layer_config={})
         config.require(transformers_weights=None)  # It names another file of weights to read.

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_attention.convert import weights
 from keras_attention.convert.config import Config
@@ -23,6 +22,7 @@ from keras_attention.convert.weights import Source, Table
 from keras_attention.files import drafts
 from keras_attention.files.hub import Folder, Location, read_json
 from keras_attention.layers import lora
+from keras_attention.layers.low_rank import LowRank
 from keras_attention.layers.projection import Projection
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.support import sublayers
@@ -66,8 +66,8 @@ class _Modules(NamedTuple):
         body: Table = {}
         head: Table = {}
         if origin:
-            class_name, _, body, head = Names.of(model, origin, any_head=True)
-        if isinstance(model, HeadedTask) and not head:  # What is one's own keeps its own names.
+            class_name, _, body, head, _ = Names.of(model, origin, any_head=True)
+        if isinstance(model, HeadedTask) and not head:  # A head that transformers lacks.
             parts = (part for part in ("hidden", "norm", "head") if getattr(model, part))
             head, class_name = weights.table({part: part for part in parts}), ""
         found = defaultdict(list)
@@ -77,9 +77,8 @@ class _Modules(NamedTuple):
         )
         for layer, source in named if origin else own:
             if isinstance(layer, Projection):
-                found[origin.family.module_name(source.module) if origin else source.module].append(
-                    (layer, source)
-                )
+                name = origin.family.module_name(source.module) if origin else source.module
+                found[name].append((layer, source))
         return cls(dict(found), head, class_name, origin)
 
     @property
@@ -185,13 +184,12 @@ def _joined(parts: list[tuple[Projection, Source]]) -> tuple[np.ndarray, np.ndar
     scale = parts[0][0].lora_alpha / parts[0][0].lora_rank
     factors: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
     for x, source in parts:
-        a, b = (
-            ops.convert_to_numpy(ops.cast(f, "float32")) for f in (x.lora_kernel_a, x.lora_kernel_b)
-        )
+        update = LowRank.of(x)
+        a, b = update.a.astype("float32"), update.b.astype("float32")
         count = 1 if source.part is None else source.part_count
         wide = np.zeros((len(b), count * x.units), "float32")
         wide = factors.setdefault(a.tobytes(), (a, wide))[1]
-        share = x.lora_alpha / x.lora_rank / scale / source.scale
+        share = update.scale / scale / source.scale
         np.split(wide, count, axis=1)[source.part or 0][...] = b * share
     all_a, all_b = zip(*factors.values(), strict=True)
     return np.concatenate(all_a, axis=1), np.concatenate(all_b), scale

@@ -26,7 +26,7 @@ _KINDS = {
     ),
     "classification": ("CrossEncoder", "sequence-classification", "logits", "scores"),
 }
-_IDLE_ARGUMENTS = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache")
+_WITHOUT_EFFECT = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache")
 
 
 def find(folder: Folder, task: str | None) -> SentenceFiles | None:
@@ -50,7 +50,7 @@ def find(folder: Folder, task: str | None) -> SentenceFiles | None:
         method="forward", method_output_name=output
     )
     for key in ("model_kwargs", "config_kwargs"):
-        files.allow_only(key, _IDLE_ARGUMENTS)
+        files.allow_only(key, _WITHOUT_EFFECT)
     return files
 
 

@@ -4,29 +4,28 @@ import dataclasses
 from typing import Any
 
 import keras
-import numpy as np
 
+from keras_attention.convert.config import one_or_list, token_list
 from keras_attention.convert.families.family import OWN_PADDING
-from keras_attention.convert.files import Tensors
+from keras_attention.convert.names import Names
 from keras_attention.convert.origin import Origin
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 
 
-def updated(origin: Origin, model: keras.Model, task: str | None) -> Origin:
+def updated(origin: Origin, model: keras.Model, names: Names) -> Origin:
     """`origin` with the tokens of `model`."""
-    backbone = getattr(model, "backbone", model)
-    config = origin.read_config(task, dropout=0.0).changed(**{OWN_PADDING: None})
-    _, stated, _ = origin.family.recipe(config, Tensors())
+    backbone, task, stated = getattr(model, "backbone", model), names.task, names.arguments
     if "pad_token" not in stated:  # It reads images.
         return origin
     changes: dict[str, Any] = {}
     if hasattr(backbone, "start_token"):
         changes["decoder_start_token_id"] = int(backbone.start_token)
     # Where nothing has changed, the two files may go on naming different end tokens.
-    if hasattr(backbone, "end_token") and _plain(backbone.end_token) != _plain(stated["end_token"]):
-        changes["eos_token_id"] = _plain(backbone.end_token)
+    ends = token_list(getattr(backbone, "end_token", None))
+    if hasattr(backbone, "end_token") and ends != token_list(stated["end_token"]):
+        changes["eos_token_id"] = one_or_list(ends)
 
-    pad = _plain(backbone.pad_token)
+    pad = backbone.pad_token
     if origin.family.counts_from_pad_token:
         if pad not in (None, stated["pad_token"]):
             raise ValueError(
@@ -57,15 +56,9 @@ def _for_pooling(model: keras.Model, ends: Any) -> dict[str, int | None]:
                 "classifier skips a token."
             )
         return {}
-    if ignored is None and pad is not None and pad in keras.tree.flatten(ends):
+    if ignored is None and pad is not None and pad in token_list(ends):
         raise ValueError(
             f"pad_token={pad} also ends a text, where transformers would skip it and this model "
             f"reads it. Set ignore_token={pad}, or another pad_token."
         )
     return {"pad_token_id": pad if ignored is None else ignored}
-
-
-def _plain(tokens: Any) -> int | list[int] | None:
-    """As JSON has them."""
-    listed = [] if tokens is None else np.ravel(tokens).tolist()
-    return listed[0] if len(listed) == 1 else listed or None

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_attention.convert import sentence_transformers, weights
-from keras_attention.convert.config import Config
+from keras_attention.convert.config import Config, token_list
 from keras_attention.convert.families.family import OWN_PADDING, Family, Head
 from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder
@@ -105,7 +105,7 @@ def _ignored_token(backbone: keras.Model) -> dict[str, int]:
     origin = Origin.of(backbone)
     config = origin.config if origin else {}
     token = config.get("pad_token_id")
-    ends = keras.tree.flatten(config.get("eos_token_id"))
+    ends = token_list(config.get("eos_token_id"))
     is_ours = config.get(OWN_PADDING) == {"pad_token_id": token, "pad_token": backbone.pad_token}
     if backbone.pad_token is not None and not is_ours and (token is None or token not in ends):
         token = backbone.pad_token

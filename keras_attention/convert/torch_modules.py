@@ -205,16 +205,11 @@ def _stack(stack: Any, kind: str) -> tuple[dict[str, Any], Table]:
 
 def _require_alike(what: str, modules: list[Any]) -> None:
     """One template makes them all here, so all their options must be the same."""
-    options = [
-        [
-            (
-                type(part),
-                {key: x for key, x in vars(part).items() if key[0] != "_"} | {"training": 0},
-            )
-            for part in module.modules()
-        ]
-        for module in modules
-    ]
-    for index, own in enumerate(options):
-        if own != options[0]:
+
+    def options(module: Any) -> list[Any]:
+        public = ({k: x for k, x in vars(part).items() if k[0] != "_"} for part in module.modules())
+        return [*map(type, module.modules()), *(x | {"training": None} for x in public)]
+
+    for index, module in enumerate(modules):
+        if options(module) != options(modules[0]):
             raise ValueError(f"{what} must have the same options, but 0 and {index} differ.")

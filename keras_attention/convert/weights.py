@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import keras
 import numpy as np
 
+from keras_attention.layers import lora
 from keras_attention.layers.low_rank import LowRank
+from keras_attention.support import sublayers
 
 _BIASES = ("bias", "beta")
 
@@ -72,6 +74,12 @@ def check_dtype(dtype: Any) -> None:
         )
 
 
+def check_convertible(argument: str, layer: keras.Layer) -> None:
+    lora.check_built(layer, argument)
+    if any(part.quantization_mode for part in sublayers.all_layers(layer)):
+        raise ValueError(f"{argument} must not be quantized: convert it first, and then quantize.")
+
+
 @dataclass(frozen=True)
 class _Transfer:
     variable: keras.Variable
@@ -127,9 +135,8 @@ def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
     for child, source in sublayers_in(layer, sources):
         for variable in child.weights:
             name = source.bias if variable.name in _BIASES else source.weight
-            if not (
-                variable.name.startswith("lora_") or (name == source.bias and not source.has_bias)
-            ):
+            is_unused = name == source.bias and not source.has_bias
+            if not (is_unused or variable.name.startswith("lora_")):
                 yield _Transfer(variable, name, source, child)
 
 
@@ -173,8 +180,8 @@ def fill(
     """
     done = set() if layer.built else _build(layer, sources, shapes, read)
     transfers = list(_transfers(layer, sources))
-    idle_count = sum(not source.has_bias for _, source in sublayers_in(layer, sources))
-    assert not whole or len(transfers) + idle_count == len(layer.weights), (
+    unused_count = sum(not source.has_bias for _, source in sublayers_in(layer, sources))
+    assert not whole or len(transfers) + unused_count == len(layer.weights), (
         "The table of names leaves a weight out."
     )
     needed = {transfer.name: transfer.stored_shape for transfer in transfers}
@@ -213,12 +220,6 @@ def are_stored(
     )
 
 
-def _with_update(layer: keras.Layer, kernel: np.ndarray) -> np.ndarray:
-    """Keras's own `layer.kernel` rounds the sum to the compute dtype."""
-    a, b = map(keras.ops.convert_to_numpy, (layer.lora_kernel_a, layer.lora_kernel_b))
-    return LowRank(a, b, layer.lora_alpha / layer.lora_rank).added_to(kernel)
-
-
 def stored_tensors(layer: keras.Layer, sources: Table) -> dict[str, np.ndarray]:
     """The inverse of `fill`, with any LoRA update added in."""
     stored: dict[str, np.ndarray] = {}
@@ -226,7 +227,8 @@ def stored_tensors(layer: keras.Layer, sources: Table) -> dict[str, np.ndarray]:
         variable, source = transfer.variable, transfer.source
         value = keras.ops.convert_to_numpy(variable)
         if variable.name == "kernel" and transfer.layer.lora_enabled:
-            value = _with_update(transfer.layer, value)
+            # Keras's own `layer.kernel` rounds the sum to the compute dtype.
+            value = LowRank.of(transfer.layer).added_to(value)
         if (source.scale, source.offset) != (1, 0):
             value = (value.astype("float64") - source.offset) / source.scale
         # In 16 bits, taking an offset off would round the weight again.

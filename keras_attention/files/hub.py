@@ -98,11 +98,11 @@ class Folder:
 
     def require(self, file: str) -> Path:
         if (path := self.find(file)) is None:
-            raise self.lacking(f"has no {file}.")
+            raise self.error(f"has no {file}.")
         return path
 
-    def lacking(self, complaint: str) -> ValueError:
-        """The error for a file that is not there."""
+    def error(self, complaint: str) -> ValueError:
+        """An error that names the checkpoint."""
         return ValueError(f"The checkpoint {self.name} {complaint}")
 
     def json(self, file: str) -> dict[str, Any]:

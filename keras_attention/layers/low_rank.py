@@ -3,6 +3,7 @@
 import zlib
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -13,6 +14,13 @@ class LowRank(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     scale: float
+
+    @classmethod
+    def of(cls, layer: keras.layers.Dense) -> "LowRank":
+        """A copy of the update of a layer that has LoRA."""
+        factors = layer.lora_kernel_a, layer.lora_kernel_b
+        a, b = (np.array(ops.convert_to_numpy(x)) for x in factors)
+        return cls(a, b, layer.lora_alpha / layer.lora_rank)
 
     def stored(self) -> dict[str, np.ndarray]:
         """Its entries in a weights file, beside the numbered ones of Keras."""

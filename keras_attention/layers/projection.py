@@ -33,7 +33,7 @@ class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
     def save_own_variables(self, store: Any) -> None:
         entries = self._base_entries()
         if self.lora_enabled:
-            entries |= self._update().stored()
+            entries |= LowRank.of(self).stored()
             if self.holds_an_update:
                 entries[_HOLDS_AN_UPDATE] = np.ones(1, "int8")
         for name, value in entries.items():
@@ -61,7 +61,7 @@ class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
 
     def remove_lora(self, merge: bool) -> None:
         """Keep the update, in the kernel, or drop it."""
-        update = self._update()
+        update = LowRank.of(self)
         del self.lora_kernel_a, self.lora_kernel_b
         self.lora_enabled, self.lora_rank, self.lora_alpha = False, None, None
         if merge:
@@ -78,10 +78,6 @@ class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
     @property
     def _update_scale(self) -> float:
         return self.lora_alpha / self.lora_rank
-
-    def _update(self) -> LowRank:
-        a, b = (np.array(ops.convert_to_numpy(x)) for x in (self.lora_kernel_a, self.lora_kernel_b))
-        return LowRank(a, b, self._update_scale)
 
     def _base_entries(self) -> dict[str, Any]:
         """What Keras would save if there were no update."""

@@ -8,14 +8,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.support import checks
+from keras_attention.text.strings import checked
 
 
 def text_columns(texts: Any, pairs: Any) -> list[tf.Tensor]:
     columns = [_strings("texts", texts), *([] if pairs is None else [_strings("pairs", pairs)])]
     checks.shape("pairs", columns[-1], "B", tuple(columns[0].shape))
     is_paired = tf.equal(tf.size(columns[0]), tf.size(columns[-1]))
-    with tf.control_dependencies([tf.Assert(is_paired, ["Each text needs one pair."])]):
-        return [tf.identity(x) for x in columns]
+    return [checked(x, is_paired, "Each text needs one pair.") for x in columns]
 
 
 def _strings(name: str, texts: Any) -> tf.Tensor:

@@ -35,7 +35,7 @@ def _written(step: Step, piece: bytes, is_first: bool) -> bytes:
     return piece
 
 
-class Decoder:
+class Detokenizer:
     """What a token adds to a text depends only on whether it is the first, so it is looked up."""
 
     def __init__(self, recipe: Recipe) -> None:

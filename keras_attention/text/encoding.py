@@ -6,8 +6,8 @@ from keras_attention.support import checks
 from keras_attention.text import steps
 from keras_attention.text.files import AddedToken
 from keras_attention.text.long_words import WordCutter
+from keras_attention.text.margin import Margin, margin_of
 from keras_attention.text.pieces import word_encoder
-from keras_attention.text.reach import Reach, reach_of
 from keras_attention.text.recipes import Recipe
 from keras_attention.text.strings import (
     WHITESPACE,
@@ -46,16 +46,16 @@ class _Pieces:
         """With one letter for each added token, which no step will split or drop."""
         return tf.where(tf.equal(self.tokens, _TEXT), texts, "a")
 
-    def are_final(self, reach: Reach, from_left: bool, row_count: tf.Tensor) -> tf.Tensor:
+    def are_final(self, margin: Margin, from_left: bool, row_count: tf.Tensor) -> tf.Tensor:
         """Which lie so far from where their text was cut that the rest of it cannot change them."""
         texts = self.without_tokens(self.texts)
-        counted = replace(texts, f"[{reach.uncounted}]+", "") if reach.uncounted else texts
+        counted = replace(texts, f"[{margin.uncounted}]+", "") if margin.uncounted else texts
         counts = tf.cast(tf.strings.length(counted, "UTF8_CHAR"), tf.int64)
         of_rows = tf.math.unsorted_segment_sum(counts, self.rows, row_count)
         beyond, beyond_row = (
             tf.cumsum(x, exclusive=True, reverse=not from_left) for x in (counts, of_rows)
         )
-        return beyond - tf.gather(beyond_row, self.rows) >= reach.letter_count
+        return beyond - tf.gather(beyond_row, self.rows) >= margin.letter_count
 
 
 class _AddedTokens:
@@ -99,7 +99,7 @@ class Encoder:
         self._before, self._after = (_AddedTokens(x) if x else None for x in (raw, normal))
         side = recipe.settings.get("truncation_side", "right")
         self._from_left = checks.choice("truncation_side", side, "right", "left") == "left"
-        self._reach = reach_of(recipe, [*raw, *texts], self._from_left)
+        self._margin = margin_of(recipe, [*raw, *texts], self._from_left)
 
     def _normalized(self, texts: tf.Tensor) -> tf.Tensor:
         for normalize in self._normalizers:
@@ -125,8 +125,8 @@ class Encoder:
             words = pieces.divide(self._cut_words(pieces.without_tokens(pieces.texts)))
         is_text = tf.equal(pieces.tokens, _TEXT)
         is_kept = ~tf.gather(is_window, pieces.rows)
-        if self._reach:
-            is_kept |= pieces.are_final(self._reach, self._from_left, row_count)
+        if self._margin:
+            is_kept |= pieces.are_final(self._margin, self._from_left, row_count)
         found = self._encode_words(tf.where(is_text & is_kept, pieces.texts, ""))
 
         # An added token takes its piece's place.
@@ -145,7 +145,7 @@ class Encoder:
 
     def __call__(self, columns: list[tf.Tensor], max_length: int | None) -> dict[str, tf.Tensor]:
         """`columns` holds the texts `[B]`, and perhaps their pairs."""
-        rows = self.rows(columns, max_length)
+        rows = self.rows(columns, max_length, limits_bytes=True)
         tokens = rows.pop("tokens")
         return {
             "tokens": tokens.to_tensor(self._recipe.pad_token or 0),
@@ -153,21 +153,26 @@ class Encoder:
         } | {name: x.to_tensor() for name, x in rows.items()}
 
     def rows(
-        self, columns: list[tf.Tensor], max_length: int | None, most: int | None = None
+        self,
+        columns: list[tf.Tensor],
+        max_length: int | None,
+        most: int | None = None,
+        limits_bytes: bool = False,
     ) -> dict[str, tf.RaggedTensor]:
         """The same without padding. Once over `most` tokens are found, no further text is read."""
         recipe, count = self._recipe, tf.size(columns[0])
         template = recipe.single if len(columns) == 1 else recipe.pair
         special_count = sum(isinstance(part, int) for part, _ in template)
-        room = None if max_length is None else max_length - special_count
-        if room is not None and room < len(columns):
+        budget = None if max_length is None else max_length - special_count
+        if budget is not None and budget < len(columns):
             raise ValueError(
                 f"max_length={max_length} leaves no room beside {special_count} special tokens."
             )
         if recipe.prompt:
             columns = [tf.strings.join([recipe.prompt, columns[0]]), *columns[1:]]
-        margin = self._reach.letter_count if self._reach else None
-        texts = Truncation(self._tokens, room, self._from_left, margin)(columns, most)
+        margin = self._margin.letter_count if self._margin else None
+        truncate = Truncation(self._tokens, budget, self._from_left, margin, limits_bytes)
+        texts = truncate(columns, most)
 
         def column(part: int | str) -> tf.RaggedTensor:
             if isinstance(part, str):

@@ -92,7 +92,7 @@ class TokenizerFiles:
             return _from_sentencepiece(path)
         if self.folder.find("merges.txt"):
             raise byte_level_error(self.folder.name)
-        raise self.folder.lacking(f"has no tokenizer.json, vocab.txt or {_SENTENCEPIECE_FILES}.")
+        raise self.folder.error(f"has no tokenizer.json, vocab.txt or {_SENTENCEPIECE_FILES}.")
 
 
 def byte_level_error(name: str) -> ValueError:

@@ -9,10 +9,14 @@ from collections.abc import Iterable
 import numpy as np
 import tensorflow as tf
 
-from keras_attention.text.strings import Lookup, cut_at, letters_of, pair_key
+from keras_attention.text.strings import Lookup, checked, cut_at, letters_of, pair_key
 
 _SPACING = 64  # The first such place is taken after each multiple of this many letters.
 LONGEST = 2**20  # letters. SentencePiece takes some 200 bytes of memory for each.
+_TOO_LONG = (
+    f"A text holds a run of over {LONGEST} letters in which a token could span any two neighbours. "
+    "SentencePiece would have to read it at once: shorten it, or put spaces in."
+)
 
 
 class WordCutter:
@@ -28,7 +32,8 @@ class WordCutter:
         places, splits = self._places(letters), letters.row_splits
         wanted = tf.ragged.range(splits[:-1], splits[1:], _SPACING).values
         cuts = tf.concat([tf.gather(places, tf.searchsorted(places, wanted)), splits[-1:]], 0)
-        return cut_at(letters, tf.ragged.range(cuts[:-1], cuts[1:], LONGEST).values)
+        cuts = checked(cuts, cuts[1:] - cuts[:-1] <= LONGEST, _TOO_LONG)
+        return cut_at(letters, tf.unique(cuts).y[:-1])
 
     def _places(self, letters: tf.RaggedTensor) -> tf.Tensor:
         """Where a cut changes nothing. The ends of the words are among them."""

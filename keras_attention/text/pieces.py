@@ -65,10 +65,10 @@ def _sentencepiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
         elif is_bpe and len(piece) > 1 and piece not in scores:  # No merge makes it.
             entry.type = entry.CONTROL
     encode = tensorflow_text.SentencepieceTokenizer(model.SerializeToString()).tokenize
-    return encode if is_bpe else _settling_ties(encode, pieces)
+    return encode if is_bpe else _with_ties_ordered(encode, pieces)
 
 
-def _settling_ties(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
+def _with_ties_ordered(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
     """Pieces that repeat one string, as "00" and "000" do, score the same in any order.
 
     SentencePiece leaves their order to rounding. Hugging Face puts the longer one last.

@@ -32,6 +32,7 @@ SPACE = "▁"  # SentencePiece's sign for a space
 
 @dataclass
 class Recipe:
+    class_name: str  # as `choice` spells it
     vocabulary: Vocabulary
     normalizers: list[Step]
     splitters: list[Step]
@@ -94,7 +95,7 @@ def _gemma_steps(files: TokenizerFiles) -> Stages:
 
 def _listed_steps(files: TokenizerFiles) -> Stages:
     if not files.pipeline:
-        raise files.folder.lacking("has no tokenizer.json, which its tokenizer class needs.")
+        raise files.folder.error("has no tokenizer.json, which its tokenizer class needs.")
     stage = files.pipeline.get
     return steps(stage("normalizer")), steps(stage("pre_tokenizer")), steps(stage("decoder"))
 
@@ -166,6 +167,7 @@ def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
     type_count = config.get("type_vocab_size", 2 * is_like_bert)
     inputs = files.settings.get("model_input_names", ["token_type_ids"] if name == "bert" else [])
     return Recipe(
+        name,
         vocabulary,
         *kind.steps(files),
         single=single,

@@ -78,7 +78,9 @@ class SentenceFiles:
         return files
 
     def _check_transformer(self) -> None:
-        _refuse_others(self.transformer_origin, self.transformer, _TRANSFORMER_KEYS)
+        for key, value in self.transformer.items():
+            if value and key not in _TRANSFORMER_KEYS:
+                raise ValueError(f"{key}={value!r} in {self.transformer_origin} is not supported.")
         # With a "message" modality, each text goes through the tokenizer's chat template.
         if "message" in self.part("modality_config"):
             raise ValueError(
@@ -144,9 +146,3 @@ def _module(folder: Folder, entry: Any) -> Module:
     is_builtin = kind.startswith("sentence_transformers.")
     below = folder.below("/".join(PurePosixPath(path).parts))
     return Module(kind.rpartition(".")[2] if is_builtin else kind, below)
-
-
-def _refuse_others(origin: str, values: dict[str, Any], known: Collection[str]) -> None:
-    for key, value in values.items():
-        if value and key not in known:
-            raise ValueError(f"{key}={value!r} in {origin} is not supported.")

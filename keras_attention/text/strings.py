@@ -12,6 +12,14 @@ tensorflow_text = import_extra("tensorflow_text", "text")
 WHITESPACE = r"\t-\r\x{85}\pZ"  # Unicode's, for use between brackets
 
 
+def checked(x: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+    """`x`, if all of `condition` holds. These are TensorFlow's tensors on any backend."""
+    if tf.executing_eagerly() and not tf.reduce_all(condition):
+        raise ValueError(message)
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(condition), [message])]):
+        return tf.identity(x)
+
+
 def literal(text: str) -> str:
     """A pattern that matches `text` itself."""
     return "".join(rf"\x{{{ord(letter):x}}}" for letter in text)

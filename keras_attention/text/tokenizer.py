@@ -8,6 +8,8 @@ from keras_attention.files.hub import Folder, Location
 from keras_attention.support import checks
 from keras_attention.text.recipes import Recipe, recipe_of
 
+_GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
 
 class Tokenizer:
     """A checkpoint's WordPiece or SentencePiece tokenizer, with the `text` extra.
@@ -18,7 +20,7 @@ class Tokenizer:
 
     Attributes:
         max_length: the most tokens in a row, special ones included; None for no limit. A text is
-            read only as far as these tokens need.
+            read only as far as these tokens need, and refused if that is megabytes too far.
         pad_token: the checkpoint's, or None if it has none. Rows are then padded with 0.
         vocabulary_size: the number of tokens.
 
@@ -31,10 +33,10 @@ class Tokenizer:
     def __init__(self, recipe: Recipe, max_length: int | None) -> None:
         if not isinstance(recipe, Recipe):
             raise ValueError("Make a Tokenizer with Tokenizer.from_huggingface(name_or_directory).")
-        from keras_attention.text.decoding import Decoder
+        from keras_attention.text.decoding import Detokenizer
         from keras_attention.text.encoding import Encoder
 
-        self._encoder, self._decoder = Encoder(recipe), Decoder(recipe)
+        self._encoder, self._decoder = Encoder(recipe), Detokenizer(recipe)
         self.max_length, self.pad_token = max_length, recipe.pad_token
         self.vocabulary_size = self._decoder.token_count
         self._stated_length: int | None = None  # The checkpoint's, unless a user chose another.
@@ -56,8 +58,8 @@ class Tokenizer:
             name_or_directory, revision, subfolder, token, cache_dir: as in `ka.from_huggingface`.
             max_length: longer rows are cut to this, the longer text of a pair first. By default it
                 is the length at which the checkpoint's library cuts: sentence-transformers'
-                `max_seq_length`, or else `model_max_length`. A causal language model's tokenizer
-                cuts nothing by default, since a prompt needs its end.
+                `max_seq_length`, or else `model_max_length`. The tokenizer of a language model or
+                an encoder-decoder cuts nothing by default, since a prompt needs its end.
         """
         max_length = checks.optional_count("max_length", max_length)
         folder = Folder(name_or_directory, revision, subfolder, token, cache_dir)
@@ -94,9 +96,15 @@ class Tokenizer:
 
 
 def _reads_prompts(folder: Folder, recipe: Recipe) -> bool:
-    """Whether the checkpoint continues texts. Without a model, that is what BPE is used for."""
-    if folder.find("modules.json"):  # sentence-transformers embeds with it.
+    """Whether the checkpoint's model generates from a text, and does not embed or classify it."""
+    if folder.find("modules.json"):  # sentence-transformers wrote it.
         return False
-    if names := folder.json("config.json").get("architectures"):
-        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
-    return recipe.vocabulary.kind == "BPE"
+    config = folder.json("config.json")
+    names = config.get("architectures") or ()
+    if any(name.endswith(_GENERATING) for name in names):
+        return True
+    if any("For" in name or name.endswith("EncoderModel") for name in names):
+        return False
+    # A model without a head, such as T5Model, may generate too. Encoders seldom have these kinds.
+    is_usual = recipe.class_name == "t5" or recipe.vocabulary.kind == "BPE"
+    return is_usual or bool(config.get("is_encoder_decoder"))

@@ -9,27 +9,41 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_attention.text.strings import checked
+
 _BYTES_A_TOKEN = 6  # for the first window; most text has fewer
 _GROWTH = 4
 _GROUP_BYTES = 2**19  # of the first windows of the rows that are tokenized together
+_WHOLE_BYTES, _WINDOW_BYTES, _PAIR_BYTES = 2**23, 2**21, 2**18
+_TOO_LONG = (
+    "Of a text of over 8 MB, the tokenizer reads at most 2 MB, but the tokens that are kept need "
+    "more. Split the text, or give from_huggingface a small enough max_length."
+)
+_TOO_LONG_PAIR = (
+    "The shorter text of a pair must have at most 256 KB, since it is read whole to tell which "
+    "text keeps an odd token. Shorten it, or make max_length one less."
+)
 
 
 class Truncation(NamedTuple):
     """`tokenize` takes texts and which of them are windows, and gives their final tokens."""
 
     tokenize: Callable[[tf.Tensor, tf.Tensor], tf.RaggedTensor]
-    room: int | None  # The most tokens of a row's texts together.
+    budget: int | None  # The most tokens of a row's texts together.
     from_left: bool
     margin: int | None  # The letters at a window's edge that give no token. None reads all.
+    limits_bytes: bool  # False for an export, which has limits of its own.
 
     def __call__(self, columns: list[tf.Tensor], most: int | None) -> list[tf.RaggedTensor]:
         """The kept tokens of each column. Once there are over `most`, later rows stay empty."""
         sizes = tf.cast(tf.stack([*map(tf.strings.length, columns)], axis=1), tf.int64)
+        if self.limits_bytes and len(columns) == 2 and (self.budget or 0) % 2:
+            sizes = checked(sizes, tf.reduce_min(sizes, axis=1) <= _PAIR_BYTES, _TOO_LONG_PAIR)
         # A window may have to widen to its whole text.
         costs = tf.reduce_sum(tf.maximum(self._first_windows(sizes), sizes // 16) + 8, axis=1)
         totals, row_count = tf.pad(tf.cumsum(costs), [[1, 0]]), tf.size(costs)
 
-        def goes_on(start: tf.Tensor, count: tf.Tensor, *_: Any) -> tf.Tensor:
+        def has_more(start: tf.Tensor, count: tf.Tensor, *_: Any) -> tf.Tensor:
             return (start < row_count) & (most is None or count <= most)
 
         def next_group(start: tf.Tensor, count: tf.Tensor, values: Any, lengths: Any) -> Any:
@@ -42,16 +56,16 @@ class Truncation(NamedTuple):
             return end, count + tf.reduce_sum(kept), values, lengths
 
         begun = (0, tf.zeros((), tf.int64), _new_list(tf.int32), _new_list(tf.int64))
-        *_, values, lengths = tf.while_loop(goes_on, next_group, begun, parallel_iterations=1)
+        *_, values, lengths = tf.while_loop(has_more, next_group, begun, parallel_iterations=1)
         lengths = lengths.concat()
         lengths = tf.pad(lengths, [[0, tf.size(sizes) - tf.size(lengths)]])
         values, starts, step = values.concat(), tf.cumsum(lengths, exclusive=True), len(columns)
         return [_spans(values, starts[i::step], lengths[i::step]) for i in range(step)]
 
     def _first_windows(self, sizes: tf.Tensor) -> tf.Tensor:
-        if self.room is None or self.margin is None:
+        if self.budget is None or self.margin is None:
             return sizes
-        return tf.minimum(sizes, min(_BYTES_A_TOKEN * (self.room + self.margin), 2**31))
+        return tf.minimum(sizes, min(_BYTES_A_TOKEN * (self.budget + self.margin), 2**31))
 
     def _kept(self, texts: tf.Tensor, column_count: int) -> tuple[tf.Tensor, tf.Tensor]:
         """The kept tokens of all texts, and how many each has. A pair's texts are neighbours."""
@@ -59,6 +73,9 @@ class Truncation(NamedTuple):
 
         def read(is_open: Any, windows: Any, values: Any, starts: Any, counts: Any) -> Any:
             taken = tf.where(is_open, windows, tf.zeros_like(windows))
+            if self.limits_bytes:
+                fits = (sizes <= _WHOLE_BYTES) | (taken <= _WINDOW_BYTES)
+                taken = checked(taken, fits, _TOO_LONG)
             begins = sizes - taken if self.from_left else tf.zeros_like(sizes)
             found = self.tokenize(tf.strings.substr(texts, begins, taken), windows < sizes)
             starts = tf.where(is_open, tf.size(values, tf.int64) + found.row_starts(), starts)
@@ -80,20 +97,20 @@ class Truncation(NamedTuple):
         return _spans(values, starts, kept).values, kept
 
     def _needs_more(self, counts: tf.Tensor, column_count: int) -> tf.Tensor:
-        room = self.room or 0
-        if column_count == 1 or room % 2 == 0:
-            return counts < room
+        budget = self.budget or 0
+        if column_count == 1 or budget % 2 == 0:
+            return counts < budget
         # The odd token goes to the longer text, so the shorter one must be read to its end.
         others = tf.reshape(tf.reverse(tf.reshape(counts, [-1, 2]), [1]), [-1])
-        return (counts < room) | (counts <= others)
+        return (counts < budget) | (counts <= others)
 
     def _kept_counts(self, counts: tf.Tensor, column_count: int) -> tf.Tensor:
         """The longer text loses tokens first. Of equal ones, the second keeps an odd token."""
-        if self.room is None or column_count == 1:
-            return counts if self.room is None else tf.minimum(counts, self.room)
+        if self.budget is None or column_count == 1:
+            return counts if self.budget is None else tf.minimum(counts, self.budget)
         first, second = counts[::2], counts[1::2]
-        shorter = tf.minimum(tf.minimum(first, second), self.room // 2)
-        longer = tf.minimum(tf.maximum(first, second), self.room - shorter)
+        shorter = tf.minimum(tf.minimum(first, second), self.budget // 2)
+        longer = tf.minimum(tf.maximum(first, second), self.budget - shorter)
         ordered = tf.stack([shorter, longer], axis=1)
         return tf.reshape(tf.where((first > second)[:, None], ordered[:, ::-1], ordered), [-1])
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_attention as ka
-from keras_attention.text import truncation
+from keras_attention.text import long_words, truncation
 from keras_attention.text.normal_forms import FORMS, NormalForm
 from tests.text.peers import (
     assert_like_transformers,
@@ -97,6 +97,42 @@ def test_a_language_models_prompt_is_not_cut_by_default(tmp_path):
         config = {"model_type": "llama", "architectures": [f"LlamaFor{name}"]}
         (tmp_path / "config.json").write_text(json.dumps(config))
         assert rows_of(load(tmp_path)(prompt)) == expected
+
+
+def test_an_encoder_decoders_prompt_is_not_cut_by_default(tmp_path):
+    write_sentencepiece(tmp_path, "T5Tokenizer", model_max_length=4)
+    peer, prompt = transformers.AutoTokenizer.from_pretrained(tmp_path), ["the quick brown fox"]
+    whole, cut = (peer(prompt, truncation=x)["input_ids"] for x in (False, True))
+    assert whole != cut and rows_of(load(tmp_path)(prompt)) == whole
+    expected = dict.fromkeys(["ForConditionalGeneration", "Model"], whole)
+    expected |= dict.fromkeys(["ForSequenceClassification", "EncoderModel"], cut)
+    for name, rows in expected.items():
+        config = {"model_type": "t5", "architectures": [f"T5{name}"]}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert rows_of(load(tmp_path)(prompt)) == rows, name
+
+
+def test_a_text_that_would_take_unbounded_memory_is_refused(tmp_path):
+    dense, tokenizer = "a " * 2**22 + "b", load(write_wordpiece(tmp_path), max_length=8)
+    assert rows_of(tokenizer([dense])) == [[2, *[5] * 6, 3]]
+    with pytest.raises(ValueError, match="over 8 MB"):
+        tokenizer(["\0" * 2**21 + dense])
+    with pytest.raises(ValueError, match="over 8 MB"):
+        load(tmp_path)([dense])
+    with pytest.raises(ValueError, match="shorter text of a pair"):
+        tokenizer([dense], [dense])
+    even = load(tmp_path, max_length=7)
+    assert rows_of(even([dense], [dense])) == [[2, 5, 5, 3, 5, 5, 3]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="shorter text of a pair"):
+        next(iter(tf.data.Dataset.from_tensors([dense]).map(lambda x: tokenizer(x, x))))
+
+
+def test_a_run_that_cannot_be_cut_without_changing_tokens_is_refused(monkeypatch):
+    monkeypatch.setattr(long_words, "LONGEST", 100)
+    cut = long_words.WordCutter(["aa", "b"])
+    assert cut(tf.constant(["a" * 100 + "b"])).to_list() == [[b"a" * 100, b"b"]]
+    with pytest.raises(ValueError, match="a token could span any two neighbours"):
+        cut(tf.constant(["a" * 101]))
 
 
 def test_new_tokens_continue_the_text_at_any_place(folder):

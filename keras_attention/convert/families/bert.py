@@ -30,7 +30,7 @@ _OUTSIDE_BLOCKS = {
 }
 
 
-STRAYS = r"embeddings\.(position|token_type)_ids"
+UNUSED = r"embeddings\.(position|token_type)_ids"
 
 
 def recipe(config: Config, tensors: Tensors) -> Recipe:
@@ -77,4 +77,4 @@ def heads(config: Config) -> dict[str, Head]:
     }
 
 
-FAMILY = Family(recipe, "bert.", STRAYS, "Bert", heads)
+FAMILY = Family(recipe, "bert.", UNUSED, "Bert", heads)

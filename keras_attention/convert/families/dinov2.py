@@ -45,7 +45,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
 FAMILY = Family(
     _recipe,
     "dinov2.",
-    vit.STRAYS,
+    vit.UNUSED,
     "Dinov2",
     lambda config: {"classification": Head({"head": "classifier"}, {"pooling": "first_and_mean"})},
     classes={"ForSequenceClassification": "Dinov2ForImageClassification"},

@@ -51,4 +51,4 @@ def _heads(config: Config) -> dict[str, Head]:
     }
 
 
-FAMILY = Family(_recipe, "distilbert.", bert.STRAYS, "DistilBert", _heads, aliases=_ALIASES)
+FAMILY = Family(_recipe, "distilbert.", bert.UNUSED, "DistilBert", _heads, aliases=_ALIASES)

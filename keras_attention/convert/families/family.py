@@ -32,15 +32,13 @@ class Head:
 class Family:
     recipe: Callable[[Config, Tensors], Recipe]
     prefix: str  # What the tensors' names begin with, in a checkpoint that has a task head.
-    strays: str  # Matches the tensors that files hold and that transformers does not use either.
+    unused_tensors: str  # Matches those that files hold and that transformers does not use either.
     stem: str = ""  # of the names of transformers' classes, such as "Bert"
     heads: Callable[[Config], dict[str, Head]] = lambda config: {}  # by task
     classes: dict[str, str] = field(default_factory=dict)  # Irregular names, by their usual suffix.
     prefixes: dict[str, str] = field(default_factory=dict)  # Irregular ones, likewise.
     aliases: dict[str, str] = field(default_factory=dict)  # Other names for config keys; they win.
-    renamed: dict[str, str] = field(
-        default_factory=dict
-    )  # From patterns in files to modules' names.
+    renamed: dict[str, str] = field(default_factory=dict)  # From patterns in files to modules.
     overflows_float16: bool = False  # whether the trained models' states exceed its range
     counts_from_pad_token: bool = False  # whether the first position follows `pad_token_id`
     # For each pooling that a classifier's config can choose: the keys that choose it.
@@ -78,10 +76,8 @@ def pad_token_of(config: Config, size: int, default: int | None, *taken: int) ->
     if stated and (files := config.tokenizer):  # A config may keep its class's default.
         own = files.id_of("pad")
         stated = stated if own is None else (own,)
-        taken = (
-            *taken,
-            *(x for role in ROLES if role != "pad" and (x := files.id_of(role)) is not None),
-        )
+        others = (files.id_of(role) for role in ROLES if role != "pad")
+        taken += tuple(x for x in others if x is not None)
     return next((x for x in stated if x not in taken and x < size), None)
 
 
@@ -90,11 +86,7 @@ def text_tokens(
 ) -> dict[str, Any]:
     ends = config.tokens("eos_token_id", end, size)
     pad = pad_token_of(config, size, pad, *config.tokens("bos_token_id", start, size), *ends)
-    return {"pad_token": pad, "end_token": end_token_of(ends)}
-
-
-def end_token_of(ends: tuple[int, ...]) -> int | tuple[int, ...] | None:
-    return ends[0] if len(ends) == 1 else ends or None
+    return {"pad_token": pad, "end_token": ends[0] if len(ends) == 1 else ends or None}
 
 
 def as_encoder(recipe: Recipe) -> Recipe:

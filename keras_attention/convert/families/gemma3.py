@@ -79,7 +79,7 @@ def _heads(config: Config) -> dict[str, Head]:
 FAMILY = Family(
     _recipe,
     "model.",
-    llama.STRAYS,
+    llama.UNUSED,
     "Gemma3Text",
     _heads,
     classes={"ForCausalLM": "Gemma3ForCausalLM"},

@@ -6,13 +6,7 @@ from keras.layers import LayerNormalization
 
 from keras_attention.convert.config import Config
 from keras_attention.convert.families import llama
-from keras_attention.convert.families.family import (
-    Family,
-    Head,
-    Recipe,
-    is_tied,
-    text_tokens,
-)
+from keras_attention.convert.families.family import Family, Head, Recipe, is_tied, text_tokens
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Source, blocks, module, table
 from keras_attention.core.masks import Causal

@@ -41,7 +41,7 @@ _OUTSIDE_BLOCKS = {
     "decoder.final_norm": "norm",
     "output_projection": "lm_head",
 }
-STRAYS = r".*rotary_emb\.inv_freq"
+UNUSED = r".*rotary_emb\.inv_freq"
 
 
 def with_defaults(config: Config, **defaults: Any) -> Config:
@@ -74,10 +74,8 @@ def recipe_with(
     """`template` gives the attention for a type of layer, and `is_local` a layer's default type."""
     config.require(attention_chunk_size=None, is_causal=True)
     size, depth = config.count("hidden_size", 4096), config.count("num_hidden_layers", 32)
-    vocabulary_size, heads = (
-        config.count("vocab_size", 32000),
-        config.count("num_attention_heads", 32),
-    )
+    vocabulary_size = config.count("vocab_size", 32000)
+    heads = config.count("num_attention_heads", 32)
     arguments = {
         "vocabulary_size": vocabulary_size,
         "model_size": size,
@@ -118,5 +116,5 @@ def heads(config: Config) -> dict[str, Head]:
 
 
 FAMILY = Family(
-    _recipe, "model.", STRAYS, "Llama", heads, prefixes={"ForQuestionAnswering": "transformer."}
+    _recipe, "model.", UNUSED, "Llama", heads, prefixes={"ForQuestionAnswering": "transformer."}
 )

@@ -15,4 +15,4 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     return llama.recipe_with(config, tensors, lambda layer_type: llama.attention(config, window))
 
 
-FAMILY = Family(_recipe, "model.", llama.STRAYS, "Mistral", llama.heads)
+FAMILY = Family(_recipe, "model.", llama.UNUSED, "Mistral", llama.heads)

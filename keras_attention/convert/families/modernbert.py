@@ -45,10 +45,8 @@ def _norm(config: Config) -> LayerNormalization:
 def _recipe(config: Config, tensors: Tensors) -> Recipe:
     config.require(is_causal=False)
     size, depth = config.count("hidden_size", 768), config.count("num_hidden_layers", 22)
-    vocabulary_size, period = (
-        config.count("vocab_size", 50368),
-        config.count("global_attn_every_n_layers", 3),
-    )
+    vocabulary_size = config.count("vocab_size", 50368)
+    period = config.count("global_attn_every_n_layers", 3)
     reach = config.count("sliding_window", config.count("local_attention", 128) // 2)
 
     def attention(layer_type: str) -> MultiHeadAttention:

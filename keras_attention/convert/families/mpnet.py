@@ -30,4 +30,4 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     return kind, arguments, sources | blocks(_BLOCK, depth, "encoder.blocks", "encoder.layer")
 
 
-FAMILY = Family(_recipe, "mpnet.", bert.STRAYS, "MPNet", roberta.heads, counts_from_pad_token=True)
+FAMILY = Family(_recipe, "mpnet.", bert.UNUSED, "MPNet", roberta.heads, counts_from_pad_token=True)

@@ -42,5 +42,5 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
 
 
 FAMILY = Family(
-    _recipe, "model.", llama.STRAYS, "Qwen2", llama.heads, prefixes=llama.FAMILY.prefixes
+    _recipe, "model.", llama.UNUSED, "Qwen2", llama.heads, prefixes=llama.FAMILY.prefixes
 )

@@ -26,4 +26,4 @@ def heads(config: Config) -> dict[str, Head]:
     return found | {"classification": replace(found["classification"], modules=modules)}
 
 
-FAMILY = Family(recipe, "roberta.", bert.STRAYS, "Roberta", heads, counts_from_pad_token=True)
+FAMILY = Family(recipe, "roberta.", bert.UNUSED, "Roberta", heads, counts_from_pad_token=True)

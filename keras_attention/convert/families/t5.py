@@ -4,14 +4,7 @@ from keras.layers import RMSNormalization
 
 from keras_attention.convert.config import Config
 from keras_attention.convert.families import bart
-from keras_attention.convert.families.family import (
-    Family,
-    Head,
-    Recipe,
-    end_token_of,
-    is_tied,
-    pad_token_of,
-)
+from keras_attention.convert.families.family import Family, Head, Recipe, is_tied, text_tokens
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Table, blocks, table
 from keras_attention.core.scores import Dot
@@ -45,22 +38,20 @@ def _stack(stack: str, depth: int, gated: bool) -> Table:
 def _recipe(config: Config, tensors: Tensors) -> Recipe:
     config.require(is_causal=None, is_decoder=False)
     size, depth = config.count("d_model", 512), config.count("num_layers", 6)
-    vocabulary_size, dropout = (
-        config.count("vocab_size", 32128),
-        config.dropout("dropout_rate", 0.1),
-    )
+    vocabulary_size = config.count("vocab_size", 32128)
+    dropout = config.dropout("dropout_rate", 0.1)
     kind = str(config.get("feed_forward_proj", "relu"))
     gated = config.flag("is_gated_act", kind.startswith("gated-"))
     name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     activation = config.activation("dense_act_fn", name)
-    ends = config.tokens("eos_token_id", 1, vocabulary_size)
+    tokens = text_tokens(config.changed(bos_token_id=None), vocabulary_size, None, 1, pad=0)
     arguments = {
         "model_size": size,
         "head_count": config.count("num_heads", 8),
         "layer_count": depth,
         "head_size": config.count("d_kv", 64),
         "feed_forward_size": config.count("d_ff", 2048),
-        "pad_token": pad_token_of(config, vocabulary_size, 0, *ends),
+        "pad_token": tokens["pad_token"],
         "position": RelativeBuckets(
             config.count("relative_attention_num_buckets", 32),
             config.count("relative_attention_max_distance", 128),
@@ -94,7 +85,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         decoder_vocabulary_size=vocabulary_size,
         decoder_layer_count=decoder_depth,
         start_token=config.get("decoder_start_token_id", config.get("pad_token_id", 0)),
-        end_token=end_token_of(ends),
+        end_token=tokens["end_token"],
         share_embeddings=True,
         tie_embeddings=is_tied(config, tensors, "shared.weight", True),
         logit_scale=size**-0.5 if scaled else 1.0,

@@ -33,7 +33,7 @@ _OWN_RENAMED = {
     r"intermediate\.dense": "mlp.fc1",
     r"output\.dense": "mlp.fc2",
 }
-STRAYS = r"embeddings\.mask_token"
+UNUSED = r"embeddings\.mask_token"
 
 
 def common(config: Config, patch_size: int, epsilon: float) -> tuple[dict[str, Any], Table]:
@@ -84,7 +84,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
 FAMILY = Family(
     _recipe,
     "vit.",
-    STRAYS,
+    UNUSED,
     "ViT",
     lambda config: {"classification": Head({"head": "classifier"}, {"pooling": "first"})},
     classes={"ForSequenceClassification": "ViTForImageClassification"},

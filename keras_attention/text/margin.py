@@ -12,14 +12,14 @@ _SLACK = 16  # letters, for a letter or a grapheme that the cut went through
 _MATCHES_ONLY_WHITESPACE = re.compile(rf"(?:[\s{SPACE}\[\]()|+*?]|\\[snrt]|\{{\d*,?\d*\}})+")
 
 
-class Reach(NamedTuple):
+class Margin(NamedTuple):
     """A word has its final tokens once this many normalized letters lie between it and the cut."""
 
     letter_count: int
     uncounted: str  # For use between brackets: letters of which a step treats any run as a whole.
 
 
-def reach_of(recipe: Recipe, sought: Sequence[str], from_left: bool) -> Reach | None:
+def margin_of(recipe: Recipe, sought: Sequence[str], from_left: bool) -> Margin | None:
     """None if there is no bound. `sought` are the added tokens, as given and as normalized."""
     kinds = {step["type"] for step in recipe.normalizers}
     patterns = [step["pattern"] for step in recipe.normalizers if step["type"] == "Replace"]
@@ -32,7 +32,7 @@ def reach_of(recipe: Recipe, sought: Sequence[str], from_left: bool) -> Reach | 
     strips = "Strip" in kinds or any(x.lstrip or x.rstrip for x in recipe.added.values())
     uncounted = WHITESPACE + SPACE if strips or expressions else ""
     uncounted += r"\pM" if kinds & {*FORMS, "BertNormalizer"} else ""
-    return Reach(max(map(len, sought), default=0) + _SLACK, uncounted)
+    return Margin(max(map(len, sought), default=0) + _SLACK, uncounted)
 
 
 def _may_overlap(texts: Sequence[str]) -> bool:
