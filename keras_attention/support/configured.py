@@ -95,8 +95,13 @@ def _has_builtin_constructor(layer: "Configured") -> bool:
     return not is_overridden(layer, builtin_class(layer), "__init__")
 
 
+def _defaults(layer: keras.Layer, package: str = "keras_attention.") -> dict[str, Any]:
+    kind: type = type(layer)
+    return _defaults_of(kind, package)
+
+
 @functools.cache
-def _defaults(cls: Any, package: str = "keras_attention.") -> dict[str, Any]:
+def _defaults_of(cls: type, package: str) -> dict[str, Any]:
     """The arguments of those constructors of `cls` that are in `package`, with their defaults."""
     return {
         name: parameter.default
@@ -140,7 +145,7 @@ def _note_first_values(layer: keras.Layer) -> None:
     saved_apart = "lora_rank", "lora_alpha", "quantization_config"  # by `sublayers.changes`
     for part in () if isinstance(layer, Configured) else sublayers.all_layers(layer):
         if not isinstance(part, Configured) and part not in _first_values:
-            names = _defaults(type(part), "").keys() & vars(part).keys() - {*saved_apart}
+            names = _defaults(part, "").keys() & vars(part).keys() - {*saved_apart}
             _first_values[part] = {name: vars(part)[name] for name in sorted(names)}
 
 
@@ -154,7 +159,8 @@ def _changes_of_plain(layer: keras.Layer) -> dict[str, Any]:
         # `build` may have inferred a size, or put a weight or a sublayer in an argument's place.
         is_size = all(type(x) is int for x in _items(value)) and not isinstance(first, float)
         is_inferred = is_size and (is_users or first is None or _is_same(first, -1))
-        if not is_inferred and (_is_setting(value) or not is_users or inspect.isfunction(value)):
+        is_function = inspect.isfunction(value) if is_users else callable(value)
+        if not is_inferred and (_is_setting(value) or is_function):
             found[name] = value
     return found
 
@@ -164,7 +170,7 @@ def _changes_of_configured(layer: "Configured") -> dict[str, Any]:
     values = {name: getattr(layer, name) for name in sorted(arguments.assigned)}
     found = {name: x for name, x in values.items() if _is_setting(x)}
     if _has_builtin_constructor(layer):  # What another hands on to ours is not known.
-        first = _defaults(type(layer)) | arguments.given
+        first = _defaults(layer) | arguments.given
         found = {name: x for name, x in found.items() if not _is_same(x, first[name])}
     for name, old in arguments.replaced.items():
         if [*map(id, _items(value := getattr(layer, name)))] != [*map(id, _items(old))]:
@@ -212,7 +218,7 @@ class Configured(Recomputable, keras.Layer):
         self.supports_masking = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_argument = name in vars(self) and name in _defaults(type(self))
+        is_argument = name in vars(self) and name in _defaults(self)
         if not name.startswith("_") and name not in self._settable:
             self._note_object(name, value, is_argument)
         if not is_argument:
