@@ -25,6 +25,7 @@ call a hundredth of one. So sweep options eagerly, and compile or export one cas
 Keras is imported late, so that pytest-xdist's own process, which runs no test, does without it.
 """
 
+import doctest
 import gc
 import importlib.util
 import os
@@ -49,6 +50,19 @@ DOCTEST_MARKS = {"generation": ["slow"], "models": ["slow"], "serving": ["slow",
 collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]
 if importlib.util.find_spec("tensorflow_text") is None:
     collect_ignore_glob.append("keras_attention/text/*")
+
+
+def _is_defined_in(finder: doctest.DocTestFinder, module: Any, x: Any) -> bool:
+    """Collect a public class's doctests from its own file, which `__module__` does not name."""
+    from keras_attention.support.public_paths import DEFINING_MODULES
+
+    if isinstance(x, type) and x in DEFINING_MODULES:
+        return DEFINING_MODULES[x] == module.__name__
+    return _from_module(finder, module, x)
+
+
+_from_module = doctest.DocTestFinder._from_module
+doctest.DocTestFinder._from_module = _is_defined_in
 
 
 def pytest_runtest_setup() -> None:

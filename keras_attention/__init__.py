@@ -48,6 +48,7 @@ from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtrac
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.models.token_model import TokenModel
 from keras_attention.serving import export_saved_model
+from keras_attention.support.public_paths import publish as _publish
 from keras_attention.support.target_device import tuned_for
 from keras_attention.training.sharding import layout_map
 
@@ -107,3 +108,5 @@ __all__ = [
     "tuned_for",
     "unregularized_weights",
 ]
+
+_publish(__name__)

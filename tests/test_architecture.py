@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import importlib.util
 import os
 import subprocess
@@ -73,6 +74,44 @@ def test_a_folder_imports_only_from_those_before_it():
                 else ORDER[: ORDER.index(folder)]
             )
             assert rest.split(".")[0] in [*allowed, folder], f"{path} imports {name}."
+
+
+def module_of(name):
+    """The file of the package that a dotted name is, or is in; None for any other name."""
+    parts = name.split(".")[1:] if name.startswith("keras_attention.") else []
+    for count in range(len(parts), 0, -1):
+        for path in (Path(*parts[:count]).with_suffix(".py"), Path(*parts[:count], "__init__.py")):
+            if path in USED:
+                return path
+    return None
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    imports = {path: {*map(module_of, names)} - {None} for path, (names, _) in USED.items()}
+    assert Path("core/layout.py") in imports[Path("core/masks/base.py")]
+    graphlib.TopologicalSorter(imports).prepare()  # Its CycleError lists the files.
+    for path, (imported, chains) in USED.items():
+        assert "typing.TYPE_CHECKING" not in imported | chains, path
+
+
+def test_only_the_backend_folder_asks_which_backend_runs():
+    names = {"backend.NAME", "keras.backend.backend", "keras.config.backend"}
+    aliases = {"keras_attention.backend.NAME", "keras_attention.backend.compilation.BACKEND"}
+    asking = []
+    for path in (x for x in FILES if x.parent.name != "backend"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        in_messages = {x.value for x in nodes if isinstance(x, ast.FormattedValue)}
+        used = {
+            ast.unparse(x) for x in nodes if isinstance(x, ast.Attribute) and x not in in_messages
+        }
+        if used & names or USED[path.relative_to(PACKAGE)][0] & (names | aliases):
+            asking.append(path.relative_to(PACKAGE).as_posix())
+    assert asking == [], "Name the fact in backend/, as `backend.KEEPS_64_BITS` does."
+
+
+def test_no_code_takes_a_public_class_for_a_users_by_its_module():
+    # The `__module__` of `ka.MultiHeadAttention` has no dot. `is_from_this_package` knows that.
+    assert [x for x in FILES if '"keras_attention."' in x.read_text(encoding="utf-8")] == []
 
 
 def test_only_public_apis_are_used():

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import keras_attention as ka
+from keras_attention.support.public_paths import DEFINING_MODULES
 from tests.compatibility.public import public_members, public_objects, signature
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -106,7 +107,7 @@ def page() -> str:
         owners = dict.fromkeys(documented(value).values(), names[value]) | owners
     topics: dict[str, list[Any]] = {title: [] for title in TOPICS.values()}
     for value in names:
-        module = value.__module__.removeprefix("keras_attention.")
+        module = DEFINING_MODULES.get(value, value.__module__).removeprefix("keras_attention.")
         module = "positions" if value is ka.positions.PositionBias else module
         topics[next(x for name, x in TOPICS.items() if f"{module}.".startswith(f"{name}."))].append(
             value

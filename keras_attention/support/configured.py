@@ -11,6 +11,7 @@ import keras
 
 from keras_attention.support import sublayers
 from keras_attention.support.overrides import is_overridden
+from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.recompute import Recomputable
 
 register = keras.saving.register_keras_serializable(package="keras_attention")
@@ -87,7 +88,7 @@ def _serialize(value: Any, held: list[keras.Layer]) -> Any:
 
 def builtin_class(layer: keras.Layer) -> type:
     """The class of this package that `layer` is, or that a user's class most directly extends."""
-    ours = (x for x in type(layer).__mro__ if x.__module__.startswith("keras_attention."))
+    ours = (x for x in type(layer).__mro__ if is_from_this_package(x))
     return next(ours, keras.Layer)
 
 
@@ -95,18 +96,18 @@ def _has_builtin_constructor(layer: "Configured") -> bool:
     return not is_overridden(layer, builtin_class(layer), "__init__")
 
 
-def _defaults(layer: keras.Layer, package: str = "keras_attention.") -> dict[str, Any]:
+def _defaults(layer: keras.Layer, builtin_only: bool = True) -> dict[str, Any]:
     kind: type = type(layer)
-    return _defaults_of(kind, package)
+    return _defaults_of(kind, builtin_only)
 
 
 @functools.cache
-def _defaults_of(cls: type, package: str) -> dict[str, Any]:
-    """The arguments of those constructors of `cls` that are in `package`, with their defaults."""
+def _defaults_of(cls: type, builtin_only: bool) -> dict[str, Any]:
+    """The arguments of the constructors of `cls`, or only of this package's, with defaults."""
     return {
         name: parameter.default
         for ancestor in reversed(cls.__mro__)
-        if "__init__" in vars(ancestor) and ancestor.__module__.startswith(package)
+        if "__init__" in vars(ancestor) and (not builtin_only or is_from_this_package(ancestor))
         for name, parameter in inspect.signature(vars(ancestor)["__init__"]).parameters.items()
         if name not in _KEPT_BY_KERAS
     }
@@ -145,12 +146,13 @@ def _note_first_values(layer: keras.Layer) -> None:
     saved_apart = "lora_rank", "lora_alpha", "quantization_config"  # by `sublayers.changes`
     for part in () if isinstance(layer, Configured) else sublayers.all_layers(layer):
         if not isinstance(part, Configured) and part not in _first_values:
-            names = _defaults(part, "").keys() & vars(part).keys() - {*saved_apart}
+            names = _defaults(part, builtin_only=False).keys() & vars(part).keys() - {*saved_apart}
             _first_values[part] = {name: vars(part)[name] for name in sorted(names)}
 
 
 def _changes_of_plain(layer: keras.Layer) -> dict[str, Any]:
-    is_users = not type(layer).__module__.startswith(("keras.", "keras_attention."))
+    kind = type(layer)
+    is_users = not (kind.__module__.startswith("keras.") or is_from_this_package(kind))
     found = {}
     for name, first in _first_values.get(layer, {}).items():
         value = getattr(layer, name, first)

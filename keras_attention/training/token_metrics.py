@@ -11,9 +11,8 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import with_mask
+from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.training import metric_inputs
-
-_KNOWN_PACKAGES = ("keras.", "keras_attention.")
 
 
 class LossPerToken(keras.Metric):
@@ -78,7 +77,8 @@ def _is_users_own(metric: object) -> bool:
     """Whether `metric` has an `update_state` whose treatment of tokens we cannot know."""
     if not isinstance(metric, keras.Metric):
         return False  # A name or a function, which Keras wraps.
-    return not type(metric).update_state.__module__.startswith(_KNOWN_PACKAGES)
+    update = type(metric).update_state
+    return not (update.__module__.startswith("keras.") or is_from_this_package(update))
 
 
 def _ignores_weights(metric: keras.Metric) -> bool:

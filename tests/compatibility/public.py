@@ -50,7 +50,7 @@ def public_members(cls):
 
 def signature(function):
     """A function's or a constructor's signature, without `self` and without annotations."""
-    if function.__module__.endswith("drop_in.layers") and inspect.isclass(function):
+    if function.__module__ == "keras_attention.drop_in" and inspect.isclass(function):
         return inspect.signature(lambda *args, **kwargs: None)  # Keras's, of whichever version.
     if inspect.isclass(function) and issubclass(function, keras.Layer):
         function = function.__init__  # Keras's `__new__` takes anything.
