@@ -13,22 +13,24 @@ from keras_attention.decoding.rules import Force, RepetitionPenalty, Rule, Text
 from keras_attention.decoding.strategy import Settings
 
 
-def edited(logits: Tensor, text: Text, plan: Plan, settings: Settings) -> tuple[Tensor, Tensor]:
-    """The logits `[R,V]` to choose by, and those from which a chosen token gets its score."""
+def apply_rules(
+    logits: Tensor, text: Text, plan: Plan, settings: Settings
+) -> tuple[Tensor, Tensor]:
+    """The logits `[R,V]` for the strategy, and those from which a chosen token gets its score."""
     rules = sorted(plan.rules, key=lambda x: isinstance(x, Force) + 2 * isinstance(x, Renormalize))
     others = [rule for rule in rules if not isinstance(rule, RepetitionPenalty)]
     is_search = isinstance(plan.strategy, Beam) and plan.strategy.beam_size > 1
     if "penalty" in settings or len(others) == len(rules):  # A Sample's own takes the rule's place.
-        return (found := _applied(others, logits, text)), found
+        return (found := _in_order(others, logits, text)), found
     if not is_search:
-        return _applied(rules, logits, text), _applied(others, logits, text)
+        return _in_order(rules, logits, text), _in_order(others, logits, text)
     # As in transformers, beams are penalized by their log-probabilities, and ranked by the result.
     normalized = text._replace(log_totals=ops.zeros_like(text.log_totals))
     totals = text.log_totals[:, None]
-    return (found := _applied(rules, logits - totals, normalized) + totals), found
+    return (found := _in_order(rules, logits - totals, normalized) + totals), found
 
 
-def _applied(rules: Iterable[Rule], logits: Tensor, text: Text) -> Tensor:
+def _in_order(rules: Iterable[Rule], logits: Tensor, text: Text) -> Tensor:
     for rule in rules:
         result = rule.apply(logits, text)
         if not ops.is_tensor(result) or differ(result.shape, logits.shape):

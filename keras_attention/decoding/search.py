@@ -12,7 +12,7 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import real_first, take_columns
 from keras_attention.decoding import set_aside
 from keras_attention.decoding.beam import TOTALS, Beam, log_probabilities, sets_aside
-from keras_attention.decoding.editing import edited
+from keras_attention.decoding.editing import apply_rules
 from keras_attention.decoding.plan import Plan
 from keras_attention.decoding.progress import (
     append,
@@ -103,7 +103,7 @@ def decode_until(
         scored, totals = logits, ops.logsumexp(logits, axis=-1)
         if earlier is not None:
             text = _text(earlier, progress, totals, request.limits, plan)
-            logits, scored = edited(logits, text, plan, request.settings)
+            logits, scored = apply_rules(logits, text, plan, request.settings)
         if aside is None:
             progress, choice = _choose(logits, scored, totals, progress, request, plan)
         else:
