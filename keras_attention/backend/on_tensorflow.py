@@ -30,12 +30,8 @@ def is_concrete(x: Tensor) -> bool:
 def densify(x: Tensor) -> tuple[Tensor, Tensor | None]:
     if not isinstance(x, tf.RaggedTensor):
         return x, None
-    if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
-        raise ValueError(
-            "XLA cannot compile a tf.RaggedTensor. Pad the rows first, with to_tensor() and a "
-            "pad_token or a padding mask, or compile with jit_compile=False."
-        )
-    dense = x.to_tensor()
+    # A graph cannot ask whether XLA will compile it, but XLA's error names the op that it lacks.
+    dense = x.to_tensor(name="pad_ragged_rows_first_or_pass_jit_compile_False")
     return dense, tf.sequence_mask(x.row_lengths(), tf.shape(dense)[1])
 
 

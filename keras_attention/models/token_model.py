@@ -15,7 +15,6 @@ from keras_attention.models.signature import Output, Signature
 from keras_attention.support import checks, sublayers
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.target_device import on_device
-from keras_attention.training.inputs import for_batching
 from keras_attention.training.objective import TokenObjective
 
 
@@ -66,7 +65,9 @@ class TokenModel(TokenObjective):
         return value
 
     def _attribute_changed(self) -> None:
-        self.train_function = self.test_function = self.predict_function = None
+        for name in ("train", "test", "predict"):  # Not set to None, since a callback may do this.
+            if getattr(self, f"{name}_function", None) is not None:
+                getattr(self, f"make_{name}_function")(force=True)
 
     @property
     def _prefixes(self) -> tuple[str, ...]:
@@ -114,9 +115,6 @@ class TokenModel(TokenObjective):
                 if real is not None and name in required and inputs.get(mask_name) is None:
                     named[mask_name] = real
         return named
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().predict(for_batching(x), *args, **kwargs)
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """The checked tokens, and which are real: by the padding mask, or else by `pad_token`."""

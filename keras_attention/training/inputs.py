@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_attention import backend
@@ -25,6 +26,19 @@ def for_batching(x: Any) -> Any:
         if name.endswith("document_ids"):
             check_survives_batching(name, ids)
     return x
+
+
+def refuse_ragged(data: Any) -> None:
+    """For arrays or a dataset that XLA is to read."""
+    for part in keras.tree.flatten(data):
+        if any(
+            hasattr(x, "ragged_rank")
+            for x in keras.tree.flatten(getattr(part, "element_spec", part))
+        ):
+            raise ValueError(
+                "XLA cannot compile a tf.RaggedTensor. Pad the rows first, with to_tensor() and a "
+                "pad_token or a padding mask, or compile with jit_compile=False."
+            )
 
 
 def check_survives_batching(name: str, x: Any) -> None:

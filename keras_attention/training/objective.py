@@ -116,6 +116,10 @@ class TokenObjective(Configured, keras.Model):
         """Keras's `evaluate`."""
         return super().evaluate(**self._prepared(keras.Model.evaluate, args, kwargs))
 
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `predict`."""
+        return super().predict(**self._prepared(keras.Model.predict, args, kwargs))
+
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `train_on_batch`."""
         return super().train_on_batch(**self._prepared(keras.Model.train_on_batch, args, kwargs))
@@ -130,6 +134,8 @@ class TokenObjective(Configured, keras.Model):
         given |= given.pop("kwargs", {})
         del given["self"]
         self._check_class_weight(given)
+        if self.jit_compile:
+            inputs.refuse_ragged([given.get(name) for name in ("x", "y", "validation_data")])
         for name, prepare in ("x", inputs.for_batching), ("y", self._labels_for_batching):
             if given.get(name) is not None:
                 given[name] = prepare(given[name])

@@ -5,6 +5,7 @@ import inspect
 import keras
 
 import keras_attention
+from keras_attention.generation.inputs import Input
 
 # Members that the package's own modules share, and that users are not promised.
 INTERNAL = {
@@ -38,6 +39,8 @@ def public_objects(module=keras_attention, prefix="ka"):
 
 def public_members(cls):
     """The methods and attributes of a class, as its own classes define them."""
+    if issubclass(cls, Input):  # Users only construct these.
+        return {}
     ours = [base for base in cls.__mro__ if base.__module__.startswith("keras_attention")]
     found = {name: x for base in reversed(ours) for name, x in vars(base).items()}
     hidden = INTERNAL | KERAS_OWN

@@ -14,7 +14,8 @@ from tests.compatibility.public import public_objects
 from tests.compatibility.saved_files import CASES, FILES, make, run
 from tests.helpers import to_numpy
 
-BASES = {ka.GlobalSoftAttention, ka.positions.PositionScheme}  # Only a subclass can be called.
+# Only a subclass of these can be called.
+BASES = {ka.GlobalSoftAttention, ka.positions.PositionScheme, ka.TokenModel}
 STRATEGIES = {  # No model holds one, but a user's own config may.
     "Greedy": {},
     "Beam": {"beam_size": 3, "length_penalty": 0.5},

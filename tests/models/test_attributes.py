@@ -141,3 +141,14 @@ def test_generate_follows_a_changed_logit_scale():
         found = model.generate(TOKENS[1:], max_new_tokens=1, jit_compile=False).scores
         expected = keras.ops.max(keras.ops.log_softmax(model(TOKENS[1:])[0, -1]))
         np.testing.assert_allclose(to_numpy(found), to_numpy(expected), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_callback_may_change_an_attribute_during_fit():
+    model, text = shaken(ka.LanguageModel(13, 8, 2, 1)), np.array([[3, 4, 5]])
+    model.compile(keras.optimizers.SGD(0.0))
+    flatten = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: setattr(model, "logit_scale", 1e-9)
+    )
+    losses = model.fit(text, text, epochs=2, callbacks=[flatten], verbose=0).history["loss"]
+    assert losses[1] == pytest.approx(np.log(13)) != losses[0]

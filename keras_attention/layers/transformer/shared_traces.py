@@ -18,6 +18,7 @@ from keras_attention.cache.full import Cache, CacheMode
 from keras_attention.layers import int8
 from keras_attention.layers.transformer.blocks import Block
 from keras_attention.support import sublayers
+from keras_attention.support.public_paths import is_from_this_package
 
 _KERAS_LAYERS = keras.layers.LayerNormalization, keras.layers.RMSNormalization
 _UNUSED_IN_INFERENCE = ("self", "name", "seed", "initializer", "regularizer", "constraint")
@@ -67,7 +68,7 @@ def _trace_key(block: Block) -> Hashable:
 def _arguments(x: Any) -> Hashable:
     kind: type = type(x)
     is_keras_helper = kind.__module__.startswith("keras.") and not isinstance(x, keras.Layer)
-    if not (kind.__module__.startswith("keras_attention") or kind in _KERAS_LAYERS):
+    if not (is_from_this_package(kind) or kind in _KERAS_LAYERS):
         if not is_keras_helper:
             raise _UsersCode
         return repr(x.get_config()) if hasattr(x, "get_config") else id(x)
@@ -94,6 +95,6 @@ def _value(x: Any) -> Hashable:
         return tuple(map(_value, x.items() if isinstance(x, dict) else x))
     if not inspect.isfunction(x):
         return _arguments(x)
-    if not x.__module__.startswith(("keras.", "keras_attention")):
+    if not (x.__module__.startswith("keras.") or is_from_this_package(x)):
         raise _UsersCode
     return x

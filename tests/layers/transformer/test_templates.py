@@ -179,5 +179,5 @@ def test_ragged_rows_under_xla_are_refused_with_a_remedy():
     with pytest.raises(ValueError, match="RaggedTensor. Pad the rows"):
         model.fit(rows, rows, verbose=0)
     layer = tf.function(ka.FeedForward(D), jit_compile=True)
-    with pytest.raises(ValueError, match="RaggedTensor. Pad the rows"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="pad_ragged_rows_first"):
         layer(tf.ragged.boolean_mask(X, REAL))
