@@ -44,7 +44,12 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 BACKENDS = ("tensorflow", "jax", "torch")
 PACKAGE = Path(__file__).parent / "keras_attention"
 # A doctest cannot carry a mark of its own, so it gets those of its folder.
-DOCTEST_MARKS = {"generation": ["slow"], "models": ["slow"], "serving": ["slow", "tensorflow"]}
+DOCTEST_MARKS = {
+    "decoding": ["slow"],
+    "generation": ["slow"],
+    "models": ["slow"],
+    "serving": ["slow", "tensorflow"],
+}
 
 # A backend's module imports its framework, which may not be installed. They have no doctests.
 collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]

@@ -72,6 +72,7 @@ def test_an_attentions_own_call_is_refused():
         language_model(attention=Gated()).generate(PROMPTS, max_new_tokens=2, **QUICK)
 
 
+@pytest.mark.slow
 def test_a_changed_setting_is_seen_also_through_a_prefix_cache():
     model = shaken(ka.LanguageModel(13, 8, 2, 2, position=ka.positions.Rotary()))
     ka.enable_lora(model, 1, projections=["value"])

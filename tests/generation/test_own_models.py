@@ -104,6 +104,7 @@ def model_of(decoder, built=True):
 IMAGES = np.float32([1, 5])[:, None, None, None] * np.ones((2, 2, 2, 1), "float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [ka.decoding.Beam(2), ka.decoding.Sample(0.1, seed=0)])
 def test_every_beam_gets_the_context_of_its_image(strategy):
     found = model_of(Brightness()).generate(IMAGES, max_new_tokens=3, strategy=strategy)

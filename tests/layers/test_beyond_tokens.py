@@ -249,6 +249,7 @@ def test_sinusoids_of_unix_times_are_exact():
     assert_close(found, np.stack([reference.sinusoids(row[:, None], D, 50.0) for row in times]))
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("dtype", ["int64", "float64"])
 def test_unix_times_stay_exact_under_xla(dtype):

@@ -92,7 +92,7 @@ def layout(weights):
     return sorted((weight.name, weight.dtype, tuple(weight.shape)) for weight in weights)
 
 
-@pytest.mark.parametrize("name", ["shumai", "recurrent", "classifier", "seq2seq"])
+@sweep("name", ["shumai", "recurrent", "classifier", "seq2seq"], slow=["recurrent", "seq2seq"])
 def test_only_the_updates_train_before_and_after_saving(name, tmp_path):
     model, inputs = made(name)
     before = model(inputs)

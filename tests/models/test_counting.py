@@ -108,6 +108,7 @@ def test_a_scalar_loss_that_counts_padding_is_refused(model, loss):
         model.compute_loss(X, Y, model(X))
 
 
+@pytest.mark.slow
 def test_a_scalar_loss_may_mask_by_itself_also_in_compiled_code(model):
     model.compile(loss=masked_loss, jit_compile=BACKEND != "torch")
     found = model.test_on_batch(X, Y, return_dict=True)["loss"]

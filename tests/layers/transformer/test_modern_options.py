@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
-from tests.helpers import to_numpy
+from tests.helpers import sweep, to_numpy
 from tests.layers.variants import (
     DOCUMENT_IDS,
     MEMORY_REAL,
@@ -43,7 +43,7 @@ def per_document(reference, document_ids=None, size=D):
     return run
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@sweep("name", VARIANTS, slow=["no position", "learned", "alibi", "window", "additive"])
 def test_padded_packed_encoder_equals_each_document_alone(name):
     variant = VARIANTS[name]
     stack = ka.TransformerEncoder(D, N, 2, H, **variant.options())
