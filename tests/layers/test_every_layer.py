@@ -242,7 +242,8 @@ def test_every_public_layer_has_a_case():
         for name, value in vars(module).items()
         if isinstance(value, type) and issubclass(value, keras.Layer) and name[0] != "_"
     }
-    assert public == {*CASES, "ImageEncoder", "SpeechToText"}  # `tests/models` has those two.
+    # `tests/models` has the first two, and the third is only a base.
+    assert public == {*CASES, "ImageEncoder", "SpeechToText", "TokenModel"}
 
 
 @every_layer
