@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_attention import backend
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens
 from keras_attention.decoding.prefix_cache import PrefixCache
 from keras_attention.decoding.search import Generation, best_candidate
@@ -76,6 +77,7 @@ class Generative(HasGenerationDefaults):
             self, self._checked_decoder(), checked_defaults(self.generation_defaults), given
         )
 
+    @backend.untransformed
     def generate(
         self,
         tokens: Any,
@@ -127,6 +129,7 @@ class Generative(HasGenerationDefaults):
         """
         return best_candidate(self._new_call(locals()).candidates())
 
+    @backend.untransformed
     def generate_candidates(
         self,
         tokens: Any,
@@ -156,6 +159,7 @@ class Generative(HasGenerationDefaults):
         """
         return self._new_call(locals()).candidates()
 
+    @backend.untransformed
     def stream(
         self,
         tokens: Any,
