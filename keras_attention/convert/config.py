@@ -5,9 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_attention.convert.activations import tanh_gelu
+from keras_attention.files.hub import Folder
 from keras_attention.support import checks
-from keras_attention.text.files import TokenizerFiles
+from keras_attention.text.files import ROLES, TokenizerFiles
 
+OWN_PADDING = "keras_attention_padding"
+"""The key under which `to_huggingface` says which `pad_token` its `pad_token_id` stands for."""
+LOCAL, FULL = "sliding_attention", "full_attention"
 _TANH_GELUS = ("gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh")
 _ACTIVATIONS = {
     **{x: x for x in ("gelu", "linear", "mish", "relu", "relu6", "sigmoid", "silu", "tanh")},
@@ -36,7 +40,16 @@ class Config:
         self.task: str | None = None  # that the checkpoint is loaded for
         self.tokenizer: TokenizerFiles | None = None
 
-    def changed(self, **values: Any) -> "Config":
+    @classmethod
+    def of(cls, folder: Folder, file: str) -> "Config":
+        """An empty one if there is no such file."""
+        return cls(folder.json(file), f"{folder.name}/{file}")
+
+    def with_defaults(self, **defaults: Any) -> "Config":
+        """For a family whose defaults are not those of the recipe. A null in the file stays."""
+        return self.changed(**defaults | self.values)
+
+    def changed(self, /, **values: Any) -> "Config":
         other = copy.copy(self)
         other.values = self.values | values
         return other
@@ -47,8 +60,8 @@ class Config:
     def _checked(self, check: Callable[..., Any], key: str, default: Any, *options: Any) -> Any:
         return check(f"{key} in {self.origin}", self.get(key, default), *options)
 
-    def count(self, key: str, default: int | None = None) -> int:
-        return self._checked(checks.count, key, default)
+    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+        return self._checked(checks.count, key, default, minimum)
 
     def optional_count(self, key: str, if_absent: int | None) -> int | None:
         """For a key whose null means none, which is not its default."""
@@ -67,12 +80,16 @@ class Config:
         own = self._checked(checks.probability, key, default)
         return own if self._dropout is None else self._dropout
 
-    @property
-    def replaces_dropout(self) -> bool:
-        return self._dropout is not None
+    def require_no_dropout(self, **supported: Any) -> None:
+        """`require` for the kinds of dropout that we lack, unless the caller replaces all rates."""
+        if self._dropout is None:
+            self.require(**supported)
 
     def activation(self, key: str, default: str) -> Any:
-        return _ACTIVATIONS[self.choice(key, default, *_ACTIVATIONS)]
+        return _ACTIVATIONS[self.activation_name(key, default)]
+
+    def activation_name(self, key: str, default: str) -> str:
+        return self.choice(key, default, *_ACTIVATIONS)
 
     def require(self, **supported: Any) -> None:
         """Refuse any other value for these keys."""
@@ -93,3 +110,35 @@ class Config:
     def is_one_of(self, *classes: str) -> bool:
         """Whether one of these classes of transformers wrote the checkpoint."""
         return any(name in classes for name in self.get("architectures", ()))
+
+    def pad_token(self, size: int, default: int | None, *taken: int) -> int | None:
+        """A token that also begins or ends a text is real there, so it cannot be padding."""
+        stated = self.tokens("pad_token_id", default, size)[:1]
+        written = Config(self.get(OWN_PADDING, {}), f"{OWN_PADDING} of {self.origin}")
+        if written.values and written.get("pad_token_id") == self.get("pad_token_id"):
+            return next(iter(written.tokens("pad_token", None, size)), None)
+        if stated and (files := self.tokenizer):  # A config may keep its class's default.
+            own = files.id_of("pad")
+            stated = stated if own is None else (own,)
+            others = (files.id_of(role) for role in ROLES if role != "pad")
+            taken += tuple(x for x in others if x is not None)
+        return next((x for x in stated if x not in taken and x < size), None)
+
+    def text_tokens(
+        self, size: int, start: int | None, end: int | None, pad: int | None = None
+    ) -> dict[str, Any]:
+        ends = self.tokens("eos_token_id", end, size)
+        pad = self.pad_token(size, pad, *self.tokens("bos_token_id", start, size), *ends)
+        return {"pad_token": pad, "end_token": ends[0] if len(ends) == 1 else ends or None}
+
+    def for_each_layer(self, is_local: list[bool], make: Callable[[str], Any]) -> Any:
+        """`attention=` from a template for each layer type. `layer_types` wins over `is_local`."""
+        types = self.get("layer_types", [LOCAL if x else FULL for x in is_local])
+        has_each_layer = isinstance(types, list) and len(types) == len(is_local)
+        if not (has_each_layer and {*types} <= {LOCAL, FULL}):
+            raise ValueError(
+                f"layer_types in {self.origin} must list {LOCAL!r} or {FULL!r} for each of the "
+                f"{len(is_local)} layers. Received {types!r}."
+            )
+        period = next(n for n in range(1, len(types) + 1) if types[n:] == types[: len(types) - n])
+        return make(types[0]) if period == 1 else [make(kind) for kind in types[:period]]

@@ -6,16 +6,11 @@ from typing import Any
 
 import keras
 
-from keras_attention.convert import (
-    generation_config,
-    peft,
-    sentence_transformers,
-    special_tokens,
-    weights,
-)
+from keras_attention.convert import generation_config, peft, sentence_transformers, weights
 from keras_attention.convert.files import sharded_files, write_files
 from keras_attention.convert.names import Names, check_maths, task_of
 from keras_attention.convert.origin import Origin
+from keras_attention.convert.special_tokens import with_tokens_of
 from keras_attention.convert.tasks import PROBLEM_TYPES
 from keras_attention.files import drafts
 from keras_attention.files.hub import Folder, Location
@@ -58,13 +53,12 @@ def to_huggingface(model: keras.Model, directory: Location) -> None:
         origin = dataclasses.replace(origin, config=origin.config | pooling)
     names = Names.of(model, origin)
     check_maths(model, names)
-    origin = special_tokens.updated(origin, model, names)
+    origin = with_tokens_of(origin, model, names)
     sources = names.body | names.head
     written = {id(x) for child, _ in weights.sublayers_in(model, sources) for x in child.weights}
     if others := [weight.path for weight in model.weights if id(weight) not in written]:
-        raise ValueError(
-            f"{names.class_name} has no place for the weights {weights.listed(others)}."
-        )
+        listed = weights.listed(others)
+        raise ValueError(f"{names.class_name} has no place for the weights {listed}.")
     contents: dict[str, Any] = {"model.safetensors": weights.stored_tensors(model, sources)}
     # A task that was put on the backbone later has not read the folder's settings for it.
     if task == "embedding" and task not in origin.sentence_files and _is_source(folder, origin):

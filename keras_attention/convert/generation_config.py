@@ -9,21 +9,7 @@ from keras_attention.convert import whisper_prompt
 from keras_attention.convert.config import one_or_list, token_list
 from keras_attention.convert.generation_fields import Fields, Target, as_defaults
 from keras_attention.convert.origin import Origin
-from keras_attention.decoding.beam import Beam
-from keras_attention.decoding.checkpoint_rules import (
-    Renormalize,
-    SuppressAfterForced,
-    SuppressSequences,
-)
-from keras_attention.decoding.rules import (
-    Force,
-    MinLength,
-    NoRepeatNgram,
-    RepetitionPenalty,
-    Suppress,
-)
-from keras_attention.decoding.sample import Sample
-from keras_attention.decoding.strategy import Greedy
+from keras_attention.decoding import Beam, Greedy, Sample, checkpoint_rules, rules
 from keras_attention.decoding.unsupported import Unsupported
 from keras_attention.generation.defaults import checked_defaults
 
@@ -57,16 +43,15 @@ def written(model: keras.Model, origin: Origin) -> dict[str, Any]:
                 fields |= {name: now[name] for name in names if name in now}
         if target.is_whisper:
             fields = whisper_prompt.written(fields, defaults.get("decoder_prompt"), origin)
-    fields = _with_tokens(fields, model, defaults, target)
+    fields = _with_tokens(fields, model, defaults.get("stop_tokens", model.end_token), target)
     return fields or {"do_sample": False}  # Without the file, the config's keys would count.
 
 
 def _stated(origin: Origin) -> Fields:
     """The file's fields, or without a file those among the keys of `config.json`."""
     source = origin.generation_config or origin.config
-    fields = dict(origin.generation_config) or {
-        name: x for name, x in source.items() if name in known.ALL and x is not None
-    }
+    in_config = {name: x for name, x in source.items() if name in known.ALL and x is not None}
+    fields = dict(origin.generation_config) or in_config
     is_from_config = not origin.generation_config or source.get("_from_model_config")
     if is_from_config and source.get("force_bos_token_to_be_generated"):  # An early BART's.
         fields.pop("force_bos_token_to_be_generated", None)
@@ -85,10 +70,8 @@ def _start_of(fields: Fields) -> Any:
     return fields.get("bos_token_id") if start is None else start
 
 
-def _with_tokens(
-    fields: Fields, model: keras.Model, defaults: dict[str, Any], target: Target
-) -> Fields:
-    ends = [*map(int, token_list(defaults.get("stop_tokens", model.end_token)))]
+def _with_tokens(fields: Fields, model: keras.Model, stops: Any, target: Target) -> Fields:
+    ends = [*map(int, token_list(stops))]
     fields, stated = dict(fields), token_list(fields.get("eos_token_id"))
     if {x for x in stated if 0 <= x < target.vocabulary_size} != set(ends):
         fields["eos_token_id"] = one_or_list(ends)
@@ -156,25 +139,25 @@ def _strategy_fields(strategy: Any, target: Target) -> Fields:
     }
 
 
-def _rule_fields(rules: list[Any], target: Target) -> Fields:
+def _rule_fields(given: list[Any], target: Target) -> Fields:
     fields: Fields = {}
-    for rule in rules:
+    for rule in given:
         for name, value in _fields_of_rule(rule, target).items():
-            if name in fields and type(rule) is Suppress:
+            if name in fields and type(rule) is rules.Suppress:
                 value = sorted({*fields[name], *value})
             elif fields.get(name, value) != value:
                 _refuse("rules", rule, f"An earlier rule already sets {name}")
             fields[name] = value
-    for rule in rules:
-        kind, is_first_forced = type(rule), "forced_bos_token_id" in fields
-        if kind is MinLength and rule.counts_prompt and "min_new_tokens" in fields:
+    for rule in given:
+        kind = type(rule)
+        if kind is rules.MinLength and rule.counts_prompt and "min_new_tokens" in fields:
             _refuse("rules", rule, "Another MinLength would override it: keep one")
-        if kind is Force and set(rule.tokens) & set(fields.get("suppress_tokens", ())):
+        if kind is rules.Force and set(rule.tokens) & set(fields.get("suppress_tokens", ())):
             _refuse("rules", rule, "transformers cannot force a token that is suppressed")
-        is_shifted = is_first_forced and not target.is_whisper
-        if kind is Suppress and rule.step_count == 1 and is_shifted:
+        is_shifted = "forced_bos_token_id" in fields and not target.is_whisper
+        if kind is rules.Suppress and rule.step_count == 1 and is_shifted:
             _refuse("rules", rule, "After a forced first token, it would act a step later")
-        if kind is SuppressAfterForced and not is_shifted:
+        if kind is checkpoint_rules.SuppressAfterForced and not is_shifted:
             _refuse("rules", rule)
     return fields
 
@@ -183,21 +166,22 @@ def _fields_of_rule(rule: Any, target: Target) -> Fields:
     kind = type(rule)  # A subclass may do anything.
     if kind is Unsupported:
         return rule.settings
-    if kind is RepetitionPenalty:
+    if kind is rules.RepetitionPenalty:
         return {"repetition_penalty": float(rule.penalty)}
-    if kind is NoRepeatNgram:
+    if kind is rules.NoRepeatNgram:
         return {"no_repeat_ngram_size": rule.size}
-    if kind is MinLength:
+    if kind is rules.MinLength:
         return {"min_length" if rule.counts_prompt else "min_new_tokens": rule.count}
-    if kind is SuppressSequences:
+    if kind is checkpoint_rules.SuppressSequences:
         return {"bad_words_ids": [list(x) for x in rule.sequences]}
-    if kind is Suppress and rule.step_count is None:
+    if kind is rules.Suppress and rule.step_count is None:
         return {"suppress_tokens": list(rule.tokens)}
-    if kind is SuppressAfterForced or (kind is Suppress and rule.step_count == 1):
+    is_for_first_step = kind is rules.Suppress and rule.step_count == 1
+    if is_for_first_step or kind is checkpoint_rules.SuppressAfterForced:
         return {"begin_suppress_tokens": list(rule.tokens)}
-    if kind is Renormalize:
+    if kind is checkpoint_rules.Renormalize:
         return {"renormalize_logits": True}
-    if kind is Force:
+    if kind is rules.Force:
         token = rule.get_config()["token"]
         if rule.step == -1:
             return {"forced_eos_token_id": token}

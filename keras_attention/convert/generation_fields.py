@@ -1,27 +1,10 @@
 """What each field of transformers' `GenerationConfig` means as an argument of `generate`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from keras_attention.decoding.beam import Beam
-from keras_attention.decoding.checkpoint_rules import (
-    Renormalize,
-    SuppressAfterForced,
-    SuppressSequences,
-)
-from keras_attention.decoding.rules import (
-    Force,
-    MinLength,
-    NoRepeatNgram,
-    RepetitionPenalty,
-    Rule,
-    Suppress,
-    check_below,
-    token_set,
-)
-from keras_attention.decoding.sample import Sample
-from keras_attention.decoding.strategy import Strategy
+from keras_attention.decoding import Beam, Rule, Sample, Strategy, checkpoint_rules, rules
 from keras_attention.decoding.unsupported import Unsupported
 from keras_attention.support import checks
 
@@ -32,55 +15,29 @@ LENGTHS = ("max_new_tokens", "max_length")
 _BEAMS = ("num_beams", "length_penalty", "early_stopping")
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p")
 
-# The fields that are refused, each with the values, besides null, at which it does nothing.
-_REFUSED_IN_SAMPLING: dict[str, tuple[Any, ...]] = {
-    "min_p": (0,),
-    "top_h": (),
-    "typical_p": (1,),
-    "epsilon_cutoff": (0,),
-    "eta_cutoff": (0,),
+_OTHER_SEARCHES = ("num_beam_groups", "diversity_penalty", "penalty_alpha")
+
+# The fields that are refused, each with the value, besides null, at which it does nothing.
+_REFUSED_SAMPLE = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_REFUSED_SEARCHES = {
+    "constraints": None,
+    "force_words_ids": None,
+    "dola_layers": None,
+    "num_return_sequences": 1,
+    "assistant_ensemble_weight": None,
 }
-_REFUSED_SEARCHES: dict[str, tuple[Any, ...]] = {
-    "constraints": (),
-    "force_words_ids": (),
-    "dola_layers": (),
-    "num_return_sequences": (1,),
-    "assistant_ensemble_weight": (),
+_REFUSED_RULES = {
+    "sequence_bias": None,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "watermarking_config": None,
+    "token_healing": False,
+    "max_time": None,
+    "is_assistant": False,
 }
-_REFUSED_RULES: dict[str, tuple[Any, ...]] = {
-    "sequence_bias": (),
-    "encoder_repetition_penalty": (1,),
-    "encoder_no_repeat_ngram_size": (0,),
-    "exponential_decay_length_penalty": (),
-    "guidance_scale": (1,),
-    "watermarking_config": (),
-    "token_healing": (False,),
-    "max_time": (),
-    "is_assistant": (False,),
-}
-STRATEGY = (
-    *_BEAMS,
-    *_SAMPLING,
-    *_REFUSED_IN_SAMPLING,
-    *_REFUSED_SEARCHES,
-    "num_beam_groups",
-    "diversity_penalty",
-    "penalty_alpha",
-)
-RULES = (
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-    "bad_words_ids",
-    "min_length",
-    "min_new_tokens",
-    "suppress_tokens",
-    "begin_suppress_tokens",
-    "forced_bos_token_id",
-    "forced_eos_token_id",
-    "renormalize_logits",
-    *_REFUSED_RULES,
-    "cache_implementation",
-)
+STRATEGY = (*_BEAMS, *_SAMPLING, *_REFUSED_SAMPLE, *_REFUSED_SEARCHES, *_OTHER_SEARCHES)
 STOPS = ("stop_strings",)
 # They say how transformers gets its tokens, or what else it returns.
 WITHOUT_EFFECT = (
@@ -94,7 +51,6 @@ WITHOUT_EFFECT = (
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind"),
     "remove_invalid_values",  # It changes no choice among logits that are numbers.
 )
-ALL = (*TOKENS, *LENGTHS, *STRATEGY, *RULES, *STOPS, *WITHOUT_EFFECT)
 
 
 class Target(NamedTuple):
@@ -106,24 +62,54 @@ class Target(NamedTuple):
     is_whisper: bool  # transformers has a `generate` of its own for it.
 
 
+def _suppress(tokens: Any, fields: Fields, target: Target, **options: Any) -> Rule | None:
+    known = [x for x in tokens if 0 <= x < target.vocabulary_size]  # as in transformers
+    if known and options and "forced_bos_token_id" in fields and not target.is_whisper:
+        return checkpoint_rules.SuppressAfterForced(known)
+    return rules.Suppress(known, **options) if known else None
+
+
+def _force(tokens: Any, fields: Fields, target: Target, **options: Any) -> Rule:
+    tokens = rules.token_set("token", tokens)
+    rules.check_below("A forced token", tokens, target.vocabulary_size)
+    return rules.Force(set(tokens) - set(fields.get("suppress_tokens", ())), **options)
+
+
+# Each makes a rule, or None, from its field's value, all the fields and the target.
+_RULE_MAKERS: dict[str, Callable[[Any, Fields, Target], Rule | None]] = {
+    "repetition_penalty": lambda x, *_: None if x == 1 else rules.RepetitionPenalty(x),
+    "no_repeat_ngram_size": lambda x, *_: rules.NoRepeatNgram(x) if x > 0 else None,
+    "bad_words_ids": lambda x, *_: checkpoint_rules.SuppressSequences(x) if x else None,
+    "min_length": lambda x, *_: rules.MinLength(x, counts_prompt=True) if x > 0 else None,
+    "min_new_tokens": lambda x, *_: rules.MinLength(x) if x > 0 else None,
+    "suppress_tokens": _suppress,
+    "begin_suppress_tokens": partial(_suppress, step_count=1),
+    "forced_bos_token_id": partial(_force, step=1, counts_prompt=True),
+    "forced_eos_token_id": partial(_force, step=-1),
+    "renormalize_logits": lambda x, *_: checkpoint_rules.Renormalize() if x is True else None,
+}
+RULES = (*_RULE_MAKERS, *_REFUSED_RULES, "cache_implementation")
+ALL = (*TOKENS, *LENGTHS, *STRATEGY, *RULES, *STOPS, *WITHOUT_EFFECT)
+
+
 def as_defaults(fields: Fields, target: Target) -> dict[str, Any]:
     """`generation_defaults` for these fields, beyond the special tokens."""
     fields = {name: x for name, x in fields.items() if x is not None}
-    rules = list(_rules(fields, target))
+    made = list(_rules(fields, target))
     length = _or_unsupported(fields, LENGTHS, lambda: _length(fields, target))
     if isinstance(length, Unsupported):
-        rules, length = [*rules, length], {}
+        made, length = [*made, length], {}
     stops = Unsupported(_among(fields, STOPS)) if fields.get("stop_strings") else None
-    found = {"strategy": _strategy(fields, target), "rules": rules, "stop_sequences": stops}
+    found = {"strategy": _strategy(fields, target), "rules": made, "stop_sequences": stops}
     return length | {name: x for name, x in found.items() if x}
 
 
-def _among(fields: Fields, names: tuple[str, ...]) -> Fields:
+def _among(fields: Fields, names: Iterable[str]) -> Fields:
     return {name: fields[name] for name in names if name in fields}
 
 
-def _active(fields: Fields, neutral_values: dict[str, tuple[Any, ...]]) -> Fields:
-    return {x: fields[x] for x, y in neutral_values.items() if fields.get(x) not in (None, *y)}
+def _active(fields: Fields, neutral_values: Fields) -> Fields:
+    return {x: fields[x] for x, y in neutral_values.items() if fields.get(x) not in (None, y)}
 
 
 def _or_unsupported(fields: Fields, names: tuple[str, ...], make: Callable[[], Any]) -> Any:
@@ -149,26 +135,22 @@ def _strategy(fields: Fields, target: Target) -> Strategy | Unsupported | None:
     refused = _active(fields, _REFUSED_SEARCHES)
     names: tuple[str, ...]
     if fields.get("num_beams", 1) != 1:
-        refused |= _active(fields, {"num_beam_groups": (1,)})
+        refused |= _active(fields, {"num_beam_groups": 1})
         refused |= _among(fields, ("do_sample", "num_beams")) if samples else {}
         names, make = _BEAMS, _beam
     elif samples:
-        refused |= _active(fields, _REFUSED_IN_SAMPLING)
+        refused |= _active(fields, _REFUSED_SAMPLE)
         names, make = _SAMPLING, _sample
     else:
         is_contrastive = fields.get("top_k") not in (0, 1)
-        refused |= _active(fields, {"penalty_alpha": (0,)}) if is_contrastive else {}
+        refused |= _active(fields, {"penalty_alpha": 0}) if is_contrastive else {}
         return Unsupported(refused) if refused else None
     return Unsupported(refused) if refused else _or_unsupported(fields, names, lambda: make(fields))
 
 
 def _beam(fields: Fields) -> Strategy:
-    return Beam(
-        fields["num_beams"],
-        fields.get("length_penalty", 1.0),
-        finished="set_aside",
-        early_stopping=fields.get("early_stopping", False),
-    )
+    penalty, stopping = fields.get("length_penalty", 1.0), fields.get("early_stopping", False)
+    return Beam(fields["num_beams"], penalty, finished="set_aside", early_stopping=stopping)
 
 
 def _sample(fields: Fields) -> Strategy:
@@ -179,34 +161,11 @@ def _sample(fields: Fields) -> Strategy:
 
 
 def _rules(fields: Fields, target: Target) -> Iterator[Rule | Unsupported]:
-    size = target.vocabulary_size
-
-    def suppress(tokens: Any, **options: Any) -> Rule | None:
-        known = [x for x in tokens if 0 <= x < size]  # transformers passes over the others.
-        if known and options and "forced_bos_token_id" in fields and not target.is_whisper:
-            return SuppressAfterForced(known)
-        return Suppress(known, **options) if known else None
-
-    def force(tokens: Any, step: int, **options: Any) -> Rule:
-        check_below("A forced token", tokens := token_set("token", tokens), size)
-        return Force(set(tokens) - set(fields.get("suppress_tokens", ())), step, **options)
-
-    makers: dict[str, Callable[[Any], Rule | None]] = {
-        "repetition_penalty": lambda x: None if x == 1 else RepetitionPenalty(x),
-        "no_repeat_ngram_size": lambda x: NoRepeatNgram(x) if x > 0 else None,
-        "bad_words_ids": lambda x: SuppressSequences(x) if x else None,
-        "min_length": lambda x: MinLength(x, counts_prompt=True) if x > 0 else None,
-        "min_new_tokens": lambda x: MinLength(x) if x > 0 else None,
-        "suppress_tokens": suppress,
-        "begin_suppress_tokens": lambda x: suppress(x, step_count=1),
-        "forced_bos_token_id": lambda x: force(x, 1, counts_prompt=True),
-        "forced_eos_token_id": lambda x: force(x, -1),
-        "renormalize_logits": lambda x: Renormalize() if x is True else None,
-    }
-    if "min_new_tokens" in fields:
-        del makers["min_length"]
-    for name, value in _among(fields, tuple(makers)).items():
-        if rule := _or_unsupported(fields, (name,), partial(makers[name], value)):
+    for name, value in _among(fields, _RULE_MAKERS).items():
+        if name == "min_length" and "min_new_tokens" in fields:
+            continue
+        make = partial(_RULE_MAKERS[name], value, fields, target)
+        if rule := _or_unsupported(fields, (name,), make):
             yield rule
     refused = _active(fields, _REFUSED_RULES)
     if fields.get("cache_implementation") == "quantized":

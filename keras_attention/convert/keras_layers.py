@@ -5,20 +5,13 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_attention import drop_in
-from keras_attention.convert.keras_models import swapped_copy
+from keras_attention.convert.keras_models import SWAPS, swapped_copy
 from keras_attention.convert.weights import check_convertible
 from keras_attention.core.masks import Causal, Mask, Window
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import sublayers
 from keras_attention.support.tensors import both
 
-_KINDS = (
-    keras.layers.MultiHeadAttention,
-    keras.layers.GroupQueryAttention,
-    drop_in.MultiHeadAttention,
-    drop_in.GroupQueryAttention,
-)
 _PARTS = {"query": "query", "key": "key", "value": "value", "output": "attention_output"}
 _UNSUPPORTED = (
     "use_gate",
@@ -59,8 +52,18 @@ def from_keras(layer: keras.Layer, *, causal: bool = False, example: Any = None)
         return swapped_copy(layer, example)
     if example is not None:
         raise ValueError(f"example is for a model. Received a {type(layer).__name__}.")
-    _check(layer)
+    if type(layer) not in (*SWAPS, *SWAPS.values()):  # A subclass may compute something else.
+        raise ValueError(
+            "layer must be a keras.layers.MultiHeadAttention or GroupQueryAttention. "
+            f"Received {type(layer).__module__}.{type(layer).__name__}."
+        )
+    check_convertible("layer", layer)
     config = layer.get_config()
+    for option in _UNSUPPORTED:
+        if value := config.get(option):
+            raise ValueError(
+                f"{option} is not supported; ka.drop_in has it. Received {option}={value}."
+            )
     held = {child.name: child for _, child in sublayers.children(layer)}
     originals = {part: held[name] for part, name in _PARTS.items()}
     query, key, value, output = (tuple(original.kernel.shape) for original in originals.values())
@@ -98,17 +101,3 @@ def from_keras(layer: keras.Layer, *, causal: bool = False, example: Any = None)
                 variable = getattr(converted, f"{part}_{kind}")
                 variable.assign(ops.reshape(stored, variable.shape))
     return converted
-
-
-def _check(layer: keras.Layer) -> None:
-    if type(layer) not in _KINDS:  # A subclass may compute something else.
-        raise ValueError(
-            "layer must be a keras.layers.MultiHeadAttention or GroupQueryAttention. "
-            f"Received {type(layer).__module__}.{type(layer).__name__}."
-        )
-    check_convertible("layer", layer)
-    for option in _UNSUPPORTED:
-        if value := layer.get_config().get(option):
-            raise ValueError(
-                f"{option} is not supported; ka.drop_in has it. Received {option}={value}."
-            )

@@ -15,7 +15,7 @@ from keras_attention.convert.weights import check_convertible, listed
 from keras_attention.support import sublayers
 from keras_attention.support.keras_masks import padding_of
 
-_SWAPS: dict[Any, Any] = {
+SWAPS: dict[Any, Any] = {
     keras.layers.MultiHeadAttention: drop_in.MultiHeadAttention,
     keras.layers.GroupQueryAttention: drop_in.GroupQueryAttention,
 }
@@ -84,12 +84,12 @@ def _attentions(layer: keras.Layer, path: str) -> Iterator[tuple[str, str | None
         return
     for inner in sublayers.all_layers(layer):
         kinds = set(type(inner).__mro__)
-        if kinds.isdisjoint(_SWAPS) or not kinds.isdisjoint(_SWAPS.values()):
+        if kinds.isdisjoint(SWAPS) or not kinds.isdisjoint(SWAPS.values()):
             continue
         if inner is not layer:
             yield f"{path}/{inner.name}", f"made by the code of {type(layer).__name__}"
         else:
-            yield path, None if type(layer) in _SWAPS else f"of the subclass {type(layer).__name__}"
+            yield path, None if type(layer) in SWAPS else f"of the subclass {type(layer).__name__}"
 
 
 def _clone(layer: keras.Layer) -> keras.Layer:
@@ -97,7 +97,7 @@ def _clone(layer: keras.Layer) -> keras.Layer:
     if not getattr(layer, "weights", None):
         return layer
     try:
-        return _SWAPS.get(type(layer), type(layer)).from_config(layer.get_config())
+        return SWAPS.get(type(layer), type(layer)).from_config(layer.get_config())
     except (NotImplementedError, TypeError) as error:
         raise ValueError(
             f"The layer {layer.name!r} cannot be copied from its config. Register the functions "
@@ -121,9 +121,8 @@ def _compare(model: keras.Model, copy: keras.Model, example: Any) -> None:
     for index, (theirs, ours) in enumerate(zip(*outputs, strict=True)):
         real = padding_of(ours)
         rows = ... if real is None else ops.convert_to_numpy(real)
-        expected, found = (
-            ops.convert_to_numpy(ops.cast(x, "float32"))[rows] for x in (theirs, ours)
-        )
+        expected = ops.convert_to_numpy(ops.cast(theirs, "float32"))[rows]
+        found = ops.convert_to_numpy(ops.cast(ours, "float32"))[rows]
         known = np.isfinite(expected)  # Keras gives NaN in some places where we have a number.
         error = np.abs(found - expected)[known].max(initial=0)
         if not error <= tolerance * np.abs(expected[known]).max(initial=0):

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_attention.convert import weights
-from keras_attention.convert.families.family import OWN_PADDING, Head, as_encoder
+from keras_attention.convert.config import OWN_PADDING
+from keras_attention.convert.families.family import Head, as_encoder
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.origin import Origin
 from keras_attention.convert.tasks import TASKS
@@ -16,8 +17,6 @@ from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support.configured import builtin_class
 from keras_attention.support.overrides import is_overridden
-
-_PLAIN_DENSE = (keras.layers.Dense, Projection)
 
 
 def task_of(model: keras.Model) -> str | None:
@@ -40,9 +39,10 @@ class Names(NamedTuple):
             suffix = TASKS[task].suffix
         elif isinstance(model, LanguageModel):
             suffix = "ForCausalLM"
+        elif isinstance(model, TokenEncoder | ImageEncoder):
+            suffix = "Model"
         else:
-            is_encoder = isinstance(model, TokenEncoder | ImageEncoder)
-            suffix = "Model" if is_encoder else "ForConditionalGeneration"
+            suffix = "ForConditionalGeneration"
         name = family.class_name(suffix)
         config = origin.read_config(task, dropout=0.0)
         config = config.changed(architectures=[name], **{OWN_PADDING: None})
@@ -50,9 +50,8 @@ class Names(NamedTuple):
         if kind is LanguageModel and isinstance(backbone, TokenEncoder):
             kind, _, sources = as_encoder(recipe)
         if not isinstance(backbone, kind):
-            raise ValueError(
-                f"{name} has no place for the {type(backbone).__name__} of this model."
-            )
+            found = type(backbone).__name__
+            raise ValueError(f"{name} has no place for the {found} of this model.")
 
         ours = "" if model is backbone else "backbone."
         logits = {"output_projection": sources.pop("output_projection", "lm_head")}
@@ -93,9 +92,8 @@ def _mismatch(model: keras.Model, head: Head, name: str) -> str | None:
         if not isinstance(x, keras.Layer):
             return x
         kept = ("units", "activation", "use_bias", "epsilon", "center", "scale", "rms_scaling")
-        return "Dense" if type(x) in _PLAIN_DENSE else type(x).__name__, {
-            key: value for key, value in x.get_config().items() if key in kept
-        }
+        options = {key: value for key, value in x.get_config().items() if key in kept}
+        return "Dense" if type(x) in (keras.layers.Dense, Projection) else type(x).__name__, options
 
     own = {part: getattr(model, part, None) for part in ("pooling", "hidden", "norm")}
     own["use_bias"] = model.head.use_bias

@@ -49,12 +49,13 @@ _UNSUPPORTED = (
     "kasa_config",
     "monteclora_config",
 )
+_Parts = list[tuple[Projection, Source]]  # of one module of PEFT's
 
 
 class _Modules(NamedTuple):
     """A model as PEFT sees it. Several of our projections may be parts of one of its modules."""
 
-    projections: dict[str, list[tuple[Projection, Source]]]
+    projections: dict[str, _Parts]
     head: Table
     class_name: str
     origin: Origin | None
@@ -71,11 +72,9 @@ class _Modules(NamedTuple):
             parts = (part for part in ("hidden", "norm", "head") if getattr(model, part))
             head, class_name = weights.table({part: part for part in parts}), ""
         found = defaultdict(list)
-        named = weights.sublayers_in(model, body)
-        own = (
-            (x, weights.module(path)) for path, x, _ in sublayers.walk(model) if path not in head
-        )
-        for layer, source in named if origin else own:
+        outside_head = ((path, x) for path, x, _ in sublayers.walk(model) if path not in head)
+        own = ((x, weights.module(path)) for path, x in outside_head)
+        for layer, source in weights.sublayers_in(model, body) if origin else own:
             if isinstance(layer, Projection):
                 name = origin.family.module_name(source.module) if origin else source.module
                 found[name].append((layer, source))
@@ -106,11 +105,8 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
         >>> ka.save_lora(model, "adapter")
     """
     modules = _Modules.of(model)
-    adapted = {
-        name: parts
-        for name, parts in modules.projections.items()
-        if any(x.lora_enabled for x, _ in parts)
-    }
+    projections = modules.projections.items()
+    adapted = {name: parts for name, parts in projections if any(x.lora_enabled for x, _ in parts)}
     if not adapted:
         raise ValueError(f"model must have LoRA, but {model.name!r} has none: call enable_lora.")
     _check_nothing_else_changed(model, modules)
@@ -162,15 +158,16 @@ def _holds_base(folder: Path, model: keras.Layer, origin: Origin | None) -> bool
 
 
 def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
-    layers = [x for parts in modules.projections.values() for x, _ in parts if x.lora_enabled]
-    saved = [factor for x in layers for factor in (x.lora_kernel_a, x.lora_kernel_b)]
+    layers = [x for parts in modules.projections.values() for x, _ in parts]
+    saved = [y for x in layers if x.lora_enabled for y in (x.lora_kernel_a, x.lora_kernel_b)]
     saved += [x for layer, _ in weights.sublayers_in(model, modules.head) for x in layer.weights]
-    if others := [x.path for x in model.trainable_weights if id(x) not in set(map(id, saved))]:
+    saved_ids = set(map(id, saved))
+    if others := [x.path for x in model.trainable_weights if id(x) not in saved_ids]:
         raise ValueError(
             f"An adapter cannot hold the trainable weights {weights.listed(others)}. Save the "
             "whole model, or freeze them if they have not been trained."
         )
-    if any(x.holds_an_update for parts in modules.projections.values() for x, _ in parts):
+    if any(x.holds_an_update for x in layers):
         raise ValueError(
             "This model's weights may hold an earlier LoRA update, from merge_lora or from a file "
             "that kept none apart, and an adapter would leave it out. Save the whole model, with "
@@ -178,7 +175,7 @@ def _check_nothing_else_changed(model: keras.Layer, modules: _Modules) -> None:
         )
 
 
-def _joined(parts: list[tuple[Projection, Source]]) -> tuple[np.ndarray, np.ndarray, float]:
+def _joined(parts: _Parts) -> tuple[np.ndarray, np.ndarray, float]:
     """`a`, `b` and the scale of one module. Parts with an `a` of their own add up their ranks."""
     parts = [(x, source) for x, source in parts if x.lora_enabled]
     scale = parts[0][0].lora_alpha / parts[0][0].lora_rank
@@ -232,9 +229,7 @@ def load_adapter(model: keras.Layer, folder: Folder, unused: str = "") -> None:
     modules = _Modules.of(model)
     config = Config(read_json(folder.require(CONFIG)), f"{folder.name}/{CONFIG}")
     config.require(peft_type="LORA", bias="none")
-    config.changed(**{key: config.get(key) or None for key in _UNSUPPORTED}).require(
-        **dict.fromkeys(_UNSUPPORTED)
-    )
+    config.require(**{key: None for key in _UNSUPPORTED if config.get(key)})
     # The other ways to start an adapter change the model's own weights too.
     config.choice("init_lora_weights", True, True, False, "gaussian", "eva", "orthogonal")
 
@@ -279,7 +274,7 @@ def _scale(config: Config, module: str, rank: int) -> float:
 
 
 def _split(
-    a: np.ndarray, b: np.ndarray, scale: float, parts: list[tuple[Projection, Source]], module: str
+    a: np.ndarray, b: np.ndarray, scale: float, parts: _Parts, module: str
 ) -> list[lora.Update]:
     first = parts[0][0]
     wanted = first.input_spec.axes[-1], sum(x.units for x, _ in parts)

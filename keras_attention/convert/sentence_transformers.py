@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import keras
+
 from keras_attention.convert.config import Config
 from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder, read_json
@@ -16,28 +18,24 @@ _POOLING, _NORMALIZE = "1_Pooling/config.json", "2_Normalize/config.json"
 FILES = (MODULES, SETTINGS, *TRANSFORMER_FILES, _POOLING, _NORMALIZE)
 """All that sentence-transformers might read in a folder that is written here."""
 
-# By our task: its class, its first module's task, and the names of what that reads and gives.
-_KINDS = {
-    "embedding": (
-        "SentenceTransformer",
-        "feature-extraction",
-        "last_hidden_state",
-        "token_embeddings",
-    ),
-    "classification": ("CrossEncoder", "sequence-classification", "logits", "scores"),
+_CLASSES = {"embedding": "SentenceTransformer", "classification": "CrossEncoder"}
+# By our task: the first module's task, and the names of what it reads and gives.
+_FIRST_MODULES = {
+    "embedding": ("feature-extraction", "last_hidden_state", "token_embeddings"),
+    "classification": ("sequence-classification", "logits", "scores"),
 }
 _WITHOUT_EFFECT = ("attn_implementation", "dtype", "torch_dtype", "trust_remote_code", "use_cache")
 
 
 def find(folder: Folder, task: str | None) -> SentenceFiles | None:
     """The checked files, if sentence-transformers wrote `folder` as a model for `task`."""
-    if task not in _KINDS or not folder.find(MODULES):
+    if task not in _CLASSES or not folder.find(MODULES):
         return None
-    model_type, transformer_task, output, output_name = _KINDS[task]
-    settings = Config(folder.json(SETTINGS), f"{folder.name}/{SETTINGS}")
-    if task == "classification" and settings.get("model_type") != model_type:
+    transformer_task, output, output_name = _FIRST_MODULES[task]
+    settings = Config.of(folder, SETTINGS)
+    if task == "classification" and settings.get("model_type") != _CLASSES[task]:
         return None  # A new head on an embedding model needs none of its modules.
-    settings.require(model_type=model_type)
+    settings.require(model_type=_CLASSES[task])
     files = SentenceFiles.of(folder)
     assert files is not None
     steps = tuple(module.kind for module in files.modules)
@@ -45,10 +43,9 @@ def find(folder: Folder, task: str | None) -> SentenceFiles | None:
     checks.choice(f"The modules in {folder.name}/{MODULES}", steps, *known)
     first = Config(files.transformer, files.transformer_origin)
     first.require(transformer_task=transformer_task, module_output_name=output_name)
-    text = files.part("modality_config").get("text", {})
-    Config(text, f"modality_config of {first.origin}").require(
-        method="forward", method_output_name=output
-    )
+    modalities = files.part("modality_config")
+    text = Config(modalities.get("text", {}), f"modality_config of {first.origin}")
+    text.require(method="forward", method_output_name=output)
     for key in ("model_kwargs", "config_kwargs"):
         files.allow_only(key, _WITHOUT_EFFECT)
     return files
@@ -75,17 +72,13 @@ def read(folder: Folder) -> dict[str, Any]:
     mode = mode[0] if isinstance(mode, list) and len(mode) == 1 else mode
     mode = checks.choice(f"The pooling mode in {config.origin}", mode, *_MODES)
     for each in normalize:
-        Config(each.json("config.json"), f"{each.name}/config.json").require(
-            module_input_name="sentence_embedding", module_output_name="sentence_embedding"
-        )
-    arguments: dict[str, Any] = {"pooling": _MODES[mode], "normalize": bool(normalize)}
-    settings = Config(files.settings, f"{folder.name}/{SETTINGS}")
-    if size := settings.optional_count("truncate_dim", None):
-        arguments["embedding_size"] = size
-    return arguments
+        names = dict.fromkeys(("module_input_name", "module_output_name"), "sentence_embedding")
+        Config.of(each, "config.json").require(**names)
+    size = Config.of(folder, SETTINGS).optional_count("truncate_dim", None)
+    return {"pooling": _MODES[mode], "normalize": bool(normalize), "embedding_size": size}
 
 
-def files_for(model: Any, origin: Origin, task: str | None) -> dict[str, Any]:
+def files_for(model: keras.Model, origin: Origin, task: str | None) -> dict[str, Any]:
     """The inverse, by the files' names; none if sentence-transformers has no part in `model`."""
     own = origin.sentence_files.get(task or "", {})
     if task != "embedding":
@@ -101,12 +94,8 @@ def files_for(model: Any, origin: Origin, task: str | None) -> dict[str, Any]:
 
 
 def _modules(steps: tuple[str, ...]) -> list[dict[str, Any]]:
-    return [
-        {
-            "idx": index,
-            "name": str(index),
-            "path": f"{index}_{step}" if index else "",
-            "type": f"sentence_transformers.models.{step}",
-        }
-        for index, step in enumerate(steps)
-    ]
+    modules = []
+    for index, step in enumerate(steps):
+        path, kind = f"{index}_{step}" if index else "", f"sentence_transformers.models.{step}"
+        modules.append({"idx": index, "name": str(index), "path": path, "type": kind})
+    return modules

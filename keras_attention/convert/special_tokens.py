@@ -5,14 +5,13 @@ from typing import Any
 
 import keras
 
-from keras_attention.convert.config import one_or_list, token_list
-from keras_attention.convert.families.family import OWN_PADDING
+from keras_attention.convert.config import OWN_PADDING, one_or_list, token_list
 from keras_attention.convert.names import Names
 from keras_attention.convert.origin import Origin
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 
 
-def updated(origin: Origin, model: keras.Model, names: Names) -> Origin:
+def with_tokens_of(origin: Origin, model: keras.Model, names: Names) -> Origin:
     """`origin` with the tokens of `model`."""
     backbone, task, stated = getattr(model, "backbone", model), names.task, names.arguments
     if "pad_token" not in stated:  # It reads images.
@@ -37,10 +36,9 @@ def updated(origin: Origin, model: keras.Model, names: Names) -> Origin:
     if task == "classification":
         changes |= _for_pooling(model, (origin.config | changes).get("eos_token_id"))
 
+    config = origin.config | changes
     generation = origin.generation_config and origin.generation_config | changes
-    written = dataclasses.replace(
-        origin, config=origin.config | changes, generation_config=generation
-    )
+    written = dataclasses.replace(origin, config=config, generation_config=generation)
     pad_token_id = written.read_config(task).get("pad_token_id")
     written.config[OWN_PADDING] = {"pad_token_id": pad_token_id, "pad_token": pad}
     return written

@@ -1,15 +1,13 @@
 """A checkpoint's head and labels, as a task model around its backbone."""
 
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 
 from keras_attention.convert import sentence_transformers, weights
-from keras_attention.convert.config import Config, token_list
-from keras_attention.convert.families.family import OWN_PADDING, Family, Head
+from keras_attention.convert.config import OWN_PADDING, Config, token_list
+from keras_attention.convert.families.family import Family, Head
 from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder
 from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
@@ -45,8 +43,8 @@ class Stored(NamedTuple):
     folder: Folder
     family: Family
     config: Config
-    heads: dict[str, tuple[int, ...]]
-    read: Callable[[str], np.ndarray]
+    heads: weights.Shapes
+    read: weights.Read
 
 
 def checked_options(
@@ -84,8 +82,8 @@ def task_model(
         advice = "class_count=2" if task == "span" else "class_count"
         raise ValueError(f"{name} has no head for {task=}. To start one, pass {advice}.")
     arguments = dict(head.arguments)
-    is_last = (arguments | options).get("pooling") == "last"
-    if is_last and isinstance(backbone, TokenEncoder) and head.arguments.get("pooling") == "last":
+    is_last = arguments.get("pooling") == options.get("pooling", "last") == "last"
+    if is_last and isinstance(backbone, TokenEncoder):
         arguments |= _ignored_token(backbone)
     if task != "span":
         arguments |= {"class_count": class_count} if is_new else _classes(stored, modules["head"])

@@ -10,18 +10,14 @@ from keras_attention.convert.activations import tanh_gelu
 from keras_attention.convert.weights import Source, Table
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.transformer.blocks import (
-    TransformerDecoderLayer,
-    TransformerEncoderLayer,
-)
-from keras_attention.layers.transformer.stacks import TransformerDecoder, TransformerEncoder
+from keras_attention.layers.transformer import blocks, stacks
 
 _KINDS = {
     "MultiheadAttention": MultiHeadAttention,
-    "TransformerEncoderLayer": TransformerEncoderLayer,
-    "TransformerDecoderLayer": TransformerDecoderLayer,
-    "TransformerEncoder": TransformerEncoder,
-    "TransformerDecoder": TransformerDecoder,
+    "TransformerEncoderLayer": blocks.TransformerEncoderLayer,
+    "TransformerDecoderLayer": blocks.TransformerDecoderLayer,
+    "TransformerEncoder": stacks.TransformerEncoder,
+    "TransformerDecoder": stacks.TransformerDecoder,
 }
 _ACTIVATIONS = (
     "ReLU",
@@ -104,10 +100,8 @@ def _options(attention: Any) -> dict[str, Any]:
     for option, is_on in added.items():
         if is_on:
             raise ValueError(f"{option}=True is not supported: it adds a key that is no token.")
-    return {
-        "attention_dropout_probability": attention.dropout,
-        "use_bias": attention.in_proj_bias is not None,
-    }
+    has_bias = attention.in_proj_bias is not None
+    return {"attention_dropout_probability": attention.dropout, "use_bias": has_bias}
 
 
 def _attention_sources(attention: Any) -> Table:
@@ -141,13 +135,9 @@ def _activation(activation: Any) -> Any:
     for name in _ACTIVATIONS:
         default = getattr(torch.nn, name)()
         functions = [getattr(home, name.lower(), None) for home in (torch, torch.nn.functional)]
-        options = [
-            option for option in getattr(default, "__constants__", ()) if option != "inplace"
-        ]
-        if activation in functions or (
-            type(activation) is type(default)
-            and all(getattr(activation, x) == getattr(default, x) for x in options)
-        ):
+        options = set(getattr(default, "__constants__", ())) - {"inplace"}
+        has_defaults = all(getattr(activation, x, None) == getattr(default, x) for x in options)
+        if activation in functions or (type(activation) is type(default) and has_defaults):
             return name.lower()
     raise ValueError(
         f"activation must be LeakyReLU or one of {_ACTIVATIONS}, as a module or as torch's "
@@ -159,9 +149,8 @@ def _block(block: Any, kind: str) -> tuple[dict[str, Any], Table]:
     attentions = {"attention": "self_attn"}
     if "Decoder" in kind:
         attentions["cross_attention"] = "multihead_attn"
-    sources = weights.table(
-        {"feed_forward.hidden_projection": "linear1", "feed_forward.output_projection": "linear2"}
-    )
+    linears = {"hidden_projection": "linear1", "output_projection": "linear2"}
+    sources = weights.table(linears, "feed_forward.")
     arguments: dict[str, Any] = {}
     for ours, theirs in attentions.items():
         attention = getattr(block, theirs)
@@ -173,7 +162,8 @@ def _block(block: Any, kind: str) -> tuple[dict[str, Any], Table]:
         _require_alike(f"A layer's {part}s", [getattr(block, f"{part}{index}") for index in steps])
     for part in ("linear1", "linear2", "dropout", "dropout1"):
         _kind(f"A layer's {part}", getattr(block, part), part.rstrip("12").title())
-    size = block.linear1.in_features
+    size, has_bias = block.linear1.in_features, block.linear1.bias is not None
+    activation, rate = _activation(block.activation), block.dropout.p
     arguments.update(
         model_size=size,
         head_count=block.self_attn.num_heads,
@@ -181,12 +171,7 @@ def _block(block: Any, kind: str) -> tuple[dict[str, Any], Table]:
         dropout=block.dropout1.p,
         norm_first=block.norm_first,
         norm=_norm(block.norm1),
-        feed_forward=FeedForward(
-            size,
-            activation=_activation(block.activation),
-            use_bias=block.linear1.bias is not None,
-            dropout=block.dropout.p,
-        ),
+        feed_forward=FeedForward(size, activation=activation, use_bias=has_bias, dropout=rate),
     )
     return arguments, sources
 

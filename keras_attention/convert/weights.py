@@ -38,6 +38,8 @@ class Source:
 
 Table: TypeAlias = dict[str, Source]
 """By the attribute path of a sublayer, such as `encoder.blocks.0.attention.key_projection`."""
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]  # of the stored tensors, by their names
+Read: TypeAlias = Callable[[str], np.ndarray]  # gives the stored tensor of a name
 
 
 def module(name: str, **layout: Any) -> Source:
@@ -140,12 +142,7 @@ def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
                 yield _Transfer(variable, name, source, child)
 
 
-def _build(
-    model: keras.Model,
-    sources: Table,
-    shapes: Mapping[str, tuple[int, ...]],
-    read: Callable[[str], np.ndarray],
-) -> set[str]:
+def _build(model: keras.Model, sources: Table, shapes: Shapes, read: Read) -> set[str]:
     """Build `model` with its embeddings already filled, and give their tensors' names.
 
     An embedding can be half of the weights, and to assign one takes a second copy of it.
@@ -167,12 +164,7 @@ def _build(
 
 
 def fill(
-    layer: keras.Layer,
-    sources: Table,
-    shapes: Mapping[str, tuple[int, ...]],
-    read: Callable[[str], np.ndarray],
-    origin: str,
-    whole: bool = True,
+    layer: keras.Layer, sources: Table, shapes: Shapes, read: Read, origin: str, whole: bool = True
 ) -> None:
     """Give the table's weights their values, and use every tensor in `shapes`, or say why not.
 
@@ -180,10 +172,8 @@ def fill(
     """
     done = set() if layer.built else _build(layer, sources, shapes, read)
     transfers = list(_transfers(layer, sources))
-    unused_count = sum(not source.has_bias for _, source in sublayers_in(layer, sources))
-    assert not whole or len(transfers) + unused_count == len(layer.weights), (
-        "The table of names leaves a weight out."
-    )
+    count = len(transfers) + sum(not x.has_bias for _, x in sublayers_in(layer, sources))
+    assert not whole or count == len(layer.weights), "The table of names leaves a weight out."
     needed = {transfer.name: transfer.stored_shape for transfer in transfers}
     if missing := [name for name in needed if name not in shapes]:
         raise ValueError(f"The config of {origin} calls for missing tensors: {listed(missing)}.")
@@ -201,12 +191,7 @@ def fill(
             transfer.variable.assign(transfer.value(read(transfer.name)))
 
 
-def are_stored(
-    layer: keras.Layer,
-    sources: Table,
-    shapes: Mapping[str, tuple[int, ...]],
-    read: Callable[[str], np.ndarray],
-) -> bool:
+def are_stored(layer: keras.Layer, sources: Table, shapes: Shapes, read: Read) -> bool:
     """Whether `fill` would leave the table's weights as they are, apart from any LoRA update."""
     return all(
         shapes.get(x.name) == x.stored_shape

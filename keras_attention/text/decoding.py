@@ -54,10 +54,8 @@ class Detokenizer:
 
         tokens = range(self.token_count)
         self._is_written = tf.constant([x in pieces and x not in skipped for x in tokens])
-        self._first, self._later = (
-            tf.constant([written(token, is_first) for token in tokens])
-            for is_first in (True, False)
-        )
+        self._first = tf.constant([written(token, is_first=True) for token in tokens])
+        self._later = tf.constant([written(token, is_first=False) for token in tokens])
         is_cleanable = recipe.vocabulary.kind != "BPE" or recipe.settings.get(_EVEN_FOR_BPE)
         self._cleans_up = recipe.settings.get("clean_up_tokenization_spaces") and is_cleanable
 

@@ -3,22 +3,13 @@
 import tensorflow as tf
 
 from keras_attention.support import checks
-from keras_attention.text import steps
+from keras_attention.text import steps, strings
 from keras_attention.text.files import AddedToken
 from keras_attention.text.long_words import WordCutter
 from keras_attention.text.margin import Margin, margin_of
 from keras_attention.text.pieces import word_encoder
 from keras_attention.text.recipes import Recipe
-from keras_attention.text.strings import (
-    WHITESPACE,
-    Lookup,
-    literal,
-    moved,
-    replace,
-    rows_of_values,
-    split,
-    valid_utf8,
-)
+from keras_attention.text.strings import WHITESPACE, Lookup, moved, replace, rows_of_values
 from keras_attention.text.truncation import Truncation
 
 _TEXT = -1  # In place of a token, for a piece that is still text.
@@ -52,22 +43,21 @@ class _Pieces:
         counted = replace(texts, f"[{margin.uncounted}]+", "") if margin.uncounted else texts
         counts = tf.cast(tf.strings.length(counted, "UTF8_CHAR"), tf.int64)
         of_rows = tf.math.unsorted_segment_sum(counts, self.rows, row_count)
-        beyond, beyond_row = (
-            tf.cumsum(x, exclusive=True, reverse=not from_left) for x in (counts, of_rows)
-        )
+        beyond = tf.cumsum(counts, exclusive=True, reverse=not from_left)
+        beyond_row = tf.cumsum(of_rows, exclusive=True, reverse=not from_left)
         return beyond - tf.gather(beyond_row, self.rows) >= margin.letter_count
 
 
 class _AddedTokens:
     def __init__(self, added: dict[str, tuple[int, AddedToken]]) -> None:
         # The first that matches wins, so the longest go first.
-        self._pattern = "|".join(map(literal, sorted(added, key=len, reverse=True)))
+        self._pattern = "|".join(map(strings.literal, sorted(added, key=len, reverse=True)))
         self._ids = Lookup({text: token for text, (token, _) in added.items()}, tf.string)
         self._lstrip = [token for token, x in added.values() if x.lstrip]
         self._rstrip = [token for token, x in added.values() if x.rstrip]
 
     def find_in(self, pieces: _Pieces) -> None:
-        origins = pieces.divide(split(pieces.texts, self._pattern, "(?s).*"))
+        origins = pieces.divide(strings.split(pieces.texts, self._pattern, "(?s).*"))
         found = tf.where(tf.equal(pieces.tokens, _TEXT), self._ids(pieces.texts), _TEXT)
         pieces.tokens = tf.maximum(pieces.tokens, found)
 
@@ -107,7 +97,7 @@ class Encoder:
         return texts
 
     def _words(self, texts: tf.Tensor) -> _Pieces:
-        pieces = _Pieces(valid_utf8(texts))
+        pieces = _Pieces(strings.valid_utf8(texts))
         if self._before:
             self._before.find_in(pieces)
         pieces.texts = pieces.without_tokens(self._normalized(pieces.texts))

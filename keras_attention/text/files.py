@@ -91,16 +91,15 @@ class TokenizerFiles:
         if path := next(filter(None, map(self.folder.find, _SENTENCEPIECE_FILES)), None):
             return _from_sentencepiece(path)
         if self.folder.find("merges.txt"):
-            raise byte_level_error(self.folder.name)
+            raise self.byte_level_error()
         raise self.folder.error(f"has no tokenizer.json, vocab.txt or {_SENTENCEPIECE_FILES}.")
 
-
-def byte_level_error(name: str) -> ValueError:
-    return ValueError(
-        f"The tokenizer of {name} is a byte-level BPE, which is not supported as TensorFlow ops. "
-        "Tokenize with the `tokenizers` or `transformers` package, whose dict the models take, "
-        "and export without tokenizer=, so that clients send tokens."
-    )
+    def byte_level_error(self) -> ValueError:
+        return ValueError(
+            f"The tokenizer of {self.folder.name} is a byte-level BPE, which is not supported as "
+            "TensorFlow ops. Tokenize with the `tokenizers` or `transformers` package, whose dict "
+            "the models take, and export without tokenizer=, so that clients send tokens."
+        )
 
 
 def steps(node: dict[str, Any] | None) -> list[dict[str, Any]]:

@@ -10,14 +10,8 @@ from itertools import accumulate, pairwise
 
 import tensorflow as tf
 
-from keras_attention.text.strings import (
-    Lookup,
-    cut_at,
-    joined,
-    letters_of,
-    tensorflow_text,
-    texts_of,
-)
+from keras_attention.text import strings
+from keras_attention.text.strings import Lookup, letters_of, tensorflow_text
 
 FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 _SHORT = 128  # letters, which ICU orders at once
@@ -37,9 +31,9 @@ class NormalForm:
     def _decomposed(self, texts: tf.Tensor) -> tf.Tensor:
         letters = letters_of(texts)
         starts = tf.ragged.range(letters.row_starts(), letters.row_limits(), _SHORT).values
-        blocks = cut_at(letters, starts)
+        blocks = strings.cut_at(letters, starts)
         decomposed = tensorflow_text.normalize_utf8(blocks.values, self._form.replace("C", "D"))
-        letters = letters_of(joined(blocks.with_values(tf.reshape(decomposed, [-1]))))
+        letters = letters_of(strings.joined(blocks.with_values(tf.reshape(decomposed, [-1]))))
 
         ranks = self._ranks(letters.values)
         marks = tf.where(ranks >= 0)[:, 0]
@@ -48,7 +42,7 @@ class NormalForm:
         order = tf.argsort(runs * 256 + tf.cast(tf.gather(ranks, marks), tf.int64), stable=True)
         moved = tf.gather(letters.values, tf.gather(marks, order))
         ordered = tf.tensor_scatter_nd_update(letters.values, marks[:, None], moved)
-        return texts_of(ordered, letters.row_splits)
+        return strings.texts_of(ordered, letters.row_splits)
 
 
 @cache

@@ -12,14 +12,7 @@ from typing import Any, TypeAlias
 from keras_attention.files.hub import Folder
 from keras_attention.support import checks
 from keras_attention.text import choice
-from keras_attention.text.files import (
-    ROLES,
-    AddedToken,
-    TokenizerFiles,
-    Vocabulary,
-    byte_level_error,
-    steps,
-)
+from keras_attention.text.files import ROLES, AddedToken, TokenizerFiles, Vocabulary, steps
 from keras_attention.text.sentence_files import SentenceFiles
 
 Step: TypeAlias = dict[str, Any]
@@ -72,7 +65,7 @@ def _t5_steps(files: TokenizerFiles, scheme: str = "always") -> Stages:
     return normalizers, [{"type": "WhitespaceSplit"}, spaces], [spaces]
 
 
-def _xlm_roberta_steps(files: TokenizerFiles) -> Stages:
+def _xlm_r_steps(files: TokenizerFiles) -> Stages:
     return _t5_steps(files, "always" if files.settings.get("add_prefix_space", True) else "never")
 
 
@@ -113,9 +106,7 @@ _CLASSES = {
     "bert": _BERT,
     "distilbert": _BERT,
     "mpnet": _Class("WordPiece", _bert_steps, f"{_ROBERTA_NAMES} unk=[UNK]", _ROBERTA_ROWS),
-    "xlmroberta": _Class(
-        "Unigram", _xlm_roberta_steps, f"{_ROBERTA_NAMES} unk=<unk>", _ROBERTA_ROWS
-    ),
+    "xlmroberta": _Class("Unigram", _xlm_r_steps, f"{_ROBERTA_NAMES} unk=<unk>", _ROBERTA_ROWS),
     "t5": _Class("Unigram", _t5_steps, "eos=</s> unk=<unk> pad=<pad>", ("A eos", "A eos B eos")),
     "llama": _Class("BPE", _llama_steps, "bos=<s> eos=</s> unk=<unk>"),
     "gemma": _Class("BPE", _gemma_steps, "bos=<bos> eos=<eos> unk=<unk> pad=<pad> mask=<mask>"),
@@ -138,11 +129,10 @@ def recipe_of(folder: Folder) -> Recipe:
 
 
 def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
-    folder = files.folder
-    vocabulary = files.vocabulary
+    folder, vocabulary = files.folder, files.vocabulary
     stages = [files.pipeline.get(stage) for stage in ("pre_tokenizer", "decoder")]
     if any(step["type"] == "ByteLevel" for stage in stages for step in steps(stage)):
-        raise byte_level_error(folder.name)
+        raise files.byte_level_error()
     name = choice.class_name(files, config, _CLASSES)
     kind, origin = _CLASSES[name], f"The tokenizer model of {folder.name}"
     kinds = ("WordPiece", "Unigram", "BPE") if kind.kind is None else (kind.kind,)
@@ -233,10 +223,9 @@ def _templates(files: TokenizerFiles, kind: _Class, roles: dict[str, int]) -> li
         roles = {role: processor[role][1] for role in ("cls", "sep")}
     if rows is None:
         # Beside a tokenizer.json, transformers ignores these two settings.
-        start, end = (
-            [role] if files.settings.get(f"add_{role}_token") and not files.pipeline else []
-            for role in ROLES[:2]
-        )
+        settings = {} if files.pipeline else files.settings
+        start = ["bos"] if settings.get("add_bos_token") else []
+        end = ["eos"] if settings.get("add_eos_token") else []
         first = " ".join([*start, "A", *end])
         rows = first, " ".join([first, *(f"{part}:1" for part in (*start, "B", *end))])
     parts = ([part.partition(":") for part in row.split()] for row in rows)

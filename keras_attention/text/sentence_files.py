@@ -19,31 +19,14 @@ _OLD_KEYS = {
     "tokenizer_args": "processor_kwargs",
     "config_args": "config_kwargs",
 }
-_TRANSFORMER_KEYS = (
-    *_OLD_KEYS.values(),
-    "do_lower_case",
-    "max_seq_length",
-    "modality_config",
-    "module_output_name",
-    "transformer_task",
-    # These change nothing that `encode` gives.
-    "backend",
-    "document_length",
-    "query_expansion",
-    "query_length",
-    "unpad_inputs",
-)
-_TOKENIZER_ARGUMENTS = (
-    "do_lower_case",
-    "model_max_length",
-    "strip_accents",
-    "tokenize_chinese_chars",
-    "truncation_side",
-    # These change no token.
-    "padding_side",
-    "trust_remote_code",
-    "use_fast",
-)
+_TEXT_KEYS = ("do_lower_case", "max_seq_length", "modality_config")
+_OUTPUT_KEYS = ("module_output_name", "transformer_task")
+# These change nothing that `encode` gives.
+_IDLE_KEYS = ("backend", "document_length", "query_expansion", "query_length", "unpad_inputs")
+_TRANSFORMER_KEYS = (*_OLD_KEYS.values(), *_TEXT_KEYS, *_OUTPUT_KEYS, *_IDLE_KEYS)
+_NORMALIZING = ("do_lower_case", "strip_accents", "tokenize_chinese_chars")
+_IDLE_ARGUMENTS = ("padding_side", "trust_remote_code", "use_fast")  # They change no token.
+_TOKENIZER_ARGUMENTS = ("model_max_length", "truncation_side", *_NORMALIZING, *_IDLE_ARGUMENTS)
 
 
 @dataclass(frozen=True)
@@ -78,14 +61,13 @@ class SentenceFiles:
         return files
 
     def _check_transformer(self) -> None:
+        origin = self.transformer_origin
         for key, value in self.transformer.items():
             if value and key not in _TRANSFORMER_KEYS:
-                raise ValueError(f"{key}={value!r} in {self.transformer_origin} is not supported.")
+                raise ValueError(f"{key}={value!r} in {origin} is not supported.")
         # With a "message" modality, each text goes through the tokenizer's chat template.
         if "message" in self.part("modality_config"):
-            raise ValueError(
-                f"The 'message' of modality_config in {self.transformer_origin} is not supported."
-            )
+            raise ValueError(f"The 'message' of modality_config in {origin} is not supported.")
         self.allow_only("processor_kwargs", _TOKENIZER_ARGUMENTS)
 
     def part(self, key: str) -> dict[str, Any]:
@@ -105,11 +87,6 @@ class SentenceFiles:
     def folder(self) -> Folder:
         """The one with the model and its tokenizer."""
         return self.modules[0].folder
-
-    @property
-    def model_type(self) -> str:
-        """The class of sentence-transformers that wrote the files."""
-        return self.settings.get("model_type", "SentenceTransformer")
 
     @property
     def prompt(self) -> str:

@@ -52,20 +52,17 @@ def _strip(step: Step, texts: tf.Tensor) -> tf.Tensor:
     return replace(texts, f"[{WHITESPACE}]+$", "") if step["strip_right"] else texts
 
 
-_NORMALIZERS = {
-    "Lowercase": lambda step, texts: _lower(texts),
-    "Prepend": _prepend,
-    "Replace": _replace,
-    "Strip": _strip,
-}
+_NORMALIZERS = {"Prepend": _prepend, "Replace": _replace, "Strip": _strip}
 
 
 def normalizer(step: Step, charsmap: bytes) -> Normalizer:
-    kinds = "BertNormalizer", "Precompiled", *FORMS, *_NORMALIZERS
+    kinds = "BertNormalizer", "Precompiled", *FORMS, "Lowercase", *_NORMALIZERS
     kind = checks.choice("A normalizer", step["type"], *kinds)
     if kind == "BertNormalizer":
         strips = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]
         return partial(_as_bert_does, step, NormalForm("NFD") if strips else None)
+    if kind == "Lowercase":
+        return _lower
     if kind in FORMS:
         return NormalForm(kind)
     return Charsmap(charsmap) if kind == "Precompiled" else partial(_NORMALIZERS[kind], step)

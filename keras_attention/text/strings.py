@@ -94,12 +94,9 @@ class Lookup:
     """A table from strings or int64 to numbers of 0 or more. Any other key gives -1."""
 
     def __init__(self, entries: Mapping[Any, int], key_dtype: tf.DType) -> None:
-        self._table = tf.lookup.StaticHashTable(
-            tf.lookup.KeyValueTensorInitializer(
-                [*entries], [*entries.values()], key_dtype, "int32"
-            ),
-            default_value=-1,
-        )
+        keys, values = list(entries), list(entries.values())
+        pairs = tf.lookup.KeyValueTensorInitializer(keys, values, key_dtype, "int32")
+        self._table = tf.lookup.StaticHashTable(pairs, default_value=-1)
 
     def __call__(self, keys: tf.Tensor) -> tf.Tensor:
         return self._table.lookup(tf.cast(keys, self._table.key_dtype))

@@ -1,60 +1,59 @@
-"""BART checkpoints."""
+"""BART checkpoints, and Whisper's, which have the same blocks."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from keras.layers import Dense, LayerNormalization
 
 from keras_attention.convert.config import Config
-from keras_attention.convert.families.family import HEAD, Family, Head, Recipe, text_tokens
+from keras_attention.convert.families import family
+from keras_attention.convert.families.family import HEAD, Family, Head, Recipe, attention_names
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Source, Table, blocks, module, table
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.models import log_mel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
+from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.positions import Learned
 
-_PARTS = {"query": "q", "key": "k", "value": "v", "output": "out"}
-_ATTENTIONS = {"attention": "self_attn", "cross_attention": "encoder_attn"}
-BLOCK = {
-    **{
-        f"{ours}.{part}_projection": f"{theirs}.{short}_proj"
-        for ours, theirs in _ATTENTIONS.items()
-        for part, short in _PARTS.items()
-    },
-    **{f"{ours}_norm": f"{theirs}_layer_norm" for ours, theirs in _ATTENTIONS.items()},
+_PROJECTIONS = "q_proj", "k_proj", "v_proj", "out_proj"
+_BLOCK = {
+    **attention_names("self_attn", *_PROJECTIONS),
+    **attention_names("encoder_attn", *_PROJECTIONS, ours="cross_attention"),
+    "attention_norm": "self_attn_layer_norm",
+    "cross_attention_norm": "encoder_attn_layer_norm",
     "feed_forward.hidden_projection": "fc1",
     "feed_forward.output_projection": "fc2",
     "feed_forward_norm": "final_layer_norm",
 }
-_OUTSIDE_BLOCKS: dict[str, Source | str] = {
-    "position": module("embed_positions", unused_rows=2),
-    "input_norm": "layernorm_embedding",
+_WHISPER_OUTSIDE_STACKS = {
+    "first_convolution": "encoder.conv1",
+    "second_convolution": "encoder.conv2",
+    "decoder_embedding": "decoder.embed_tokens",
 }
-ALIASES = {
-    "hidden_size": "d_model",
-    "num_attention_heads": "encoder_attention_heads",
-    "num_hidden_layers": "encoder_layers",
-}
+_KEYS = family.size_keys("d_model", "encoder_attention_heads", "encoder_layers")
 
 
-def _stack(stack: str, depth: int) -> Table:
-    own = table(_OUTSIDE_BLOCKS) | blocks(BLOCK, depth, "blocks", "layers")
-    return table(own, f"{stack}.", f"{stack}.")
+def _stack_names(outside: Table, block: Mapping[str, Source | str], sizes: dict[str, Any]) -> Table:
+    """For both stacks, from the names outside the blocks and those in each."""
+    sources: Table = {}
+    for stack, count in ("encoder.", "layer_count"), ("decoder.", "decoder_layer_count"):
+        sources |= table(outside | blocks(block, sizes[count], "blocks", "layers"), stack, stack)
+    return sources
 
 
-def stack_arguments(
+def _stack_arguments(
     config: Config, *, size: int, head_count: int, depth: int, dropout: float
 ) -> dict[str, Any]:
-    """What BART's config says of both stacks, as Whisper's does too. The numbers are defaults."""
+    """What the config says of both stacks. The numbers are defaults."""
     heads = config.count("encoder_attention_heads", head_count)
     hidden, size = config.count("encoder_ffn_dim", 4 * size), config.count("d_model", size)
     config.require(is_encoder_decoder=True, tie_word_embeddings=True)
     decoder_heads = config.count("decoder_attention_heads", head_count)
-    config.changed(decoder_attention_heads=decoder_heads).require(
-        decoder_attention_heads=heads, decoder_ffn_dim=hidden
-    )
-    if not config.replaces_dropout:
-        config.require(encoder_layerdrop=0, decoder_layerdrop=0)
+    decoder = config.changed(decoder_attention_heads=decoder_heads)
+    decoder.require(decoder_attention_heads=heads, decoder_ffn_dim=hidden)
+    config.require_no_dropout(encoder_layerdrop=0, decoder_layerdrop=0)
     return {
         "model_size": size,
         "head_count": heads,
@@ -74,8 +73,8 @@ def stack_arguments(
     }
 
 
-def _recipe(config: Config, tensors: Tensors) -> Recipe:
-    stacks = stack_arguments(config, size=1024, head_count=16, depth=12, dropout=0.1)
+def _bart(config: Config, tensors: Tensors) -> Recipe:
+    stacks = _stack_arguments(config, size=1024, head_count=16, depth=12, dropout=0.1)
     vocabulary_size = config.count("vocab_size", 50265)
     config.require(is_causal=None)
     for copy in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", HEAD):
@@ -88,7 +87,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     arguments = stacks | {
         "encoder_vocabulary_size": vocabulary_size,
         "decoder_vocabulary_size": vocabulary_size,
-        **text_tokens(config, vocabulary_size, 0, 2, pad=1),
+        **config.text_tokens(vocabulary_size, 0, 2, pad=1),
         "start_token": config.get("decoder_start_token_id", 2),
         "share_embeddings": True,
         "tie_embeddings": True,
@@ -96,9 +95,37 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         "position": Learned(config.count("max_position_embeddings", 1024)),
         "input_norm": True,
     }
-    sources = _stack("encoder", stacks["layer_count"])
-    sources |= _stack("decoder", stacks["decoder_layer_count"])
-    return Seq2SeqTransformer, arguments, sources | table({"decoder_embedding": "shared"})
+    position = module("embed_positions", unused_rows=2)
+    outside = table({"position": position, "input_norm": "layernorm_embedding"})
+    sources = _stack_names(outside, _BLOCK, stacks) | table({"decoder_embedding": "shared"})
+    return Seq2SeqTransformer, arguments, sources
+
+
+def _whisper(config: Config, tensors: Tensors) -> Recipe:
+    if files := config.tokenizer:  # The model's `log_mel` stands for the feature extractor.
+        features = Config.of(files.folder, "preprocessor_config.json")
+        features.require(sampling_rate=log_mel.SAMPLE_RATE, n_fft=log_mel.WINDOW)
+        features.require(hop_length=log_mel.HOP, dither=0, padding_value=0, padding_side="right")
+    stacks = _stack_arguments(config, size=384, head_count=6, depth=4, dropout=0.0)
+    vocabulary_size = config.count("vocab_size", 51865)
+    config.require(scale_embedding=False)
+    config.require_no_dropout(apply_spec_augment=False)
+    tensors.merge("decoder.embed_tokens.weight", "proj_out.weight")  # One that differs is refused.
+    state_count = config.count("max_source_positions", 1500)
+    arguments = stacks | {
+        "feature_size": config.count("num_mel_bins", 80),
+        "vocabulary_size": vocabulary_size,
+        "max_frame_count": 2 * state_count,
+        "max_length": config.count("max_target_positions", 448),
+        **config.text_tokens(vocabulary_size, 50256, 50256, pad=50256),
+        "start_token": config.get("decoder_start_token_id", 50257),
+        "encoder_position": Learned(state_count, trainable=False),  # It holds sinusoids.
+    }
+    # A key's bias moves a query's scores all alike, so ours changes nothing and Whisper has none.
+    block = {ours: module(x, has_bias=not x.endswith("k_proj")) for ours, x in _BLOCK.items()}
+    outside = table({"position": "embed_positions", "final_norm": "layer_norm"})
+    sources = _stack_names(outside, block, stacks) | table(_WHISPER_OUTSIDE_STACKS)
+    return SpeechToText, arguments, sources
 
 
 def heads(config: Config, default_size: int = 1024) -> dict[str, Head]:
@@ -111,4 +138,5 @@ def heads(config: Config, default_size: int = 1024) -> dict[str, Head]:
     return {"classification": Head(modules, arguments), "span": Head({"head": "qa_outputs"})}
 
 
-FAMILY = Family(_recipe, "model.", r"(en|de)coder\.version", "Bart", heads, aliases=ALIASES)
+BART = Family(_bart, "model.", r"(en|de)coder\.version", "Bart", heads, aliases=_KEYS)
+WHISPER = Family(_whisper, "model.", "", "Whisper", aliases=_KEYS)

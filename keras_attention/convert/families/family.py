@@ -1,4 +1,4 @@
-"""What a family is, and the parts of a config that several read alike."""
+"""What a family is, and the parts of a recipe that several share."""
 
 import re
 from collections.abc import Callable
@@ -9,15 +9,11 @@ from keras_attention.convert.config import Config
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Table
 from keras_attention.models.token_encoder import TokenEncoder
-from keras_attention.text.files import ROLES
 
 Recipe: TypeAlias = tuple[type, dict[str, Any], Table]
 """A model's class, its arguments, and where its weights are."""
 
 HEAD = "lm_head.weight"
-OWN_PADDING = "keras_attention_padding"
-"""The key under which `to_huggingface` says which `pad_token` its `pad_token_id` stands for."""
-LOCAL, FULL = "sliding_attention", "full_attention"
 
 
 @dataclass(frozen=True)
@@ -67,28 +63,6 @@ def is_tied(config: Config, tensors: Tensors, embedding: str, default: bool) -> 
     return config.flag("tie_word_embeddings", default) and tensors.merge(embedding, HEAD)
 
 
-def pad_token_of(config: Config, size: int, default: int | None, *taken: int) -> int | None:
-    """A token that also begins or ends a text is real where it occurs, so it cannot be padding."""
-    stated = config.tokens("pad_token_id", default, size)[:1]
-    written = Config(config.get(OWN_PADDING, {}), f"{OWN_PADDING} of {config.origin}")
-    if written.values and written.get("pad_token_id") == config.get("pad_token_id"):
-        return next(iter(written.tokens("pad_token", None, size)), None)
-    if stated and (files := config.tokenizer):  # A config may keep its class's default.
-        own = files.id_of("pad")
-        stated = stated if own is None else (own,)
-        others = (files.id_of(role) for role in ROLES if role != "pad")
-        taken += tuple(x for x in others if x is not None)
-    return next((x for x in stated if x not in taken and x < size), None)
-
-
-def text_tokens(
-    config: Config, size: int, start: int | None, end: int | None, pad: int | None = None
-) -> dict[str, Any]:
-    ends = config.tokens("eos_token_id", end, size)
-    pad = pad_token_of(config, size, pad, *config.tokens("bos_token_id", start, size), *ends)
-    return {"pad_token": pad, "end_token": ends[0] if len(ends) == 1 else ends or None}
-
-
 def as_encoder(recipe: Recipe) -> Recipe:
     """A language model without its logits. Its attention keeps the pattern that it states."""
     _, arguments, sources = recipe
@@ -96,13 +70,12 @@ def as_encoder(recipe: Recipe) -> Recipe:
     return TokenEncoder, kept, {re.sub(r"^decoder\.", "encoder.", k): x for k, x in sources.items()}
 
 
-def for_each_layer(config: Config, is_local: list[bool], make: Callable[[str], Any]) -> Any:
-    """`attention=` from a template for each type of layer. `layer_types` wins over `is_local`."""
-    types = config.get("layer_types", [LOCAL if x else FULL for x in is_local])
-    if not (isinstance(types, list) and len(types) == len(is_local) and {*types} <= {LOCAL, FULL}):
-        raise ValueError(
-            f"layer_types in {config.origin} must list {LOCAL!r} or {FULL!r} for each of the "
-            f"{len(is_local)} layers. Received {types!r}."
-        )
-    period = next(n for n in range(1, len(types) + 1) if types[n:] == types[: len(types) - n])
-    return make(types[0]) if period == 1 else [make(kind) for kind in types[:period]]
+def attention_names(prefix: str, *modules: str, ours: str = "attention") -> dict[str, str]:
+    """`modules` are those of the query, the key, the value and the output, below `prefix`."""
+    parts = zip(("query", "key", "value", "output"), modules, strict=True)
+    return {f"{ours}.{part}_projection": f"{prefix}.{module}" for part, module in parts}
+
+
+def size_keys(size: str, heads: str, layers: str) -> dict[str, str]:
+    """The `aliases` of a family that has keys of its own for the three usual sizes."""
+    return {"hidden_size": size, "num_attention_heads": heads, "num_hidden_layers": layers}

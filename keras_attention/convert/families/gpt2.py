@@ -1,12 +1,13 @@
 """GPT-2 checkpoints."""
 
 from dataclasses import replace
+from functools import partial
 
 from keras.layers import LayerNormalization
 
 from keras_attention.convert.config import Config
 from keras_attention.convert.families import llama
-from keras_attention.convert.families.family import Family, Head, Recipe, is_tied, text_tokens
+from keras_attention.convert.families.family import Family, Recipe, is_tied, size_keys
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Source, blocks, module, table
 from keras_attention.core.masks import Causal
@@ -46,7 +47,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         "head_count": config.count("n_head", 12),
         "layer_count": depth,
         "feed_forward_size": config.count("n_inner", 4 * size),
-        **text_tokens(config, vocabulary_size, 50256, 50256),
+        **config.text_tokens(vocabulary_size, 50256, 50256),
         "tie_embeddings": is_tied(config, tensors, "wte.weight", True),
         "position": Learned(config.count("n_positions", 1024)),
         "norm_first": True,
@@ -68,22 +69,12 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     return LanguageModel, arguments, sources
 
 
-def _heads(config: Config) -> dict[str, Head]:
-    found, modules = llama.heads(config), {"head": "classifier"}
-    return found | {"token_classification": replace(found["token_classification"], modules=modules)}
-
-
-FAMILY = Family(
+GPT2 = Family(
     _recipe,
     "transformer.",
     r"h\.\d+\.attn\.(masked_)?bias",
     "GPT2",
-    _heads,
+    partial(llama.heads, token_head="classifier"),
     classes={"ForCausalLM": "GPT2LMHeadModel"},
-    aliases={
-        "hidden_size": "n_embd",
-        "max_position_embeddings": "n_positions",
-        "num_attention_heads": "n_head",
-        "num_hidden_layers": "n_layer",
-    },
+    aliases=size_keys("n_embd", "n_head", "n_layer") | {"max_position_embeddings": "n_positions"},
 )

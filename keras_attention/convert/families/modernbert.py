@@ -2,15 +2,8 @@
 
 from keras.layers import Dense, LayerNormalization
 
-from keras_attention.convert.config import Config
-from keras_attention.convert.families.family import (
-    LOCAL,
-    Family,
-    Head,
-    Recipe,
-    for_each_layer,
-    pad_token_of,
-)
+from keras_attention.convert.config import LOCAL, Config
+from keras_attention.convert.families.family import Family, Head, Recipe
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.rope import rotary_for_layer
 from keras_attention.convert.weights import Source, blocks, module, table
@@ -35,6 +28,8 @@ _OUTSIDE_BLOCKS = {
     "encoder.input_norm": "embeddings.norm",
     "encoder.final_norm": "final_norm",
 }
+_UNUSED = r".*rotary_emb\.inv_freq"
+_POOLINGS = {"first": {"classifier_pooling": "cls"}, "mean": {"classifier_pooling": "mean"}}
 
 
 def _norm(config: Config) -> LayerNormalization:
@@ -65,13 +60,13 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         "head_count": config.count("num_attention_heads", 12),
         "layer_count": depth,
         "feed_forward_size": config.count("intermediate_size", 1152),
-        "pad_token": pad_token_of(config, vocabulary_size, 50283),
+        "pad_token": config.pad_token(vocabulary_size, 50283),
         "input_norm": True,
         "first_attention_norm": False,
         "norm_first": True,
         "dropout": config.dropout("", 0.0),
         "input_dropout": config.dropout("embedding_dropout", 0.0),
-        "attention": for_each_layer(config, [x % period > 0 for x in range(depth)], attention),
+        "attention": config.for_each_layer([x % period > 0 for x in range(depth)], attention),
         "feed_forward": FeedForward(
             size,
             activation=config.activation("hidden_activation", "gelu"),
@@ -87,15 +82,11 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
 
 def _heads(config: Config) -> dict[str, Head]:
     modules = {"hidden": "head.dense", "norm": "head.norm", "head": "classifier"}
-    arguments = {
-        "hidden": Dense(
-            config.count("hidden_size", 768),
-            config.activation("classifier_activation", "gelu"),
-            use_bias=config.flag("classifier_bias", False),
-        ),
-        "norm": _norm(config),
-        "dropout": config.dropout("classifier_dropout", 0.0),
-    }
+    activation = config.activation("classifier_activation", "gelu")
+    size, has_bias = config.count("hidden_size", 768), config.flag("classifier_bias", False)
+    hidden = Dense(size, activation, use_bias=has_bias)
+    dropout = config.dropout("classifier_dropout", 0.0)
+    arguments = {"hidden": hidden, "norm": _norm(config), "dropout": dropout}
     is_mean = config.choice("classifier_pooling", "cls", "cls", "mean") == "mean"
     return {
         "classification": Head(modules, arguments | {"pooling": "mean" if is_mean else "first"}),
@@ -104,11 +95,4 @@ def _heads(config: Config) -> dict[str, Head]:
     }
 
 
-FAMILY = Family(
-    _recipe,
-    "model.",
-    r".*rotary_emb\.inv_freq",
-    "ModernBert",
-    _heads,
-    poolings={"first": {"classifier_pooling": "cls"}, "mean": {"classifier_pooling": "mean"}},
-)
+MODERNBERT = Family(_recipe, "model.", _UNUSED, "ModernBert", _heads, poolings=_POOLINGS)

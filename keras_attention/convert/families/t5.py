@@ -3,8 +3,8 @@
 from keras.layers import RMSNormalization
 
 from keras_attention.convert.config import Config
-from keras_attention.convert.families import bart
-from keras_attention.convert.families.family import Family, Head, Recipe, is_tied, text_tokens
+from keras_attention.convert.families import bart, family
+from keras_attention.convert.families.family import Family, Head, Recipe, attention_names, is_tied
 from keras_attention.convert.files import Tensors
 from keras_attention.convert.weights import Table, blocks, table
 from keras_attention.core.scores import Dot
@@ -22,17 +22,14 @@ def _stack(stack: str, depth: int, gated: bool) -> Table:
     block = {}
     for index, (ours, theirs) in enumerate(attentions.items()):
         block[f"{ours}_norm"] = f"layer.{index}.layer_norm"
-        for part in ("query", "key", "value", "output"):
-            block[f"{ours}.{part}_projection"] = f"layer.{index}.{theirs}.{part[0]}"
+        block |= attention_names(f"layer.{index}.{theirs}", "q", "k", "v", "o", ours=ours)
     last = f"layer.{len(attentions)}"
     block["feed_forward_norm"] = f"{last}.layer_norm"
     for ours, theirs in ("gate", "wi_0"), ("hidden", "wi_1" if gated else "wi"), ("output", "wo"):
         block[f"feed_forward.{ours}_projection"] = f"{last}.DenseReluDense.{theirs}"
-    own = {
-        "position": "block.0.layer.0.SelfAttention.relative_attention_bias",
-        "final_norm": "final_layer_norm",
-    }
-    return table(table(own) | blocks(block, depth, "blocks", "block"), f"{stack}.", f"{stack}.")
+    position = "block.0.layer.0.SelfAttention.relative_attention_bias"
+    own = table({"position": position, "final_norm": "final_layer_norm"})
+    return table(own | blocks(block, depth, "blocks", "block"), f"{stack}.", f"{stack}.")
 
 
 def _recipe(config: Config, tensors: Tensors) -> Recipe:
@@ -44,7 +41,7 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
     gated = config.flag("is_gated_act", kind.startswith("gated-"))
     name = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
     activation = config.activation("dense_act_fn", name)
-    tokens = text_tokens(config.changed(bos_token_id=None), vocabulary_size, None, 1, pad=0)
+    tokens = config.changed(bos_token_id=None).text_tokens(vocabulary_size, None, 1, pad=0)
     arguments = {
         "model_size": size,
         "head_count": config.count("num_heads", 8),
@@ -99,7 +96,7 @@ def _heads(config: Config) -> dict[str, Head]:
     return bart.heads(config, 512) | {"token_classification": Head({"head": "classifier"}, dropout)}
 
 
-FAMILY = Family(
+T5 = Family(
     _recipe,
     "transformer.",
     r".*EncDecAttention\.relative_attention_bias\.weight",
@@ -107,11 +104,6 @@ FAMILY = Family(
     _heads,
     classes={"Model": "T5EncoderModel"},
     prefixes={"ForConditionalGeneration": "", "ForQuestionAnswering": ""},
-    aliases={
-        "hidden_size": "d_model",
-        "num_attention_heads": "num_heads",
-        "num_hidden_layers": "num_layers",
-        "head_dim": "d_kv",
-    },
+    aliases=family.size_keys("d_model", "num_heads", "num_layers") | {"head_dim": "d_kv"},
     overflows_float16=True,
 )
