@@ -37,9 +37,9 @@ Each is defined in `on_<backend>.py`, or else in `defaults.py`.
 The vendors' kernels are in `kernels`, a module that differs by backend. TensorFlow has none.
 """
 
+# ruff: noqa: E402, F403, F405
 import importlib
 import os
-from types import SimpleNamespace
 from typing import Any
 
 import keras
@@ -68,44 +68,16 @@ TENSORS_TAKE_ATTRIBUTES = NAME != "jax"
 TRAINS_STATELESSLY = NAME == "jax"  # A training step can assign only the variables passed to it.
 KERNEL_NAMES = {"jax": ("cudnn",), "torch": ("sdpa", "flex")}.get(NAME, ())
 
-_own = importlib.import_module(f"{__name__}.on_{NAME}")
-_defaults = importlib.import_module(f"{__name__}.defaults")
-_active = SimpleNamespace(**vars(_defaults) | vars(_own))
-kernels: Any = importlib.import_module(f"{_own.__name__}_kernels") if KERNEL_NAMES else None
+from keras_attention.backend.defaults import *
 
-GPU_INTEGER = _active.GPU_INTEGER
-HASH_DTYPE = _active.HASH_DTYPE
-add_rows = _active.add_rows
-add_tile = _active.add_tile
-after = _active.after
-argmax = _active.argmax
-assert_in_graph = _active.assert_in_graph
-densify = _active.densify
-device_of = _active.device_of
-fresh_zeros = _active.fresh_zeros
-is_concrete = _active.is_concrete
-loop = _active.loop
-matmul = _active.matmul
-may_be_replica_thread = _active.may_be_replica_thread
-read_tiles = _active.read_tiles
-read_variable = _active.read_variable
-recompute = _active.recompute
-recomputation_of = _active.recomputation_of
-replica_count = _active.replica_count
-replica_id = _active.replica_id
-replica_sum = _active.replica_sum
-softmax = _active.softmax
-strategy_for_keras = _active.strategy_for_keras
-switch = _active.switch
-trace = _active.trace
-traced_once = _active.traced_once
-traces_apart = _active.traces_apart
-true_select = _active.true_select
-untransformed = _active.untransformed
-vjp = _active.vjp
-wide_matmul = _active.wide_matmul
-with_gradient = _active.with_gradient
-zero_tiles = _active.zero_tiles
+if NAME == "tensorflow":
+    from keras_attention.backend.on_tensorflow import *  # type: ignore[assignment]
+elif NAME == "jax":
+    from keras_attention.backend.on_jax import *  # type: ignore[assignment]
+else:
+    from keras_attention.backend.on_torch import *  # type: ignore[assignment]
+
+kernels: Any = importlib.import_module(f"{__name__}.on_{NAME}_kernels") if KERNEL_NAMES else None
 
 
 def check(condition: Tensor, message: str) -> None:

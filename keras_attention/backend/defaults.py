@@ -1,6 +1,6 @@
 """The backend functions that have nothing to do unless a backend defines its own."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,11 +13,11 @@ GPU_INTEGER = "int32"
 fresh_zeros = zero_tiles = keras.ops.zeros
 
 
-def untransformed(function: Callable[..., Any]) -> Callable[..., Any]:
-    return function
+def _unchanged(x: Any) -> Any:
+    return x
 
 
-traced_once = untransformed
+untransformed = traced_once = true_select = replica_sum = strategy_for_keras = _unchanged
 
 
 def densify(x: Tensor) -> tuple[Tensor, None]:
@@ -26,10 +26,6 @@ def densify(x: Tensor) -> tuple[Tensor, None]:
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """On JAX a host callback would stall an accelerator. On torch it would split a graph."""
-
-
-def true_select(condition: Tensor) -> Tensor:
-    return condition
 
 
 def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
@@ -50,11 +46,3 @@ def may_be_replica_thread() -> bool:
 
 def replica_count() -> int:
     return 1  # JAX runs one program for all devices, and Keras does not scale a loss on torch.
-
-
-def replica_sum(x: Tensor) -> Tensor:
-    return x
-
-
-def strategy_for_keras(strategy: Any) -> Any:
-    return strategy

@@ -195,7 +195,8 @@ def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[A
     def differentiable_part(*tensors: Tensor) -> list[Tensor]:
         # TensorFlow finds the variables among the inputs by watching them being read.
         given = iter(tensors)
-        outputs, extra = function(*(x if _is_variable(x) else next(given) for x in inputs))
+        arguments = [x if isinstance(x, tf.Variable) else next(given) for x in inputs]
+        outputs, extra = function(*arguments)
         if not first_run:
             first_run.extend((outputs, extra))
         elif not _repeats(first_run[0], outputs):
@@ -207,26 +208,23 @@ def recompute(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[A
         return outputs
 
     wrap = tf.recompute_grad if tf.executing_eagerly() else _recomputed_in_a_branch
-    return wrap(differentiable_part)(*(x for x in inputs if not _is_variable(x))), first_run[1]
+    tensors = [x for x in inputs if not isinstance(x, tf.Variable)]
+    return wrap(differentiable_part)(*tensors), first_run[1]
 
 
 def _repeats(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     """Whether a second run is as the first. In a graph, it is all that the current branch holds."""
     if not tf.executing_eagerly():
-        return not _draws_from_a_state(tf.compat.v1.get_default_graph())
+        graph = tf.compat.v1.get_default_graph().as_graph_def()
+        # Its library holds the bodies of its loops, branches and calls.
+        nodes = [*graph.node, *(node for body in graph.library.function for node in body.node_def)]
+        return not any(_DRAW.match(node.op) for node in nodes)
 
     def size(x: Tensor) -> Tensor:
         return tf.reduce_sum(tf.abs(tf.cast(x, tf.float32)))
 
     # A GPU may add in another order each time.
     return not any(size(x - y) > 1e-5 * size(x) for x, y in zip(first, second, strict=True))
-
-
-def _draws_from_a_state(graph: tf.Graph) -> bool:
-    """Its library holds the bodies of its loops, branches and calls."""
-    whole = graph.as_graph_def()
-    nodes = [*whole.node, *(node for body in whole.library.function for node in body.node_def)]
-    return any(_DRAW.match(node.op) for node in nodes)
 
 
 def _recomputed_in_a_branch(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
@@ -258,20 +256,13 @@ def _recomputed_in_a_branch(function: Callable[..., list[Tensor]]) -> Callable[.
     return run
 
 
-def _is_variable(x: Any) -> bool:
-    return isinstance(x, tf.Variable)
-
-
 def recomputation_of(frame: FrameType) -> tuple[Any, bool] | None:
     name = frame.f_code.co_qualname
-    if not name.startswith("recompute_grad.<locals>.inner"):
-        return None
     is_second_run = name.endswith(".inner_recompute_grad")
-    return (
-        (frame.f_locals["kwargs"], is_second_run)
-        if is_second_run or name.endswith(".inner")
-        else None
-    )
+    is_run = is_second_run or name.endswith(".inner")
+    if is_run and name.startswith("recompute_grad.<locals>.inner"):
+        return frame.f_locals["kwargs"], is_second_run
+    return None
 
 
 def read_variable(variable: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """The backend functions on torch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch.utils.checkpoint
 from keras_attention.backend.types import Tensor
 
 HASH_DTYPE = "int32"  # torch has few kernels for uint32.
+
+argmax = partial(torch.argmax, dim=-1)
+softmax = partial(torch.softmax, dim=-1)
 
 
 def is_concrete(x: Tensor) -> bool:
@@ -25,14 +29,6 @@ def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> 
     return matmul(a.float(), b.float(), transpose_b=transpose_b)  # The kernels have the fast ones.
 
 
-def softmax(x: Tensor) -> Tensor:
-    return x.softmax(-1)
-
-
-def argmax(x: Tensor) -> Tensor:
-    return x.argmax(-1)
-
-
 def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: Any) -> Any:
     for index in range(int(start), int(stop)):
         state = body(index, state)
@@ -44,9 +40,8 @@ def switch(index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
-    return (x.index_add_ if overwrite else x.index_add)(
-        0, rows.flatten(), updates.flatten(0, rows.ndim - 1)
-    )
+    add = x.index_add_ if overwrite else x.index_add
+    return add(0, rows.flatten(), updates.flatten(0, rows.ndim - 1))
 
 
 def add_tile(buffer: Tensor, index: Tensor, update: Tensor) -> Tensor:
@@ -117,7 +112,5 @@ def device_of(x: Tensor) -> str:
 
 
 def replica_id() -> int:
-    distributed = torch.distributed
-    return (
-        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-    )
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_rank() if is_distributed else 0

@@ -73,16 +73,9 @@ def attend(
         checks.shape("sink", sink, "N", sizes[1:2])
     scope = Scope(ops.shape(query)[1], ops.shape(key)[1], mask, bias=bias)
     queries, keys = scope.tokens_in_use
-    call = AttentionCall(
-        zero_rows(query, queries),
-        zero_rows(key, keys),
-        zero_rows(value, keys),
-        scope,
-        score=checked_score(score),
-        dropout=checks.probability("dropout", dropout),
-        seed=seed,
-        sink=sink,
-    )
+    heads = zero_rows(query, queries), zero_rows(key, keys), zero_rows(value, keys)
+    score, dropout = checked_score(score), checks.probability("dropout", dropout)
+    call = AttentionCall(*heads, scope, score=score, dropout=dropout, seed=seed, sink=sink)
     return context_of(call, checks.choice("implementation", implementation, *IMPLEMENTATIONS))
 
 

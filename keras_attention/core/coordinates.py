@@ -125,11 +125,9 @@ class Coordinates:
         given = tuple(self.parts.shape[:-1])
         parts = with_axes(self.parts, -2) if len(given) == len(tokens) else self.parts
         shape = tuple(parts.shape[:-1])
-        fits = len(shape) == len(tokens) + 1 and all(
-            None in (got, wanted) or got == wanted or (got == 1 and axis < len(tokens) - 1)
-            for axis, (got, wanted) in enumerate(zip(shape, tokens, strict=False))
-        )
-        if not (fits and shape[-1]):
+        # Any axis before the tokens' may be 1.
+        sizes = [None if x == 1 and axis < len(tokens) - 1 else x for axis, x in enumerate(shape)]
+        if not (checks.fits(sizes, (*tokens, None)) and shape[-1]):
             raise ValueError(
                 f"{name} must have shape [{axes}] = {tuple(tokens)}, or that and a known number of "
                 f"axes A. Received {name}.shape={given}."

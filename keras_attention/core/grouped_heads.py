@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.scores import Score
 
@@ -27,3 +28,8 @@ def grouped(function: Callable[[Tensor], Tensor], x: Tensor, group_count: int) -
 def grouped_scores(score: Score, query: Tensor, key: Tensor, weights: Sequence[Tensor]) -> Tensor:
     """The scores `[B,N,F,T]` of the queries `[B,N,F,H]` and the keys `[B,K,T,H]`."""
     return grouped(lambda rows: score.pairs(rows, key, *weights), query, key.shape[1])
+
+
+def grouped_matmul(x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
+    """The product of `x`, which is `[B,N,F,·]`, and the values `[B,K,T,V]`."""
+    return grouped(lambda rows: backend.matmul(rows, value, False, transpose_b), x, value.shape[1])

@@ -49,7 +49,7 @@ class PositionBias:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise ValueError(
-                f"function must be callable, as function(query, key, table). "
+                "function must be callable, as function(query, key, table). "
                 f"Received {self.function!r}."
             )
 

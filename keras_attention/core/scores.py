@@ -62,6 +62,8 @@ class Dot(Score):
         (1, 4, 2, 8)
     """
 
+    _config_names = ("scale", "soft_cap")
+
     def __init__(self, scale: float | None = None, soft_cap: float | None = None) -> None:
         self.scale = None if scale is None else checks.number("scale", scale)
         self.soft_cap = None if soft_cap is None else checks.positive("soft_cap", soft_cap)
@@ -79,9 +81,6 @@ class Dot(Score):
 
     def width(self, head_size: int) -> int:
         return 1
-
-    def get_config(self) -> dict[str, Any]:
-        return {"scale": self.scale, "soft_cap": self.soft_cap}
 
 
 @register
@@ -103,9 +102,7 @@ class Additive(keras.layers.Layer, Score):
         self.initializer = keras.initializers.get(initializer)
 
     def build(self, input_shape: Shape) -> None:
-        self.v = self.add_weight(
-            name="v", shape=(input_shape[-1],), initializer=self.initializer, autocast=False
-        )
+        self.v = self.add_weight((input_shape[-1],), self.initializer, name="v", autocast=False)
 
     def call(self, query: Tensor) -> Tensor:
         raise ValueError("Additive is not called: pass it as score= to attend() or to a layer.")

@@ -3,20 +3,20 @@
 import math
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.decoding.progress import for_each_beam
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
 from keras_attention.support import checks
-from keras_attention.support.overrides import Shortcut, is_overridden
+from keras_attention.support.configured import register
+from keras_attention.support.overrides import is_overridden
 from keras_attention.support.tensors import device_indices
 
 TOTALS = "log_totals"  # The setting under which the loop gives the logits' sums before any rule.
 
 
-@keras.saving.register_keras_serializable(package="keras_attention")
+@register
 class Beam(Strategy):
     """Keeps the `beam_size` best sequences at every step.
 
@@ -45,9 +45,9 @@ class Beam(Strategy):
         [[2, 0]]
     """
 
+    _config_names = ("beam_size", "length_penalty")
     finished = "compete"
     early_stopping: bool | str = False
-    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def __init__(
         self,
@@ -90,23 +90,14 @@ class Beam(Strategy):
         ranks = ops.reshape(ranks, (-1, self.beam_size * vocabulary_size))  # [B, K * V]
         best = ops.cast(ops.top_k(ranks, self.beam_size)[1], "int32")  # [B, K], best first
         first_rows = ops.arange(ops.shape(best)[0], dtype="int32")[:, None] * self.beam_size
-        return Choice(
-            tokens=ops.reshape(best % vocabulary_size, (-1,)),
-            parents=ops.reshape(first_rows + best // vocabulary_size, (-1,)),
-        )
+        tokens, parents = best % vocabulary_size, first_rows + best // vocabulary_size
+        return Choice(ops.reshape(tokens, (-1,)), ops.reshape(parents, (-1,)))
 
     def get_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {
-            "beam_size": self.beam_size,
-            "length_penalty": self.length_penalty,
-        }
+        config = super().get_config()
         # Left out by default, since a user's subclass may not take them.
         config |= {} if self.finished == "compete" else {"finished": self.finished}
         return config | ({"early_stopping": self.early_stopping} if self.early_stopping else {})
-
-
-def sets_aside(strategy: Strategy) -> bool:
-    return isinstance(strategy, Beam) and strategy.finished == "set_aside"
 
 
 def log_probabilities(logits: Tensor, totals: Tensor | None) -> Tensor:

@@ -8,9 +8,9 @@ from keras_attention.backend.types import Tensor
 from keras_attention.decoding.beam import Beam
 from keras_attention.decoding.checkpoint_rules import Renormalize
 from keras_attention.decoding.plan import Plan
-from keras_attention.decoding.progress import differ
 from keras_attention.decoding.rules import Force, RepetitionPenalty, Rule, Text
 from keras_attention.decoding.strategy import Settings
+from keras_attention.support import checks
 
 
 def apply_rules(
@@ -33,7 +33,7 @@ def apply_rules(
 def _in_order(rules: Iterable[Rule], logits: Tensor, text: Text) -> Tensor:
     for rule in rules:
         result = rule.apply(logits, text)
-        if not ops.is_tensor(result) or differ(result.shape, logits.shape):
+        if not (ops.is_tensor(result) and checks.fits(result.shape, logits.shape)):
             raise ValueError(
                 f"{type(rule).__name__}.apply must return logits of shape {tuple(logits.shape)}. "
                 f"Received {result!r}."

@@ -6,14 +6,8 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens, make_plan
-from keras_attention.decoding.progress import differ, map_tensors
-from keras_attention.decoding.search import (
-    Generation,
-    Request,
-    Step,
-    best_candidate,
-    decode,
-)
+from keras_attention.decoding.progress import map_tensors
+from keras_attention.decoding.search import Generation, Request, Step, best_candidate, decode
 from keras_attention.decoding.strategy import Prompt, Strategy
 from keras_attention.support import checks
 
@@ -53,9 +47,8 @@ def generate(
         >>> keras.ops.convert_to_numpy(result.tokens).tolist()
         [[1, 2, 4, 0], [2, 4, 0, 0]]
     """
-    return best_candidate(
-        generate_candidates(step, state, start_tokens, max_new_tokens=max_new_tokens, **options)
-    )
+    found = generate_candidates(step, state, start_tokens, max_new_tokens=max_new_tokens, **options)
+    return best_candidate(found)
 
 
 def generate_candidates(
@@ -92,7 +85,8 @@ def generate_candidates(
         raise ValueError("prompt_mask needs a prompt. Received prompt=None.")
     prompt = start_tokens[:, None] if prompt is None else _as_tokens("prompt", prompt, "[B, P]")
     mask = ops.ones_like(prompt) if prompt_mask is None else ops.convert_to_tensor(prompt_mask)
-    if differ(mask.shape, prompt.shape) or differ(prompt.shape[:1], start_tokens.shape):
+    has_same_batch = checks.fits(prompt.shape[:1], start_tokens.shape)
+    if not (has_same_batch and checks.fits(mask.shape, prompt.shape)):
         raise ValueError(
             "prompt and prompt_mask must both be [B, P], for start_tokens [B]. Received shapes "
             f"{tuple(prompt.shape)}, {tuple(mask.shape)} and {tuple(start_tokens.shape)}."
@@ -117,7 +111,7 @@ def _as_tokens(name: str, tokens: Any, shape: str) -> Tensor:
 
 def _as_state(leaf: Any, start_tokens: Tensor) -> Tensor:
     leaf = ops.convert_to_tensor(leaf)
-    if differ(leaf.shape[:1], start_tokens.shape):
+    if not checks.fits(leaf.shape[:1], start_tokens.shape):
         raise ValueError(
             f"Every tensor of state must have the batch, of {start_tokens.shape[0]}, on axis 0. "
             f"Received one of shape {tuple(leaf.shape)}."

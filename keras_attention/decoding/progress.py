@@ -63,10 +63,3 @@ def for_each_beam(nest: Any, beam_size: int) -> Any:
 
 def map_tensors(function: Callable[[Any], Tensor], nest: Any) -> Any:
     return keras.tree.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
-
-
-def differ(first: Any, second: Any) -> bool:
-    """Whether two static shapes are known not to be the same."""
-    return len(first) != len(second) or any(
-        a is not None and b is not None and a != b for a, b in zip(first, second, strict=True)
-    )

@@ -11,7 +11,7 @@ from keras_attention.decoding.strategy import members, penalize_repeats
 from keras_attention.support import checks
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import Option, register
-from keras_attention.support.overrides import Shortcut
+from keras_attention.support.public_paths import is_from_this_package
 
 
 class Text(NamedTuple):
@@ -56,14 +56,12 @@ class Rule(Option):
         [[1, 2, 1]]
     """
 
-    _takes_padded_batch: bool | Shortcut = False  # As for a `Strategy`.
-
     def apply(self, logits: Tensor, text: Text) -> Tensor:
         """From float32 `logits` `[R, V]` to others. -inf forbids a token."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(logits, text).")
 
     def __repr__(self) -> str:
-        config = self.get_config() if _is_builtin(self) else {}
+        config = self.get_config() if is_from_this_package(type(self)) else {}
         return f"{type(self).__name__}({', '.join(f'{k}={x!r}' for k, x in config.items())})"
 
 
@@ -82,7 +80,6 @@ class MinLength(Rule):
     """
 
     counts_prompt = False
-    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, count: int, *, counts_prompt: bool = False) -> None:
         self.count = checks.count("count", count, minimum=0)
@@ -109,7 +106,7 @@ class NoRepeatNgram(Rule):
         array([[1, 1, 2]], dtype=int32)
     """
 
-    _takes_padded_batch = Shortcut("apply")
+    _config_names = ("size",)
 
     def __init__(self, size: int) -> None:
         self.size = checks.count("size", size)
@@ -121,9 +118,6 @@ class NoRepeatNgram(Rule):
             before, latest = earlier[:, self.size - back : -back], earlier[:, -back][:, None]
             followers = ops.where((before == latest) & (before >= 0), followers, -1)
         return ops.where(members(followers, ops.shape(logits)[1]), -math.inf, logits)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"size": self.size}
 
 
 @register
@@ -137,8 +131,6 @@ class Suppress(Rule):
         >>> keras.ops.convert_to_numpy(ka.decoding.generate(step, (), [0], **options).tokens)
         array([[2, 2]], dtype=int32)
     """
-
-    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, tokens: int | Iterable[int], *, step_count: int | None = None) -> None:
         self.tokens = token_set("tokens", tokens)
@@ -172,8 +164,6 @@ class Force(Rule):
         >>> keras.ops.convert_to_numpy(ka.decoding.generate(step, (), [0], **options).tokens)
         array([[1, 1, 2]], dtype=int32)
     """
-
-    _takes_padded_batch = Shortcut("apply")
 
     def __init__(
         self, token: int | Iterable[int], step: int, *, counts_prompt: bool = False
@@ -212,16 +202,13 @@ class RepetitionPenalty(Rule):
         array([[1, 2, 1]], dtype=int32)
     """
 
-    _takes_padded_batch = Shortcut("apply")
+    _config_names = ("penalty",)
 
     def __init__(self, penalty: float) -> None:
         self.penalty = checks.positive("penalty", penalty)
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
         return penalize_repeats(logits, text.tokens, self.penalty)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"penalty": self.penalty}
 
 
 def length_of(text: Text) -> Tensor:
@@ -253,11 +240,7 @@ def check_below(name: str, tokens: Iterable[int], size: int) -> None:
         raise ValueError(f"{name} must be below the vocabulary size, {size}. Received {highest}.")
 
 
-def _is_builtin(rule: Rule) -> bool:
-    return "_takes_padded_batch" in vars(type(rule))  # A user's subclass only inherits it.
-
-
 def structure_of(rule: Rule) -> object:
     """A dict key that two rules share only if one compiled loop serves both."""
     # The compiled loop keeps a user's rule alive, so no other gets its id.
-    return (type(rule), repr(rule.get_config())) if _is_builtin(rule) else id(rule)
+    return (type(rule), repr(rule.get_config())) if is_from_this_package(type(rule)) else id(rule)

@@ -22,12 +22,12 @@ from keras_attention.decoding.strategy import (
     penalize_repeats,
 )
 from keras_attention.support import checks
-from keras_attention.support.overrides import Shortcut
+from keras_attention.support.configured import register
 from keras_attention.support.target_device import device_integer, on_device
 from keras_attention.support.tensors import device_indices, fill
 
 
-@keras.saving.register_keras_serializable(package="keras_attention")
+@register
 class Sample(Strategy):
     """Draws each token from the model's distribution, reshaped and cut.
 
@@ -57,7 +57,7 @@ class Sample(Strategy):
         [1, 3]
     """
 
-    _takes_padded_batch = Shortcut("settings", "start", "choose")
+    _config_names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
 
     def __init__(
         self,
@@ -144,10 +144,6 @@ class Sample(Strategy):
         # differently, so that the token at the cut would fall short of its own value.
         passing = members(fill(kept, ops.cast(tokens, device_integer()), -1), vocabulary_size)
         return ops.logical_or(passing, logits >= lowest)
-
-    def get_config(self) -> dict[str, Any]:
-        names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
-        return {name: getattr(self, name) for name in names}
 
 
 def check_seed_count(seed: Tensor, batch_size: int | None) -> None:

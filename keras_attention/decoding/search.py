@@ -11,17 +11,10 @@ from keras_attention.backend.compilation import loop_while
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import real_first, take_columns
 from keras_attention.decoding import set_aside
-from keras_attention.decoding.beam import TOTALS, Beam, log_probabilities, sets_aside
+from keras_attention.decoding.beam import TOTALS, Beam, log_probabilities
 from keras_attention.decoding.editing import apply_rules
 from keras_attention.decoding.plan import Plan
-from keras_attention.decoding.progress import (
-    append,
-    differ,
-    empty,
-    for_each_beam,
-    of_rows,
-    take_rows,
-)
+from keras_attention.decoding.progress import append, empty, for_each_beam, of_rows, take_rows
 from keras_attention.decoding.rules import Text, check_in_vocabulary
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings
 from keras_attention.support import checks
@@ -71,13 +64,10 @@ def decode(
 ) -> Generation:
     """Run the whole loop on checked arguments, and return every beam."""
     search, settings = begin(start_tokens, request, plan)
-    state, request = (
-        for_each_beam(state, plan.strategy.beam_size),
-        request._replace(settings=settings),
-    )
-    return candidates(
-        decode_until(step, state, search, request, plan, plan.max_new_tokens)[1], plan
-    )
+    state = for_each_beam(state, plan.strategy.beam_size)
+    request = request._replace(settings=settings)
+    _, search = decode_until(step, state, search, request, plan, plan.max_new_tokens)
+    return candidates(search, plan)
 
 
 def begin(start_tokens: Tensor, request: Request, plan: Plan) -> tuple[Search, Settings]:
@@ -86,7 +76,8 @@ def begin(start_tokens: Tensor, request: Request, plan: Plan) -> tuple[Search, S
     inputs, limits = for_each_beam((ops.cast(start_tokens, "int32"), request.limits), beam_size)
     # One beam a row starts, or all would choose alike.
     is_open = (indices(ops.shape(inputs)[0]) % beam_size == 0) & (limits > 0)
-    aside = empty(ops.zeros_like(is_open), plan) if sets_aside(plan.strategy) else None
+    sets_aside = isinstance(plan.strategy, Beam) and plan.strategy.finished == "set_aside"
+    aside = empty(ops.zeros_like(is_open), plan) if sets_aside else None
     settings = plan.strategy.start(request.settings, request.prompt)
     return Search(empty(is_open, plan), inputs, aside), settings
 
@@ -183,7 +174,7 @@ def _checked_step(step: Step, tokens: Tensor, state: Any, plan: Plan) -> tuple[T
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ValueError(f"step must return the pair (logits, state). Received {result!r}.")
     logits, state = ops.convert_to_tensor(result[0]), result[1]
-    if len(logits.shape) != 2 or differ(logits.shape[:1], tokens.shape):
+    if len(logits.shape) != 2 or not checks.fits(logits.shape[:1], tokens.shape):
         raise ValueError(
             f"step must return logits [B, V] for tokens [B]. Received logits.shape="
             f"{tuple(logits.shape)} for tokens.shape={tuple(tokens.shape)}."
@@ -191,9 +182,9 @@ def _checked_step(step: Step, tokens: Tensor, state: Any, plan: Plan) -> tuple[T
     check_in_vocabulary("stop_tokens", plan.stop_tokens, logits)
     check_in_vocabulary("stop_sequences", map(max, plan.stop_sequences), logits)
     after = _describe(state)
-    if len(before) != len(after) or any(
-        old[1] != new[1] or differ(old[0], new[0]) for old, new in zip(before, after, strict=True)
-    ):
+    pairs = zip(before, after, strict=False)
+    is_kept = all(checks.fits(old[0], new[0]) and old[1] == new[1] for old, new in pairs)
+    if len(before) != len(after) or not is_kept:
         raise ValueError(
             f"step must keep the shapes and dtypes of state, which were {before}. Received {after}."
         )

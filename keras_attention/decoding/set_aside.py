@@ -28,11 +28,9 @@ def advance(
         columns = ops.cast(ops.top_k(ops.reshape(ranks, (batch, width)), wanted)[1], "int32")
         return ops.reshape(columns + indices(batch)[:, None] * width, (-1,))
 
-    def ranks_of(progress: Progress, scores: Tensor, width: int) -> Tensor:
-        lengths = ops.cast(ops.maximum(progress.lengths, 1), "float32")
-        return ops.reshape(scores, (batch, width)) / ops.power(
-            ops.reshape(lengths, (batch, width)), penalty[:, None]
-        )
+    def ranks_of(progress: Progress, width: int) -> Tensor:
+        lengths = ops.reshape(ops.cast(ops.maximum(progress.lengths, 1), "float32"), (batch, width))
+        return ops.reshape(progress.scores, (batch, width)) / ops.power(lengths, penalty[:, None])
 
     cells = best(running.scores[:, None] + gains, count, beam_size * size)
     tokens, parents = cells % size, cells // size
@@ -44,21 +42,18 @@ def advance(
     ended = grown._replace(scores=fill(grown.finished & has_place, grown.scores, -math.inf))
     both = _side_by_side(aside, ended, batch)
     width = beam_size + count
-    aside = of_rows(both, best(ranks_of(both, both.scores, width), beam_size, width))
+    aside = of_rows(both, best(ranks_of(both, width), beam_size, width))
 
     unfinished = grown._replace(scores=fill(~grown.finished, grown.scores, -math.inf))
     kept = best(unfinished.scores, beam_size, count)
     running = of_rows(unfinished, kept)
     # A row ends once its best beam, at its present length, ranks no higher than all set aside.
-    best_running, worst_aside = (ranks_of(x, x.scores, beam_size) for x in (running, aside))
+    best_running, worst_aside = (ranks_of(x, beam_size) for x in (running, aside))
     best_running, worst_aside = best_running[:, 0], worst_aside[:, -1]  # -inf until K are set aside
     if (early_stopping := getattr(plan.strategy, "early_stopping", False)) == "never":
         longest = ops.power(ops.cast(ops.maximum(limits, 1), "float32"), penalty)
-        best_running = ops.where(
-            penalty > 0,
-            ops.reshape(running.scores, (batch, beam_size))[:, 0] / longest,
-            best_running,
-        )
+        best_score = ops.reshape(running.scores, (batch, beam_size))[:, 0]
+        best_running = ops.where(penalty > 0, best_score / longest, best_running)
     elif early_stopping:
         best_running = ops.where(worst_aside > -math.inf, -math.inf, best_running)
     is_open = for_each_beam(best_running > worst_aside, beam_size) & ~running.finished

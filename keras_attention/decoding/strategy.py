@@ -5,11 +5,10 @@ Shapes: B batch, K beams, R = B * K rows, P prompt length, L new tokens, V vocab
 
 from typing import Any, NamedTuple, Self, TypeAlias
 
-import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
-from keras_attention.support.overrides import Shortcut
+from keras_attention.support.configured import register
 from keras_attention.support.target_device import device_integer
 from keras_attention.support.tensors import device_indices
 
@@ -64,9 +63,7 @@ class Strategy:
     """
 
     beam_size = 1
-    # Whether generation may round the batch and the lengths up to a bucket. A user's code sees the
-    # true sizes.
-    _takes_padded_batch: bool | Shortcut = False
+    _config_names: tuple[str, ...] = ()  # The arguments, which attributes hold.
 
     def settings(self) -> Settings:
         """Return the values that reach a compiled loop as arguments, and so are free to change."""
@@ -87,7 +84,7 @@ class Strategy:
         raise NotImplementedError(f"{type(self).__name__} must define choose().")
 
     def get_config(self) -> dict[str, Any]:
-        return {}
+        return {name: getattr(self, name) for name in self._config_names}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -98,7 +95,7 @@ class Strategy:
         return f"{type(self).__name__}({arguments})"
 
 
-@keras.saving.register_keras_serializable(package="keras_attention")
+@register
 class Greedy(Strategy):
     """Takes the likeliest token at every step. This is the default strategy.
 
@@ -110,8 +107,6 @@ class Greedy(Strategy):
         >>> keras.ops.convert_to_numpy(result.tokens).tolist()
         [[5, 6, 7]]
     """
-
-    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def structure(self) -> object:
         return Greedy if type(self) is Greedy else super().structure()

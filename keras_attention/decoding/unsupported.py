@@ -12,11 +12,10 @@ class Unsupported(Option):
     So the model still loads, trains and is written back whole, and a caller may choose otherwise.
     """
 
+    _config_names = ("settings",)
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = dict(settings)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"settings": self.settings}
 
     def __repr__(self) -> str:
         return f"Unsupported({self.settings!r})"

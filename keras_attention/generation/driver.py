@@ -19,6 +19,7 @@ from keras_attention.generation import buckets
 from keras_attention.generation.decoder import Decoder, text_of
 from keras_attention.generation.rows import Rows, padded
 from keras_attention.generation.runtime import Runtime
+from keras_attention.support.overrides import uses_builtin
 from keras_attention.support.tensors import indices
 
 # A cache that can grow starts with capacity for this many new tokens. From Python it has at least
@@ -136,8 +137,8 @@ class Driver:
         """The same, with sizes rounded up to buckets. A user's own code sees its batch as it is."""
         decoder, plan, (prompt, decoder_prompt, limits, settings) = self._decoder, self._plan, batch
         self._grows = decoder._resizing is not None
-        self._pads = self._grows and plan.strategy._takes_padded_batch
-        self._pads &= all(rule._takes_padded_batch for rule in plan.rules)
+        self._pads = self._grows and uses_builtin(plan.strategy, "settings", "start", "choose")
+        self._pads &= all(uses_builtin(rule, "apply") for rule in plan.rules)
         row_count = buckets.bucket(len(limits)) if self._pads and TRACES else len(limits)
         self._beam_count = row_count * plan.strategy.beam_size
 

@@ -98,7 +98,6 @@ class Sinusoidal(_Absolute):
     """
 
     takes_coordinates = True
-    _add_takes_exact = Shortcut("add")
     _table_takes_exact = Shortcut("table")
 
     def __init__(self, base: float = 10_000.0, *, axis_count: int = 1, **kwargs: Any) -> None:
@@ -125,9 +124,8 @@ class Sinusoidal(_Absolute):
         return ops.cast(ops.where(is_sine, ops.sin(angles), ops.cos(angles)), self.compute_dtype)
 
     def add(self, x: Tensor, positions: Tensor) -> Tensor:
-        return x + self.table(
-            positions if self._table_takes_exact else rounded(positions), x.shape[-1]
-        )
+        places = positions if self._table_takes_exact else rounded(positions)
+        return x + self.table(places, x.shape[-1])
 
 
 @register

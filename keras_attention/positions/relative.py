@@ -19,7 +19,6 @@ from keras_attention.core.scope import Scope
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import transposed, wide_dtype
 
@@ -77,7 +76,6 @@ class Alibi(PositionScheme):
     """
 
     takes_coordinates = True
-    _shares_bias = Shortcut("bias")
 
     def slopes(self, head_count: int) -> np.ndarray:
         """Geometric down to 2^-8. Heads past a power of two take the slopes in between."""
@@ -141,8 +139,6 @@ class RelativeBuckets(TrainedBias):
         (32, 2)
     """
 
-    _shares_bias = Shortcut("bias")
-
     def __init__(
         self,
         bucket_count: int = 32,
@@ -156,9 +152,7 @@ class RelativeBuckets(TrainedBias):
         super().__init__(initializer, seed, **kwargs)
         self.bidirectional = checks.choice("bidirectional", bidirectional, None, True, False)
         self.bucket_count = checks.count("bucket_count", bucket_count, minimum=4)
-        self.max_distance = checks.count(
-            "max_distance", max_distance, minimum=bucket_count // 4 + 1
-        )
+        self.max_distance = checks.count("max_distance", max_distance, bucket_count // 4 + 1)
 
     def _table_shape(self) -> tuple[int, ...]:
         return (self.bucket_count,)

@@ -11,7 +11,7 @@ from keras_attention.positions.rotary_scaling import Scaling
 from keras_attention.positions.scheme import PositionScheme, as_coordinates
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.overrides import Shortcut
+from keras_attention.support.overrides import uses_builtin
 from keras_attention.support.tensors import wide_dtype, widen, with_axes
 
 
@@ -38,8 +38,6 @@ class Rotary(PositionScheme):
     """
 
     takes_coordinates = True
-    _rotate_takes_exact = Shortcut("rotate")
-    _shares_angles = Shortcut("rotate", "frequencies", "add")
 
     def __init__(
         self,
@@ -90,14 +88,13 @@ class Rotary(PositionScheme):
         return self._turn(heads, *self._cos_and_sin(heads, positions))
 
     def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
-        if not self._shares_angles:
+        if not uses_builtin(self, "rotate", "frequencies", "add"):
             return super()._rotate_in(scope, heads, places)
         name = "rotary", "keys" if places is self._places(scope, "key") else "queries"
         own = self.base, self.fraction, self.scaling, self.axis_count
         given = *own, heads.shape[-1], checks.dtype_of(heads)
-        return self._turn(
-            heads, *scope.shared(name, lambda: self._cos_and_sin(heads, places), given)
-        )
+        cos, sin = scope.shared(name, lambda: self._cos_and_sin(heads, places), given)
+        return self._turn(heads, cos, sin)
 
     def _cos_and_sin(self, heads: Tensor, places: Any) -> tuple[Tensor, Tensor]:
         """Each `[B,L,1,R/2]`."""

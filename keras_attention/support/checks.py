@@ -1,6 +1,7 @@
 """Checks of arguments and shapes, with the errors that they raise."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -68,15 +69,17 @@ def known_rank(name: str, x: Tensor) -> None:
         )
 
 
+def fits(actual: Sequence[int | None], wanted: Sequence[int | None]) -> bool:
+    """Whether two static shapes may be the same. None matches every size."""
+    pairs = zip(actual, wanted, strict=True)
+    return len(actual) == len(wanted) and all(a is None or b is None or a == b for a, b in pairs)
+
+
 def shape(name: str, x: Tensor, axes: str, sizes: Shape, broadcast: bool = False) -> None:
     """Require the static shape `sizes`, whose axes are named as in "B, T". None matches all."""
     known_rank(name, x)
     actual = tuple(x.shape)
-    fits = len(actual) == len(sizes) and all(
-        None in (got, wanted) or got == wanted or (broadcast and got == 1)
-        for got, wanted in zip(actual, sizes, strict=True)
-    )
-    if not fits:
+    if not fits([None if broadcast and size == 1 else size for size in actual], sizes):
         expected = f"[{axes}] = {tuple(sizes)}" + (", where any axis may be 1" if broadcast else "")
         raise ValueError(f"{name} must have shape {expected}. Received {name}.shape={actual}.")
 
@@ -102,25 +105,33 @@ def boolean(name: str, mask: Any) -> Tensor:
 
 
 def as_exact_tensor(name: str, x: Any) -> Tensor:
-    """`x` as a tensor. Beyond TensorFlow, Keras cuts integers to 32 bits, so larger are refused."""
+    """`x` as a tensor. Integers that would not survive that are refused."""
     if isinstance(x, list | tuple) and any(map(is_tensor, keras.tree.flatten(x))):
         return as_tensor(x)
+    exact = x if is_tensor(x) else as_array(name, x)
+    survives_conversion(name, exact)
+    return x if is_tensor(x) else as_tensor(exact if exact.dtype == "int64" else x)
+
+
+def as_array(name: str, rows: Any) -> np.ndarray:
     try:
-        exact = x if is_tensor(x) else np.asarray(x)
+        return np.asarray(rows)
     except ValueError as error:
         raise ValueError(f"The rows of {name} must be of one length: pad them.") from error
-    if not backend.KEEPS_64_BITS and str(exact.dtype).endswith("int64"):
-        fits_in_32_bits(name, exact)
-    return x if is_tensor(x) else as_tensor(exact if exact.dtype == "int64" else x)
+
+
+def survives_conversion(name: str, x: Any) -> None:
+    """Beyond TensorFlow, Keras cuts integers to 32 bits as it makes tensors or batches."""
+    if str(getattr(x, "dtype", "")).endswith("int64") and not backend.KEEPS_64_BITS:
+        fits_in_32_bits(name, x if is_tensor(x) else np.asarray(x))
 
 
 def fits_in_32_bits(name: str, x: Any) -> None:
     if isinstance(x, keras.KerasTensor):
         return
     # With operators, since `keras.ops` would cut the numbers down first.
-    backend.check(
-        (x >= -(2**31)) & (x <= INT32_MAX), f"{name} must fit in 32 bits, but has larger numbers."
-    )
+    holds = (x >= -(2**31)) & (x <= INT32_MAX)
+    backend.check(holds, f"{name} must fit in 32 bits, but has larger numbers.")
 
 
 def is_tensor(x: Any) -> bool:

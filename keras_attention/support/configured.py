@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_attention.support import sublayers
-from keras_attention.support.overrides import is_overridden
+from keras_attention.support.overrides import uses_builtin
 from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.recompute import Recomputable
 
@@ -40,14 +40,16 @@ class _Arguments:
 class Option:
     """An object without weights that a layer takes as an argument, and so saves in its config."""
 
+    _config_names: ClassVar[tuple[str, ...]] = ()  # The arguments, which attributes hold.
+
     def get_config(self) -> dict[str, Any]:
-        if arguments := list(inspect.signature(type(self)).parameters):
+        if not self._config_names and (arguments := list(inspect.signature(type(self)).parameters)):
             # An empty config would load without complaint, as another object with the defaults.
             raise ValueError(
                 f"{type(self).__name__} takes {arguments}, so to be saved it needs a get_config() "
                 "that returns them by name."
             )
-        return {}
+        return {name: getattr(self, name) for name in self._config_names}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
@@ -90,10 +92,6 @@ def builtin_class(layer: keras.Layer) -> type:
     """The class of this package that `layer` is, or that a user's class most directly extends."""
     ours = (x for x in type(layer).__mro__ if is_from_this_package(x))
     return next(ours, keras.Layer)
-
-
-def _has_builtin_constructor(layer: "Configured") -> bool:
-    return not is_overridden(layer, builtin_class(layer), "__init__")
 
 
 def _defaults(layer: keras.Layer, builtin_only: bool = True) -> dict[str, Any]:
@@ -171,7 +169,7 @@ def _changes_of_configured(layer: "Configured") -> dict[str, Any]:
     arguments = layer._arguments
     values = {name: getattr(layer, name) for name in sorted(arguments.assigned)}
     found = {name: x for name, x in values.items() if _is_setting(x)}
-    if _has_builtin_constructor(layer):  # What another hands on to ours is not known.
+    if uses_builtin(layer, "__init__"):  # What another hands on to ours is not known.
         first = _defaults(layer) | arguments.given
         found = {name: x for name, x in found.items() if not _is_same(x, first[name])}
     for name, old in arguments.replaced.items():
@@ -257,7 +255,7 @@ class Configured(Recomputable, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         held = sublayers.all_layers(self)
         arguments, own = dict(self._arguments.given), _changed_attributes(self)
-        if _has_builtin_constructor(self):  # Another constructor may not take these.
+        if uses_builtin(self, "__init__"):  # Another constructor may not take these.
             arguments |= {name: own.pop(name) for name in self._settable if name in own}
         config = {name: _serialize(value, held) for name, value in arguments.items()}
         if changes := sublayers.changes(self):

@@ -8,9 +8,6 @@ from keras_attention.support import checks
 
 
 class _Reader(keras.Layer):
-    def __init__(self) -> None:
-        super().__init__(name="read_mask", autocast=False, dtype="float32")
-
     def call(self, x: Tensor, mask: Tensor | None = None) -> list[Tensor]:
         return [] if mask is None else [mask]
 
@@ -19,9 +16,6 @@ class _Reader(keras.Layer):
 
 
 class _Writer(keras.Layer):
-    def __init__(self) -> None:
-        super().__init__(name="write_mask", autocast=False, dtype="float32")
-
     def call(self, inputs: list[Tensor]) -> Tensor:
         return inputs[0] * ops.ones((), inputs[0].dtype)  # A new tensor, which has no mask yet.
 
@@ -29,7 +23,8 @@ class _Writer(keras.Layer):
         return inputs[1]
 
 
-_read, _write = _Reader(), _Writer()
+_read = _Reader(name="read_mask", autocast=False, dtype="float32")
+_write = _Writer(name="write_mask", autocast=False, dtype="float32")
 
 
 def padding_of(x: Tensor, given: Tensor | None = None, name: str = "mask") -> Tensor | None:

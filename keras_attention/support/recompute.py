@@ -96,15 +96,12 @@ class _Nest(NamedTuple):
         leaves = keras.tree.flatten(nest)
         floats = [x for x in leaves if is_float(x)]
         structure = keras.tree.pack_sequence_as(nest, [is_float(x) for x in leaves])
-        return cls(
-            structure, floats, [*map(padding_of, floats)], [x for x in leaves if not is_float(x)]
-        )
+        others = [x for x in leaves if not is_float(x)]
+        return cls(structure, floats, [*map(padding_of, floats)], others)
 
     def joined(self) -> Any:
         floats, others = map(with_mask, self.floats, self.masks), iter(self.others)
-        leaves = [
-            next(floats if is_float else others) for is_float in keras.tree.flatten(self.structure)
-        ]
+        leaves = [next(floats if x else others) for x in keras.tree.flatten(self.structure)]
         return keras.tree.pack_sequence_as(self.structure, leaves)
 
 

@@ -76,11 +76,7 @@ def apply_changes(layer: keras.Layer, found: dict[str, dict[str, Any]]) -> None:
 
 def _variables(layer: keras.Layer) -> dict[str, keras.Variable]:
     """The weights of each trainable layer that has no sublayers, by path."""
-    leaves = (
-        (path, child)
-        for path, child, _ in walk(layer)
-        if child.trainable and next(children(child), None) is None
-    )
+    leaves = ((path, x) for path, x, _ in walk(layer) if x.trainable and not any(children(x)))
     return {f"{path}.{weight.name}": weight for path, child in leaves for weight in child.weights}
 
 

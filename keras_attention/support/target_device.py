@@ -12,8 +12,8 @@ from keras_attention.support import checks
 
 DEVICES = ("cpu", "gpu", "tpu", "portable")
 
-# The open blocks of all threads, the latest last.
-_open: list[tuple[threading.Thread, str | None]] = []
+# The open blocks of all threads, the latest last, each under a key of its own.
+_open: dict[object, tuple[threading.Thread, str | None]] = {}
 
 
 @contextmanager
@@ -41,26 +41,18 @@ def tuned_for(device: str) -> Iterator[None]:
 @contextmanager
 def targeting(device: str | None) -> Iterator[None]:
     """Make `target_device` give `device`, as for work that runs again after its block has ended."""
-    block = threading.current_thread(), device
-    _open.append(block)
+    key = object()
+    _open[key] = threading.current_thread(), device
     try:
         with backend.traces_apart(device):
             yield
     finally:
-        _close(block)
-
-
-_closing = threading.Lock()
-
-
-def _close(block: tuple[threading.Thread, str | None]) -> None:
-    with _closing:  # By identity, since an outer block may be equal to this one.
-        del _open[next(index for index, other in enumerate(_open) if other is block)]
+        del _open[key]
 
 
 def target_device() -> str | None:
     """The device of the innermost `tuned_for` block; None outside any."""
-    blocks = list(_open)
+    blocks = list(_open.copy().values())  # Another thread may open or close one meanwhile.
     own = [device for thread, device in blocks if thread is threading.current_thread()]
     if blocks and not own and backend.may_be_replica_thread():
         return blocks[-1][1]  # A strategy traces each replica in a thread of its own.

@@ -63,11 +63,8 @@ class Accumulation:
             )
         # The "gradient" of a float8 scale is its next value.
         variables = self.model_variables() if trainable_variables is None else trainable_variables
-        scales = {
-            i: x.path
-            for i, x in enumerate(variables)
-            if getattr(x, "overwrite_with_gradient", False)
-        }
+        is_scale = [getattr(x, "overwrite_with_gradient", False) for x in variables]
+        scales = {i: x.path for i, x in enumerate(variables) if is_scale[i]}
         of_scales = {path.replace("/", "_") + _ACCUMULATOR for path in scales.values()}
         for x in sums:
             if x.name not in of_scales:
@@ -102,10 +99,8 @@ def _by_key(optimizer: keras.Optimizer) -> tuple[dict[str, Any], dict[str, Any]]
     """Keras's variables under its own keys, so that a file without counts fits, and the counts."""
     theirs = [x for x in optimizer.variables if x.name not in (_TOTAL, _LATEST)]
     totals = [x for x in optimizer.variables if x.name == _TOTAL]
-    return (
-        {str(index): x for index, x in enumerate(theirs)},
-        {f"{_TOTAL}_{index}": x for index, x in enumerate(totals)},
-    )
+    by_index = {str(index): x for index, x in enumerate(theirs)}
+    return by_index, {f"{_TOTAL}_{index}": x for index, x in enumerate(totals)}
 
 
 def _save(optimizer: keras.Optimizer, store: Any) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
@@ -19,32 +18,22 @@ def for_batching(x: Any) -> Any:
     """The inputs of `fit`, `evaluate` or `predict`, in a form that Keras cuts up without loss."""
     if not isinstance(x, Mapping):
         return x
-    x = {
-        name: _as_array(name, rows) if isinstance(rows, list) else rows for name, rows in x.items()
-    }
+    x = {k: checks.as_array(k, rows) if isinstance(rows, list) else rows for k, rows in x.items()}
     for name, ids in x.items():
         if name.endswith("document_ids"):
-            check_survives_batching(name, ids)
+            checks.survives_conversion(name, ids)
     return x
 
 
 def refuse_ragged(data: Any) -> None:
     """For arrays or a dataset that XLA is to read."""
     for part in keras.tree.flatten(data):
-        if any(
-            hasattr(x, "ragged_rank")
-            for x in keras.tree.flatten(getattr(part, "element_spec", part))
-        ):
+        specs = keras.tree.flatten(getattr(part, "element_spec", part))
+        if any(hasattr(x, "ragged_rank") for x in specs):
             raise ValueError(
                 "XLA cannot compile a tf.RaggedTensor. Pad the rows first, with to_tensor() and a "
                 "pad_token or a padding mask, or compile with jit_compile=False."
             )
-
-
-def check_survives_batching(name: str, x: Any) -> None:
-    """Beyond TensorFlow, Keras cuts arrays to 32 bits as it makes batches."""
-    if str(getattr(x, "dtype", "")).endswith("int64") and not backend.KEEPS_64_BITS:
-        checks.fits_in_32_bits(name, x if checks.is_tensor(x) else np.asarray(x))
 
 
 def put_behind(output: Tensor, x: Any) -> None:
@@ -59,10 +48,3 @@ def put_behind(output: Tensor, x: Any) -> None:
 def behind(output: Tensor) -> Any:
     """The inputs from which a compiled model made this very tensor, or else None."""
     return getattr(output, _BEHIND, _behind_by_id.get(id(output)))
-
-
-def _as_array(name: str, rows: list[Any]) -> np.ndarray:
-    try:
-        return np.asarray(rows)
-    except ValueError as error:
-        raise ValueError(f"The rows of {name} must be of one length: pad them.") from error

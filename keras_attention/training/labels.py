@@ -63,10 +63,7 @@ def shaped(y: Tensor, y_pred: Tensor, loss: LossKind) -> Tensor:
         y = ops.squeeze(y, -1)
     elif len(given) == len(wanted) - 1 and wanted[-1] == 1:
         y = ops.expand_dims(y, -1)
-    fits = len(y.shape) == len(wanted) and all(
-        None in pair or pair[0] == pair[1] for pair in zip(y.shape, wanted, strict=True)
-    )
-    if not fits:
+    if not checks.fits(y.shape, wanted):
         meaning = "classes as integers" if loss.form == "classes" else "a label for each output"
         raise ValueError(
             f"y must have shape {wanted}, since the loss takes {meaning}, and the outputs have "

@@ -100,10 +100,6 @@ def _reads_log_odds(config: dict[str, Any]) -> bool:
     return bool(config.get("from_logits") or (cuts and are_outside))
 
 
-def _holds_classes(y: Tensor, logits: Tensor) -> bool:
-    return logits.shape[-1] != 1 and (len(y.shape) < len(logits.shape) or y.shape[-1] == 1)
-
-
 def _as_classes(y: Tensor, logits: Tensor) -> Tensor:
     if len(y.shape) < len(logits.shape):
         return y
@@ -112,7 +108,8 @@ def _as_classes(y: Tensor, logits: Tensor) -> Tensor:
 
 def _per_class(y: Tensor, logits: Tensor) -> Tensor:
     """In the shape of `logits`."""
-    if not _holds_classes(y, logits):
+    holds_classes = logits.shape[-1] != 1 and (len(y.shape) < len(logits.shape) or y.shape[-1] == 1)
+    if not holds_classes:
         return y if len(y.shape) == len(logits.shape) else ops.expand_dims(y, -1)
     classes = ops.expand_dims(ops.cast(_as_classes(y, logits), "int32"), -1)
     return ops.cast(ops.equal(classes, ops.arange(ops.shape(logits)[-1], dtype="int32")), "float32")

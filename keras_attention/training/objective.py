@@ -147,7 +147,7 @@ class TokenObjective(Configured, keras.Model):
 
     def _labels_for_batching(self, y: Any) -> Any:
         if self._loss_kind.form == "classes":
-            inputs.check_survives_batching("y", y)
+            checks.survives_conversion("y", y)
         return y
 
     def _check_class_weight(self, given: dict[str, Any]) -> None:
@@ -210,9 +210,8 @@ class TokenObjective(Configured, keras.Model):
         self, trainable_variables: Any, non_trainable_variables: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Keras's `stateless_call`, whose output `compute_loss` can take without the inputs."""
-        found = super().stateless_call(
-            trainable_variables, non_trainable_variables, *args, **kwargs
-        )
+        variables = trainable_variables, non_trainable_variables
+        found = super().stateless_call(*variables, *args, **kwargs)
         self._note_inputs(found[0], args[0] if args else kwargs.get("inputs"))
         return found
 

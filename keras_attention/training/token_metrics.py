@@ -25,10 +25,8 @@ class LossPerToken(keras.Metric):
     def __init__(self, tracker: keras.Metric) -> None:
         super().__init__(name="loss")
         self.tracker = tracker
-        self.by_rows, self.by_tokens = (
-            keras.metrics.Mean("by_rows"),
-            keras.metrics.Mean("by_tokens"),
-        )
+        self.by_rows = keras.metrics.Mean("by_rows")
+        self.by_tokens = keras.metrics.Mean("by_tokens")
         self.latest_rows = self.add_variable((), "zeros", name="latest_rows")
 
     def update_state(self, values: Tensor, sample_weight: Tensor | None = None) -> None:

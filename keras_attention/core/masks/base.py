@@ -1,5 +1,6 @@
 """The base of all masks, those that hold tensors, and their combinations."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from keras_attention.core import arguments
 from keras_attention.core.layout import Layout
 from keras_attention.support import checks
 from keras_attention.support.configured import Option, register
-from keras_attention.support.overrides import Shortcut
+from keras_attention.support.overrides import uses_builtin
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
 
@@ -46,8 +47,6 @@ class Mask(Option):
     """
 
     __array_ufunc__ = None  # So that `array & mask` comes to `__rand__`.
-    # Whether positions may come as `device_integer()`. A user's own methods get int32.
-    _takes_device_integers: bool | Shortcut = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Drop inherited `bounds` where `allows` is overridden: they would skip the wrong tiles."""
@@ -78,7 +77,7 @@ class Mask(Option):
         return self._compared(layout.query_positions, layout.key_positions)
 
     def _compared(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        if self._takes_device_integers:
+        if uses_builtin(self, "operands", "allows", "bounds"):  # A user's own methods get int32.
             queries, keys = on_device(queries), on_device(keys)
         return along_queries(queries), along_keys(keys)
 
@@ -113,9 +112,7 @@ def along_keys(x: Tensor) -> Tensor:
 class _TensorMask(Mask):
     """A mask that holds tensors, and so belongs to one call."""
 
-    @property
-    def is_pattern(self) -> bool:
-        return False
+    is_pattern = False
 
 
 class FlagMask(_TensorMask):
@@ -175,8 +172,6 @@ class Documents(_TensorMask):
         [0.5, 0.5, 2.5, 2.5]
     """
 
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
-
     def __init__(self, ids: Tensor) -> None:
         self.ids = arguments.checked_ids("ids", ids)
 
@@ -203,7 +198,6 @@ class PairedDocuments(_TensorMask):
     """In cross-attention, a query `[B,F]` sees the keys `[B,T]` that have its document's id."""
 
     allows, bounds = Documents.allows, Documents.bounds
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, query_ids: Tensor, key_ids: Tensor) -> None:
         self.query_ids, self.key_ids = query_ids, key_ids
@@ -231,11 +225,10 @@ def as_mask(mask: Any) -> Mask:
 
 
 class _Combination(Mask):
+    join: Callable[[Any, Any], Any]
+
     def __init__(self, first: Mask, second: Mask) -> None:
         self.first, self.second = first, second
-
-    def join(self, a: Any, b: Any) -> Any:
-        raise NotImplementedError
 
     @property
     def is_pattern(self) -> bool:
@@ -267,8 +260,7 @@ class _Combination(Mask):
 class And(_Combination):
     """`first & second`."""
 
-    def join(self, a: Any, b: Any) -> Any:
-        return ops.logical_and(a, b)
+    join = staticmethod(ops.logical_and)
 
     @property
     def is_causal(self) -> bool:
@@ -279,8 +271,7 @@ class And(_Combination):
 class Or(_Combination):
     """`first | second`."""
 
-    def join(self, a: Any, b: Any) -> Any:
-        return ops.logical_or(a, b)
+    join = staticmethod(ops.logical_or)
 
     @property
     def is_causal(self) -> bool:

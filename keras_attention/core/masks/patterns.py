@@ -14,7 +14,6 @@ from keras_attention.core.masks.base import FlagMask, Mask, Range, bounds_of_equ
 from keras_attention.support import checks
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import register
-from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
 
@@ -29,8 +28,6 @@ class Causal(Mask):
         >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
         [0.0, 0.5, 1.0]
     """
-
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     @property
     def is_causal(self) -> bool:
@@ -59,7 +56,7 @@ class Window(Mask):
         [0.0, 0.5, 1.5]
     """
 
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+    _config_names = ("left", "right")
 
     def __init__(self, left: int, right: int) -> None:
         self.left = checks.count("left", left, minimum=0)
@@ -82,9 +79,6 @@ class Window(Mask):
         least, most = key.low - query.high, key.high - query.low
         return self._within(most, least), self._within(least, most)
 
-    def get_config(self) -> dict[str, Any]:
-        return {"left": self.left, "right": self.right}
-
 
 @register
 class First(Mask):
@@ -102,7 +96,7 @@ class First(Mask):
         array([0. , 0.5, 1. ], dtype=float32)
     """
 
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+    _config_names = ("count",)
 
     def __init__(self, count: int) -> None:
         self.count = checks.count("count", count, minimum=0)
@@ -112,9 +106,6 @@ class First(Mask):
 
     def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
         return self.allows(None, ranges[1].low), self.allows(None, ranges[1].high)
-
-    def get_config(self) -> dict[str, Any]:
-        return {"count": self.count}
 
 
 @register
@@ -131,7 +122,7 @@ class Blocks(Mask):
         [0.5, 0.5, 2.0]
     """
 
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+    _config_names = ("size",)
 
     def __init__(self, size: int) -> None:
         self.size = checks.count("size", size)
@@ -149,9 +140,6 @@ class Blocks(Mask):
 
     def bounds(self, *ranges: Range) -> tuple[Tensor, Tensor]:
         return bounds_of_equality(*(Range(self._block(x.low), self._block(x.high)) for x in ranges))
-
-    def get_config(self) -> dict[str, Any]:
-        return {"size": self.size}
 
 
 @register
@@ -173,7 +161,7 @@ class Neighbourhood(Mask):
         [[2.0, 2.5, 3.0], [2.0, 2.5, 3.0]]
     """
 
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+    _config_names = ("grid_shape", "radius")
 
     def __init__(self, grid_shape: Sequence[int], radius: int | Sequence[int]) -> None:
         self.grid_shape = grids.checked_shape("grid_shape", grid_shape)
@@ -208,14 +196,9 @@ class Neighbourhood(Mask):
         spans = [(key.low - query.high, key.high - query.low) for query, key in ranges]
         return self._within([span[::-1] for span in spans]), self._within(spans)
 
-    def get_config(self) -> dict[str, Any]:
-        return {"grid_shape": self.grid_shape, "radius": self.radius}
-
 
 class Prefix(FlagMask):
     """The tokens at positions below a row's length, `[B]` or `[1]`, see each other."""
-
-    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, lengths: Tensor) -> None:
         self.lengths = lengths

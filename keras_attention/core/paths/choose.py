@@ -1,7 +1,7 @@
 """Which path takes a call. Nothing else in the package chooses by device.
 
 A path is a module with two functions of an `AttentionCall`: `objection`, which says why it cannot
-take the call or gives None, and `context`.
+take the call or gives None, and `context`. The dense path takes every call, and never objects.
 """
 
 import dataclasses

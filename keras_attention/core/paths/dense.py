@@ -9,22 +9,16 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.grouped_heads import grouped, grouped_scores
+from keras_attention.core.grouped_heads import grouped_matmul, grouped_scores
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill, swap_heads, widen
-
-
-def objection(call: AttentionCall) -> str | None:
-    """None: this path takes every call."""
-    return None
 
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
     value = call.by_head(call.value)
     weights, mask = _raw_weights(call)
-    weights = ops.cast(weights, dtype_of(value))
-    context = grouped(lambda rows: backend.matmul(rows, value), weights, value.shape[1])
+    context = grouped_matmul(ops.cast(weights, dtype_of(value)), value)
     return swap_heads(_finish(context, mask, call.dropout))
 
 
@@ -53,8 +47,7 @@ def normalize(scores: Tensor, allowed: Tensor | None) -> Tensor:
     scores = widen(scores)
     finite = ops.not_equal(scores, float("-inf"))
     mask = PairMask.of(finite if allowed is None else finite & allowed, dtype_of(scores))
-    mask = mask.onnx_safe()
-    return fill(mask.has_keys, mask.softmax(scores))
+    return fill(mask.has_keys, backend.softmax(mask.onnx_safe().applied(scores)))
 
 
 class PairMask(NamedTuple):
@@ -74,11 +67,8 @@ class PairMask(NamedTuple):
         """A short model may be converted to ONNX as it is, without `tuned_for`."""
         return self._replace(allowed=backend.true_select(self.allowed))
 
-    def softmax(self, scores: Tensor) -> Tensor:
-        """Rows without keys are left to the caller, for whom a row of the context is cheaper."""
-        return backend.softmax(self.applied(scores))
-
     def applied(self, scores: Tensor) -> Tensor:
+        """Rows without keys are left to the caller, for whom a row of the context is cheaper."""
         return ops.where(self.allowed, scores, self.hidden_score)
 
 
@@ -100,9 +90,8 @@ def _raw_weights(call: AttentionCall) -> tuple[Tensor, PairMask | None]:
             lambda: PairMask.of(given.allows(*scope.mask_operands), call.dtype).onnx_safe(),
             given=call.dtype,
         )
-    weights, _ = softmax_with_sink(
-        mask.applied(scores(call)) if mask else scores(call), call.sinks()
-    )
+    masked = mask.applied(scores(call)) if mask else scores(call)
+    weights, _ = softmax_with_sink(masked, call.sinks())
     if call.dropout:
         weights = fill(dropout.kept(*call.draw_hashes(), call.dropout), weights)
     return weights, mask

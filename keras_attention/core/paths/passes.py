@@ -127,7 +127,7 @@ def run(
     return backend.with_gradient(*traced, [*inputs, *call.sinks()], constants)
 
 
-def _traces(kind: Any, *arguments: Any) -> tuple[Callable[..., Any], ...]:
+def _traces(kind: Any, *arguments: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
     def forward(inputs: list[Tensor], constants: Any) -> Any:
         return kind(*arguments, inputs, constants).forward()
 

@@ -95,9 +95,8 @@ class Tiling(NamedTuple):
 
     def pad(self, operands: Any) -> Any:
         """Each tensor of a nest, which broadcasts to `[B,N,F,T]`, padded to whole tiles."""
-        return keras.tree.map_structure(
-            lambda x: self.keys.pad(self.queries.pad(x, 2), 3), operands
-        )
+        queries, keys = self.queries, self.keys
+        return keras.tree.map_structure(lambda x: keys.pad(queries.pad(x, 2), 3), operands)
 
     def split(self, operands: Any) -> Any:
         """Each such tensor as `[I,J,B,N,f,t]`. An axis of 1 stays 1."""

@@ -26,10 +26,8 @@ def objection(call: AttentionCall) -> str | None:
         return reason
     if call.dropout:  # JAX bakes the kernel's seed into the program: every step would drop alike.
         return "dropout on the weights; use attention_dropout_probability=0"
-    masks = call.scope.query_mask, call.scope.key_mask
-    return backend.kernels.cudnn_objection(
-        call.query, call.key, call.value, *masks, **_pattern(call)
-    )
+    tensors = call.query, call.key, call.value, call.scope.query_mask, call.scope.key_mask
+    return backend.kernels.cudnn_objection(*tensors, **_pattern(call))
 
 
 def context(call: AttentionCall) -> Tensor:

@@ -98,9 +98,8 @@ def _score_change(call: AttentionCall) -> Callable[..., Tensor] | None:
         bias = backend.kernels.pair_reader(tiling.pad(call.scope.bias))
     if call.position_bias and call.position_bias.for_pairs:
         of_pair = call.position_bias.for_pairs(call.widened(call.position_bias.table))
-        query_position, key_position = map(
-            backend.kernels.pair_reader, tiling.pad(call.position_operands())
-        )
+        positions = tiling.pad(call.position_operands())
+        query_position, key_position = map(backend.kernels.pair_reader, positions)
 
     def change(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         pair = row, head, query, key

@@ -17,21 +17,16 @@ def objection(call: AttentionCall) -> str | None:
     if None in call.static_lengths:
         return "a length that is unknown when tracing; pad batches to fixed lengths"
     pair_count = max(len(strip.queries) * len(strip.keys) for strip in _candidates(call)[-1])
-    if (
-        pair_count * call.score.width(call.query.shape[-1])
-        > MAX_LENGTH**2 // partitions.STRIP_COUNT
-    ):
-        return "too long for a few strips"
-    return None
+    limit = MAX_LENGTH**2 // partitions.STRIP_COUNT
+    is_too_long = pair_count * call.score.width(call.query.shape[-1]) > limit
+    return "too long for a few strips" if is_too_long else None
 
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
     tiling, candidates = Tiling.in_blocks(call), _candidates(call)
-    heads = (
-        swap_heads(pad_to(call.query, tiling.queries.width)),
-        *(pad_to(call.by_head(x), tiling.keys.width, axis=2) for x in (call.key, call.value)),
-    )
+    heads = [swap_heads(pad_to(call.query, tiling.queries.width))]
+    heads += [pad_to(call.by_head(x), tiling.keys.width, axis=2) for x in (call.key, call.value)]
     constants: dict[str, Any] = {} if tiling.mask is None else {"mask": tiling.operands}
     if len(candidates) > 1:
         constants["partition"] = call.scope.shared(

@@ -111,13 +111,10 @@ def first_that_fits(partitions: tuple[Partition, ...], tiling: Tiling) -> Tensor
         operands = backend.after([x[None, None] for x in rows[-1:]], operands)
         allowed = tiling.mask.allows(*keras.tree.pack_sequence_as(tiling.operands, operands))
         allowed = ops.broadcast_to(ops.any(allowed, axis=(0, 1)), tuple(map(len, strip)))
-        allowed = ops.reshape(
-            allowed, (-1, sizes.BLOCK, len(strip.keys) // sizes.BLOCK, sizes.BLOCK)
-        )
+        blocks = -1, sizes.BLOCK, len(strip.keys) // sizes.BLOCK, sizes.BLOCK
+        seen = ops.cast(ops.any(ops.reshape(allowed, blocks), (1, 3)), "float32")
         before, after = strip.keys.start // sizes.BLOCK, shape[1] - strip.keys.stop // sizes.BLOCK
-        rows.append(
-            ops.pad(ops.cast(ops.any(allowed, (1, 3)), "float32"), [[0, 0], [before, after]])
-        )
+        rows.append(ops.pad(seen, [[0, 0], [before, after]]))
 
     outside = np.ones((len(partitions), *shape), "float32")
     for index, partition in enumerate(partitions):

@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core.grouped_heads import grouped, stack_groups
+from keras_attention.core.grouped_heads import grouped_matmul, stack_groups
 from keras_attention.core.paths.dense import PairMask, softmax_with_sink
 from keras_attention.core.paths.passes import Passes
 from keras_attention.core.paths.strips.partitions import Partition, Strip
@@ -57,7 +57,7 @@ class StripPasses(Passes):
             scores = self._scores(operands, query, key, *self.tables, *biases)
             weights, has_keys, _ = self._weights(operands, scores)
             (weights,) = self._dropped(operands.get("hashes", ()), weights)
-            contexts.append(self._finished(self._times(weights, value), has_keys))
+            contexts.append(self._finished(grouped_matmul(weights, value), has_keys))
         return ops.concatenate(contexts, axis=2)
 
     def _backward(self, partition: Partition, upstream: Tensor, row_mean: Tensor) -> list[Tensor]:
@@ -79,30 +79,26 @@ class StripPasses(Passes):
         """One strip's part of the gradient of each input."""
         (query, upstream), operands = self._rows(strip, previous, self.query, upstream)
         key, value = (_tokens(x, strip.keys) for x in (self.key, self.value))
-        scores, pull_back = backend.vjp(
-            lambda *inputs: self._scores(operands, *inputs),
-            [query, key, *self.tables, *map(strip.of, self.biases)],
-        )
+        inputs = [query, key, *self.tables, *map(strip.of, self.biases)]
+        scores, pull_back = backend.vjp(partial(self._scores, operands), inputs)
         weights, has_keys, sink_weights = self._weights(operands, scores)
         upstream = self._finished(upstream, has_keys)
-        d_weights = self._times(upstream, value, transpose_b=True)
+        d_weights = grouped_matmul(upstream, value, transpose_b=True)
         kept, d_weights = self._dropped(operands.get("hashes", ()), weights, d_weights)
         row_mean = _tokens(row_mean, strip.queries)
         d_scores = widen(weights) * (widen(d_weights) - row_mean)
         d_sinks = [-ops.sum(x * row_mean, (0, 2), keepdims=True) for x in sink_weights]
         d_query, d_key, *d_others = pull_back(d_scores)
-        factors = (stack_groups(x, self.group_count) for x in (kept, upstream))
-        d_value = backend.matmul(*factors, True)
+        kept, upstream = (stack_groups(x, self.group_count) for x in (kept, upstream))
+        d_value = backend.matmul(kept, upstream, transpose_a=True)
         return d_query, d_key, d_value, *d_others, *d_sinks
 
     def _rows(
         self, strip: Strip, previous: Sequence[Tensor], *tensors: Tensor
     ) -> tuple[list[Tensor], dict[str, Any]]:
         """The strip's rows of `tensors`, and its part of the operands, once `previous` is done."""
-        nest = (
-            [_tokens(x, strip.queries) for x in tensors],
-            keras.tree.map_structure(strip.of, self.operands),
-        )
+        rows = [_tokens(x, strip.queries) for x in tensors]
+        nest = rows, keras.tree.map_structure(strip.of, self.operands)
         leaves = keras.tree.flatten(nest)
         # All that is as large as the scores is made from something that has a row for each query.
         waiting = iter(backend.after(previous, [x for x in leaves if x.shape[2] != 1]))
@@ -132,11 +128,6 @@ class StripPasses(Passes):
         if self.config.dropout:
             x = ops.cast(widen(x) * (1 / (1 - self.config.dropout)), self.dtype)
         return x if has_keys is None else fill(has_keys, x)
-
-    def _times(self, x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
-        return grouped(
-            lambda rows: backend.matmul(rows, value, transpose_b=transpose_b), x, self.group_count
-        )
 
 
 def _tokens(x: Tensor, span: range) -> Tensor:

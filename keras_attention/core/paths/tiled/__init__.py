@@ -28,10 +28,8 @@ def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
     limits = _tile_limits(call)
     tiling, constants = call.scope.shared("tiling", lambda: _tiling(call, *limits), given=limits)
-    heads = (
-        tiling.queries.split((call.narrow_score or call.score).prepare(widen(call.query))),
-        *(tiling.keys.split(widen(call.by_token(x))) for x in (call.key, call.value)),
-    )
+    query = tiling.queries.split((call.narrow_score or call.score).prepare(widen(call.query)))
+    heads = query, *(tiling.keys.split(widen(call.by_token(x))) for x in (call.key, call.value))
     kind = LoopingIfNeeded if call.on_accelerator and None in call.static_lengths else TilePasses
     result = run(call, tiling.mask, (kind,), heads, constants, tiling.split, limits)
     return ops.cast(tiling.queries.join(result), dtype_of(call.value))

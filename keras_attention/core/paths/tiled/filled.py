@@ -12,7 +12,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.grouped_heads import grouped
+from keras_attention.core.grouped_heads import grouped_matmul
 from keras_attention.core.paths.online_softmax import OnlineSoftmax
 from keras_attention.core.paths.passes import PassConfig
 from keras_attention.support.checks import dtype_of
@@ -102,9 +102,7 @@ def _add_keys(
     assert config.mask is not None  # A cache hides its free slots.
     scores = config.scores(query, widen(key), tables[: len(tables) - config.has_sink], operands[1])
     scores = fill(ops.logical_and(config.mask.allows(*operands[0]), is_new), scores, float("-inf"))
-    return state.add(
-        scores, lambda x: grouped(lambda rows: backend.matmul(rows, widen(value)), x, key.shape[1])
-    )
+    return state.add(scores, lambda weights: grouped_matmul(weights, widen(value)))
 
 
 def _finish(state: OnlineSoftmax) -> Tensor:

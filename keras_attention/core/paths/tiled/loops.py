@@ -52,10 +52,8 @@ class TilePasses(Passes):
             def visit(column: Tensor, state: OnlineSoftmax, masked: bool) -> OnlineSoftmax:
                 scores = self._scores(row, column, query, self.key[column], *self.tables)
                 hashes, value = self._operands("hashes", row, column), self.value[column]
-                return state.add(
-                    self._bias_and_mask(scores, row, column, masked),
-                    lambda weights: self._times(self._dropped(hashes, weights)[0], value),
-                )
+                scores = self._bias_and_mask(scores, row, column, masked)
+                return state.add(scores, lambda x: self._times(self._dropped(hashes, x)[0], value))
 
             start = OnlineSoftmax.start(query, self.value.shape[-1], self.sinks)
             context, total, maximum = fold_tiles(row, visit, start)
@@ -102,19 +100,15 @@ class TilePasses(Passes):
 
             start = ops.zeros_like(_flip(key)), ops.zeros_like(_flip(value)), results[2]
             d_key, d_value, shared = fold_tiles(column, visit, start)
-            return (
-                self.loops.add_tile(results[0], column, _flip(d_key)),
-                self.loops.add_tile(results[1], column, _flip(d_value)),
-                shared,
-            )
+            d_key = self.loops.add_tile(results[0], column, _flip(d_key))
+            return d_key, self.loops.add_tile(results[1], column, _flip(d_value)), shared
 
         heads = self.query, self.key, self.value
         shapes = [*map(ops.shape, heads), *map(_flat_shape, self.biases)]
         d_query, d_key, d_value, *d_bias = (self.loops.zero_tiles(s, self.dtype) for s in shapes)
         start = d_key, d_value, (d_query, [ops.zeros_like(x) for x in self.tables], d_bias)
-        d_key, d_value, (d_query, d_tables, d_bias) = self.loops.loop(
-            0, shapes[1][0], key_tile, start
-        )
+        d_key, d_value, shared = self.loops.loop(0, shapes[1][0], key_tile, start)
+        d_query, d_tables, d_bias = shared
         gradients = self._read([d_query, d_key, d_value, *d_bias], shapes)
         d_bias = [ops.reshape(x, ops.shape(self.biases[0])) for x in gradients[3:]]
         return [*gradients[:3], *d_tables, *d_bias, *d_sinks]
@@ -163,9 +157,8 @@ class TilePasses(Passes):
         if type(score) is Dot and score.soft_cap is None and not self.tables:
             scores = self._scores(row, column, query, key)
             return scores, lambda d: (self._times(d, key), self._onto_keys(d, query))
-        scores, pull_back = backend.vjp(
-            lambda *inputs: self._scores(row, column, *inputs), [query, key, *self.tables]
-        )
+        inputs = [query, key, *self.tables]
+        scores, pull_back = backend.vjp(lambda *x: self._scores(row, column, *x), inputs)
 
         def flipped(d_scores: Tensor) -> Sequence[Tensor]:
             to_query, to_key, *to_tables = pull_back(d_scores)
