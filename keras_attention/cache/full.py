@@ -9,7 +9,7 @@ coordinates  [B, L, A, ·]   only if the calls pass `coordinates=`
 import math
 from collections.abc import Hashable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from keras import ops
 
@@ -36,14 +36,10 @@ SAFE_MODE = CacheMode()
 
 
 def empty(
-    batch_size: Tensor,
-    max_length: Tensor,
-    heads: int,
-    key_size: int,
-    value_size: int,
-    dtype: str,
-    mode: CacheMode = SAFE_MODE,
+    batch_size: Tensor, max_length: Tensor, sizes: tuple[int, int, int], dtype: str, mode: CacheMode
 ) -> Cache:
+    """`sizes` are K, and the sizes of a key head and of a value head."""
+    heads, key_size, value_size = sizes
     if not ops.is_tensor(batch_size):
         batch_size = checks.count("batch_size", batch_size, minimum=0)
     if not ops.is_tensor(max_length):
@@ -98,16 +94,13 @@ class Append:
         self._cache, self._count, self._mode = cache, ops.shape(x)[1], mode
         self.real, self.positions = real, positions
         self.coordinates, self.prefix_lengths = coordinates, prefix_lengths
+        self.extras = {"coordinates": coordinates, "prefix_lengths": prefix_lengths}
         kept = cache.get("coordinates")
         if kept is not None and kept.shape[2] != (coordinates and coordinates.axis_count):
             raise ValueError(
                 f"The cache holds coordinates with {kept.shape[2]} axes, so every extend needs "
                 f"such. Received {coordinates.axis_count if coordinates else 'none'}."
             )
-
-    @property
-    def extras(self) -> dict[str, Any]:
-        return {"coordinates": self.coordinates, "prefix_lengths": self.prefix_lengths}
 
     @cached_property
     def slots(self) -> Tensor:
@@ -215,23 +208,22 @@ class Append:
     @cached_property
     def _bookkeeping(self) -> Cache:
         """The cache's length after the append, and any positions or coordinates."""
-        real, batch = self.real, ops.shape(self._cache["key"])[0]
-        after = {"length": self._new_length}
+        after, new = {"length": self._new_length}, self.tokens.key_coordinates
+        if self.positions is None and new is None:
+            return after
+        batch = ops.shape(self._cache["key"])[0]
+        shape = batch, self._capacity
+        rows = indices(batch)[:, None] * self._capacity + self._clipped_slots
         if self.positions is not None:
-            shape, slots = (batch, self._capacity), self._clipped_slots
             old = ops.reshape(ops.broadcast_to(key_positions(self._cache), shape), (-1,))
-            rows = indices(batch)[:, None] * self._capacity + slots
-            moved = backend.add_rows(old, rows, zero_rows(self.positions - slots, real))
-            after["positions"] = ops.reshape(moved, shape)
-        if (new := self.tokens.key_coordinates) is not None:
-            each = tuple(new.parts.shape[2:])
-            old = self._cache.get("coordinates")
-            old = ops.zeros((batch, self._capacity, *each), "float32") if old is None else old
-            rows = indices(batch)[:, None] * self._capacity + self._clipped_slots
-            added = for_batch(new.parts, rows)
-            added = ops.reshape(added, (batch, self._count, math.prod(each)))
+            shifts = zero_rows(self.positions - self._clipped_slots, self.real)
+            after["positions"] = ops.reshape(backend.add_rows(old, rows, shifts), shape)
+        if new is not None:
+            each, old = tuple(new.parts.shape[2:]), self._cache.get("coordinates")
+            old = ops.zeros((*shape, *each), "float32") if old is None else old
+            added = ops.reshape(for_batch(new.parts, rows), (batch, self._count, math.prod(each)))
             flat = backend.add_rows(ops.reshape(old, (-1, math.prod(each))), rows, added)
-            after["coordinates"] = ops.reshape(flat, (batch, self._capacity, *each))
+            after["coordinates"] = ops.reshape(flat, (*shape, *each))
         return after
 
 
@@ -240,8 +232,5 @@ def kind_of(cache: Cache) -> Hashable:
     capacity = cache["key"].shape[2]
     if capacity is None and "asked" in cache:  # Windows of unknown size may differ.
         capacity = object()
-    return (
-        *(id(cache.get(x)) for x in ("length", "positions", "coordinates")),
-        capacity,
-        "asked" in cache,
-    )
+    tensors = [id(cache.get(name)) for name in ("length", "positions", "coordinates")]
+    return *tensors, capacity, "asked" in cache

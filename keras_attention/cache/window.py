@@ -42,11 +42,7 @@ def shortest_prefix(cache: Cache) -> Tensor:
 
 def ready_for(cache: Cache, positions: Tensor | None, coordinates: Any = None) -> Cache:
     """A ring as a full cache, if there are positions or coordinates, which a ring cannot hold."""
-    if (
-        (positions is None and coordinates is None)
-        or not isinstance(cache, dict)
-        or "asked" not in cache
-    ):
+    if "asked" not in cache or (positions is None and coordinates is None):
         return cache
     capacity, length = ops.shape(cache["key"])[2], cache["length"][:, None, None, None]
     slots = indices(ops.shape(cache["asked"])[2])

@@ -259,7 +259,7 @@ def load_adapter(model: keras.Layer, folder: Folder, unused: str = "") -> None:
         )
     if head and modules.task_type:
         config.choice("task_type", None, None, modules.task_type)
-    lora.check_adaptable([update.projection for update in updates])
+    lora.check_adaptable([projection for projection, _ in updates])
     shapes = {name: tensors.shapes[x] for name, x in stored.items()}
     values = {name: tensors.read(x) for name, x in stored.items()}
     weights.fill(model, head, shapes, values.__getitem__, f"the model for {folder.name}", False)
@@ -284,4 +284,4 @@ def _split(
             f"Received lora_A of shape {a.T.shape} and lora_B of shape {b.T.shape}."
         )
     columns = np.split(b, len(parts), axis=1)
-    return [lora.Update(x, a, columns[y.part or 0] * y.scale, scale) for x, y in parts]
+    return [(x, LowRank(a, columns[y.part or 0] * y.scale, scale)) for x, y in parts]

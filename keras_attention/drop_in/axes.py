@@ -18,7 +18,7 @@ class Axes:
     """
 
     def __init__(self, query: Tensor, key: Tensor, attended: Sequence[int]) -> None:
-        self.attended = list(attended)
+        self.inputs, self.attended = (query, key), list(attended)
         self.others = [axis for axis in range(len(query.shape) - 1) if axis not in attended]
         self.is_plain = (self.others, self.attended) == ([0], [1])
         self.queries, self.keys = ([ops.shape(x)[i] for i in attended] for x in (query, key))
@@ -31,7 +31,8 @@ class Axes:
         if not self.is_plain:
             x = ops.transpose(x, [*self.others, *self.attended, *range(count, len(x.shape))])
         tokens, own = ops.shape(x)[len(self.others) : count], x.shape[count:]
-        if any(x.shape[i] == 1 and not _is_one(size) for i, size in enumerate(self.batch)):
+        is_one = [isinstance(size, int) and size == 1 for size in self.batch]
+        if any(x.shape[i] == 1 and not one for i, one in enumerate(is_one)):
             x = ops.broadcast_to(x, (*self.batch, *tokens, *own))
         return x if self.is_plain else ops.reshape(x, (*map(math.prod, (self.batch, tokens)), *own))
 
@@ -67,7 +68,3 @@ class Axes:
             start += len(sizes)
         mask = ops.broadcast_to(mask, [size for sizes in groups for size in sizes])
         return ops.reshape(mask, [*map(math.prod, groups)])
-
-
-def _is_one(size: Tensor) -> bool:
-    return isinstance(size, int) and size == 1

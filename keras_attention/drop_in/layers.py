@@ -1,7 +1,7 @@
 """Subclasses of Keras's attention layers, which keep their weights and replace their `call`."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import ops
@@ -10,11 +10,10 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.attend import context_of, weights_of
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.masks import Causal, Mask, Window
+from keras_attention.core.masks import Causal, Window
 from keras_attention.core.recording import attending, record
-from keras_attention.core.scope import Scope
-from keras_attention.drop_in import scopes
 from keras_attention.drop_in.axes import Axes
+from keras_attention.drop_in.scopes import scope_for
 from keras_attention.support import checks, sublayers
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.recompute import Recomputable
@@ -24,22 +23,8 @@ from keras_attention.support.tensors import both, for_batch, zero_rows
 _register = keras.saving.register_keras_serializable(package="keras_attention.drop_in")
 
 
-class _Parts(NamedTuple):
-    """What Keras's `build` has made. It has no public attribute for some of these."""
-
-    dense: dict[str, keras.Layer]  # "query", "key", "value", "attention_output", perhaps "gate"
-    seed: Any
-    window: int | None
-
-
 class _OnOurCore(Recomputable, keras.Layer):
     _uses_core: Shortcut
-
-    def _parts(self) -> _Parts:
-        held = {child.name: child for _, child in sublayers.children(self)}
-        dropout = next(x for x in held.values() if isinstance(x, keras.layers.Dropout))
-        window = self.get_config().get("sliding_window")
-        return _Parts(held, getattr(dropout, "seed_generator", None), window)
 
     @backend.untransformed
     def call(
@@ -59,13 +44,14 @@ class _OnOurCore(Recomputable, keras.Layer):
             masks = query_mask, value_mask, key_mask, attention_mask
             options = return_attention_scores, training, use_causal_mask
             return super().call(query, value, key, *masks, *options)
-        key, (dense, seed, window) = value if key is None else key, self._parts()
+        key = value if key is None else key
         checks.shape("key", key, "B, ..., D", (*value.shape[:-1], None))
         query = query if query_mask is None else for_batch(query, ops.convert_to_tensor(query_mask))
         axes = Axes(query, value, getattr(self, "attention_axes", (1,)))
+        window = self.get_config().get("sliding_window")
         pattern = both(Causal() if use_causal_mask else None, window and Window(*[window - 1] * 2))
         paddings = query_mask, value_mask, key_mask
-        scope = self._scope(axes, query, value, paddings, attention_mask, pattern)
+        scope = scope_for(axes, paddings, attention_mask, pattern, self._head_count)
 
         # Padding may hold NaN, which a weight of 0 would not remove.
         queries, keys = (
@@ -74,44 +60,22 @@ class _OnOurCore(Recomputable, keras.Layer):
         )
         query, key, value = zero_rows(query, queries), zero_rows(key, keys), zero_rows(value, keys)
         inputs = {"query": query, "key": key, "value": value}
-        heads = {name: axes.fold(dense[name](x)) for name, x in inputs.items()}  # [B, L, N, H]
-        rate = self.dropout if training else 0.0
+        # What Keras's `build` has made. It has no public attribute for some of these.
+        parts = {child.name: child for _, child in sublayers.children(self)}
+        dropout = next(x for x in parts.values() if isinstance(x, keras.layers.Dropout))
+        heads = {name: axes.fold(parts[name](x)) for name, x in inputs.items()}  # [B, L, N, H]
+        rate, seed = self.dropout if training else 0.0, getattr(dropout, "seed_generator", None)
         call = AttentionCall(**heads, scope=scope, dropout=rate, seed=seed)
         record(self, lambda: weights_of(call))
         with attending(self):
             context = axes.unfold(context_of(call), axes.queries)
-        if "gate" in dense:
-            context = context * dense["gate"](query)
-        output = dense["attention_output"](context)
+        if "gate" in parts:
+            context = context * parts["gate"](query)
+        output = parts["attention_output"](context)
         if not return_attention_scores:
             return output
         scores = ops.cast(weights_of(AttentionCall(**heads, scope=scope)), self.compute_dtype)
         return output, ops.reshape(scores, axes.scores_shape(self._head_count))
-
-    def _scope(
-        self,
-        axes: Axes,
-        query: Tensor,
-        value: Tensor,
-        paddings: tuple[Tensor | None, ...],
-        pairs: Tensor | None,
-        pattern: Mask | None,
-    ) -> Scope:
-        query_mask, value_mask, key_mask = paddings
-        keys = scopes.padding("value_mask", value_mask, value)
-        if key_mask is not value_mask:
-            keys = both(keys, scopes.padding("key_mask", key_mask, value))
-        lengths = [[x.shape[axis] for axis in axes.attended] for x in (query, value)]
-        is_square = query is value or (lengths[0] == lengths[1] and None not in lengths[0])
-        is_one_mask = is_square and query_mask is value_mask and query_mask is not None
-        is_one_mask = is_one_mask and (key_mask is None or key_mask is value_mask)
-        queries = keys if is_one_mask else scopes.padding("query_mask", query_mask, query)
-        if pairs is not None:
-            pairs = axes.fold_pairs(checks.boolean("attention_mask", pairs), self._head_count)
-            if axes.is_plain:
-                sizes = None, self._head_count, query.shape[1], value.shape[1]
-                checks.shape("attention_mask", pairs, "B, N, F, T", sizes, broadcast=True)
-        return scopes.scope_for(axes, queries, keys, pairs, pattern, is_square)
 
     @property
     def _head_count(self) -> int:

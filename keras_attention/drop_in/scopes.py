@@ -1,6 +1,8 @@
 """Keras's masks as a `Scope`. Keras counts slots, where our own layers count real tokens."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from keras import ops
 
@@ -12,7 +14,7 @@ from keras_attention.support import checks
 from keras_attention.support.tensors import both, indices, with_axes
 
 
-def padding(name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
+def _padding(name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
     """A checked padding mask for the input `x`. At higher ranks, it may leave out the last axes."""
     if mask is None:
         return None
@@ -25,25 +27,31 @@ def padding(name: str, mask: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def scope_for(
-    axes: Axes,
-    query_mask: Tensor | None,
-    key_mask: Tensor | None,
-    pairs: Tensor | None,
-    pattern: masks.Mask | None,
-    is_square: bool,
+    axes: Axes, paddings: Sequence[Any], pairs: Any, pattern: masks.Mask | None, head_count: int
 ) -> Scope:
-    """`pairs` is folded already. `is_square` says that there are as many queries as keys."""
+    """`paddings` are the masks of the query, the value and the key; `pairs` is `attention_mask`."""
+    (query, value), (query_mask, value_mask, key_mask) = axes.inputs, paddings
+    sizes = [[x.shape[axis] for axis in axes.attended] for x in (query, value)]
+    is_square = query is value or (sizes[0] == sizes[1] and None not in sizes[0])
+    keys = _padding("value_mask", value_mask, value)
+    if has_key_mask := key_mask is not None and key_mask is not value_mask:
+        keys = both(keys, _padding("key_mask", key_mask, value))
+    shares_mask = is_square and query_mask is value_mask and not has_key_mask
+    queries = keys if shares_mask else _padding("query_mask", query_mask, query)
+    if pairs is not None:
+        pairs = axes.fold_pairs(checks.boolean("attention_mask", pairs), head_count)
+        if axes.is_plain:
+            wanted = None, head_count, query.shape[1], value.shape[1]
+            checks.shape("attention_mask", pairs, "B, N, F, T", wanted, broadcast=True)
     if pattern is not None and len(axes.attended) != 1:
         raise ValueError(
             "use_causal_mask and sliding_window need one axis to attend over. "
             f"Received attention_axes={tuple(axes.attended)}."
         )
-    is_one_mask = query_mask is key_mask
-    mask: masks.Mask | None = None
-    if query_mask is not None or key_mask is not None:
-        keys = None if key_mask is None else axes.fold(key_mask)
-        queries = keys if is_one_mask else None if query_mask is None else axes.fold(query_mask)
-        mask = masks.Padding(keys, queries)
+    is_one_mask = queries is keys
+    keys = None if keys is None else axes.fold(keys)
+    queries = keys if is_one_mask else None if queries is None else axes.fold(queries)
+    mask = None if queries is None and keys is None else masks.Padding(keys, queries)
     # Without a window, counting real tokens orders them as slots do, and more kernels can do it.
     counts_alike = is_one_mask and (mask is None or type(pattern) is masks.Causal)
     mask = both(pattern, both(mask, None if pairs is None else masks.Pairs(pairs)))

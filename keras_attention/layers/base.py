@@ -81,9 +81,8 @@ class Layer(Configured):
 
     def _as_input(self, x: Any) -> Tensor | None:
         """Arrays and lists as tensors. Tensors stay, since a copy would lose the Keras mask."""
-        return (
-            x if x is None or checks.is_tensor(x) else ops.convert_to_tensor(x, self.compute_dtype)
-        )
+        is_ready = x is None or checks.is_tensor(x)
+        return x if is_ready else ops.convert_to_tensor(x, self.compute_dtype)
 
 
 def _holds_tensor(nest: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from keras import ops
+from keras import initializers, ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.support import checks
@@ -18,9 +18,7 @@ class LayerScale(Configured):
         self.initial = checks.number("layer_scale", initial)
 
     def build(self, input_shape: Shape) -> None:
-        def initializer(shape: Shape, dtype: str) -> Tensor:
-            return ops.full(shape, self.initial, dtype)
-
+        initializer = initializers.Constant(self.initial)
         self.gamma = self.add_weight(input_shape[-1:], initializer, name="gamma")
 
     def call(self, x: Tensor) -> Tensor:

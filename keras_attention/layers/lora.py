@@ -1,25 +1,17 @@
 """Fine-tuning through low-rank updates of the projections."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import keras
-import numpy as np
 
 from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.low_rank import LowRank
 from keras_attention.layers.projection import PARTS, NamedProjections, Projection
 from keras_attention.support import checks, sublayers
 
+Update: TypeAlias = tuple[Projection, LowRank]  # A projection, and what it gains.
 _FEED_FORWARD = {"gate": "gate", "hidden": "hidden", "feed_forward_output": "output"}
-
-
-class Update(NamedTuple):
-    """`projection` gains `scale * a @ b`."""
-
-    projection: Projection
-    a: np.ndarray
-    b: np.ndarray
-    scale: float
 
 
 def enable_lora(
@@ -97,8 +89,8 @@ def merge_lora(model: keras.Layer) -> keras.Layer:
 
 def replace_updates(model: keras.Layer, updates: Sequence[Update]) -> None:
     _remove(model, merge=False)
-    _enable(model, [(x.projection, len(x.b), x.scale * len(x.b)) for x in updates])
-    for projection, a, b, _ in updates:
+    _enable(model, [(projection, len(b), scale * len(b)) for projection, (_, b, scale) in updates])
+    for projection, (a, b, _) in updates:
         projection.lora_kernel_a.assign(a)
         projection.lora_kernel_b.assign(b)
 

@@ -12,7 +12,7 @@ from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
-from keras_attention.support.templates import checked_seed, fresh_initializer
+from keras_attention.support.templates import as_child, checked_seed, fresh_initializer
 from keras_attention.support.tensors import with_axes
 
 
@@ -58,16 +58,10 @@ class AttentionPooling(Attention):
         super().__init__(**kwargs)
         self.query_count = checks.count("query_count", query_count)
         self.seed = checked_seed(seed)
-        self.attention = MultiHeadAttention(
-            head_count,
-            head_size,
-            output_size=output_size,
-            attention_dropout_probability=checks.probability("dropout", dropout),
-            seed=seed,
-            name="attention",
-            dtype=self.dtype_policy,
-            trainable=self.trainable,
-        )
+        dropout = checks.probability("dropout", dropout)
+        options = as_child(self, "attention")
+        options.update(output_size=output_size, attention_dropout_probability=dropout)
+        self.attention = MultiHeadAttention(head_count, head_size, seed=seed, **options)
 
     def build(self, x_shape: Shape) -> None:
         checks.shape("x", keras.KerasTensor(x_shape), "B, T, D", (None,) * 3)
@@ -101,10 +95,8 @@ class AttentionPooling(Attention):
         attention = self.attention
         return x_shape[0], self.query_count, attention.output_size or attention.context_size
 
-    def compute_output_spec(
-        self, x: Tensor, mask: Tensor | None = None, **_: Any
-    ) -> keras.KerasTensor:
-        self._check(x, mask)
+    def compute_output_spec(self, x: Tensor, **given: Any) -> keras.KerasTensor:
+        self._check(x, given.get("mask"))
         return keras.KerasTensor(self.compute_output_shape(x.shape), self.compute_dtype)
 
     def _weights_shape(self, x: Tensor, **_: Any) -> Shape:

@@ -11,7 +11,7 @@ from keras_attention.layers import int8
 from keras_attention.layers.low_rank import LowRank
 from keras_attention.support.configured import register
 from keras_attention.support.recompute import Recomputable
-from keras_attention.support.templates import fresh_initializer
+from keras_attention.support.templates import as_child, fresh_initializer
 
 PARTS = ("query", "key", "value", "output")
 _HOLDS_AN_UPDATE = "holds_an_update"
@@ -130,15 +130,10 @@ def new_projection(
         raise ValueError(f"With use_bias=False, {name} has no use for a bias initializer.")
     seed = getattr(parent, "seed", None)
     weights = weight_initializer or keras.initializers.TruncatedNormal(stddev=0.02)
-    return Projection(
-        size,
-        kernel_initializer=fresh_initializer(weights, f"{name}/weight", seed),
-        bias_initializer=fresh_initializer(bias_initializer or "zeros", f"{name}/bias", seed),
-        name=name,
-        dtype=parent.dtype_policy,
-        trainable=parent.trainable,
-        **options,
-    )
+    weights = fresh_initializer(weights, f"{name}/weight", seed)
+    bias = fresh_initializer(bias_initializer or "zeros", f"{name}/bias", seed)
+    options |= as_child(parent, name)
+    return Projection(size, kernel_initializer=weights, bias_initializer=bias, **options)
 
 
 def project(projection: keras.layers.Dense, x: Tensor, *sizes: int) -> Tensor:

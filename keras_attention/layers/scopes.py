@@ -13,8 +13,7 @@ from keras_attention.core.scope import Scope
 from keras_attention.support import checks
 from keras_attention.support.tensors import both, with_axes
 
-# What the errors call the keys' padding and the mask tensor.
-NAMES = "target_mask", "attention_mask"
+# What cross-attention calls the keys' padding and the mask tensor.
 CROSS_NAMES = "encoder_output_mask", "cross_attention_mask"
 # The extras: call arguments that only some layers use, and what a layer needs to use each.
 _EXTRAS = {
@@ -37,7 +36,7 @@ def new_scope(
     coordinates: Any = None,
     source_coordinates: Any = None,
     prefix_lengths: Any = None,
-    names: tuple[str, str] = NAMES,
+    names: tuple[str, str] = ("target_mask", "attention_mask"),
     same: bool = False,
     max_width: int | None = None,
     cross: Scope | None = None,
@@ -48,8 +47,9 @@ def new_scope(
     """
     batch, source_length, target_length = source.shape[0], source.shape[1], target.shape[1]
     sizes = batch, head_count, source_length, target_length
+    padding_name, pairs_name = names  # For the errors.
     arguments.check_padding("mask", mask, "B, F", (batch, source_length))
-    arguments.check_padding(names[0], target_mask, "B, T", (batch, target_length))
+    arguments.check_padding(padding_name, target_mask, "B, T", (batch, target_length))
 
     joined = None if mask is None and target_mask is None else masks.Padding(target_mask, mask)
     if document_ids is not None:
@@ -57,13 +57,20 @@ def new_scope(
         checks.rows("document_ids", document_ids, "B, T", batch, target_length)
         joined = both(joined, masks.Documents(document_ids))
     if attention_mask is not None:
-        joined = both(joined, _pairs(attention_mask, sizes, *names))
+        if isinstance(attention_mask, masks.Mask):
+            raise ValueError(
+                f"{pairs_name} takes a tensor. A mask object goes in the constructor, as pattern=. "
+                f"Received {type(attention_mask).__name__}."
+            )
+        allowed = checks.boolean(pairs_name, attention_mask)
+        allowed = arguments.pairwise(pairs_name, allowed, sizes, padding_name)
+        joined = both(joined, masks.Pairs(allowed))
     bias = arguments.checked_bias("attention_bias", attention_bias, sizes)
     positions = arguments.checked_positions(positions, batch, target_length)
 
     length = ops.shape(source)[1]
     lengths = length, length if target is source else ops.shape(target)[1]
-    extras = checked_extras(target, target_mask, coordinates, prefix_lengths)
+    extras = _checked_extras(target.shape[:2], target_mask, coordinates, prefix_lengths)
     if source_coordinates is not None:
         if coordinates is None:
             raise ValueError("source_coordinates needs coordinates, which are those of target.")
@@ -79,18 +86,28 @@ def new_scope(
     return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross, **extras)
 
 
-def checked_extras(
-    x: Tensor, real: Tensor | None, coordinates: Any, prefix_lengths: Any
+def _checked_extras(
+    shape: Shape, real: Tensor | None, coordinates: Any, prefix_lengths: Any
 ) -> dict[str, Any]:
-    """Check `coordinates` and `prefix_lengths` against `x`, and return those that are given."""
+    """Check `coordinates` and `prefix_lengths` against `[B,T]`, and return those that are given."""
     found: dict[str, Any] = {}
     if coordinates is not None:
-        found["coordinates"] = Coordinates.read(
-            "coordinates", coordinates, "B, T", x.shape[:2], real
-        )
+        found["coordinates"] = Coordinates.read("coordinates", coordinates, "B, T", shape, real)
     if prefix_lengths is not None:
-        found["prefix_lengths"] = arguments.checked_prefix_lengths(prefix_lengths, x.shape[0])
+        found["prefix_lengths"] = arguments.checked_prefix_lengths(prefix_lengths, shape[0])
     return found
+
+
+def checked_new_tokens(
+    layer: Any, size_name: str, x: Any, mask: Tensor | None, positions: Any, *extras: Any
+) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, Any]]:
+    """The checked arguments of `layer.extend`. Its attribute `size_name` is the width of `x`."""
+    x, mask = layer.sequence(x, mask)
+    checks.shape("x", x, f"B, F, {size_name}", (None, None, getattr(layer, size_name)))
+    arguments.check_padding("mask", mask, "B, F", x.shape[:2])
+    given = _checked_extras(x.shape[:2], mask, *extras)
+    refuse_unused_extras(layer, given)
+    return x, mask, arguments.checked_positions(positions, *x.shape[:2]), given
 
 
 def refuse_unused_extras(layer: Any, given: Mapping[str, Any]) -> None:
@@ -111,15 +128,6 @@ def extras_for(layer: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 def as_tensors(extras: Mapping[str, Any]) -> dict[str, Tensor]:
     """The extras as plain tensors, which is what an override expects."""
     return {k: x.as_tensor() if isinstance(x, Coordinates) else x for k, x in extras.items()}
-
-
-def _pairs(allowed: Any, sizes: Shape, padding_name: str, name: str) -> masks.Pairs:
-    if isinstance(allowed, masks.Mask):
-        raise ValueError(
-            f"{name} takes a tensor. A mask object goes in the constructor, as pattern=. "
-            f"Received {type(allowed).__name__}."
-        )
-    return masks.Pairs(arguments.pairwise(name, checks.boolean(name, allowed), sizes, padding_name))
 
 
 def takes_scope(layer: Any) -> bool:

@@ -165,7 +165,7 @@ class StackDecoder(_ModelDecoder):
     def _embed(self, length: Tensor, chunk: Rows) -> Tensor:
         """The first block's input, for tokens that follow `length` `[B]` others."""
         x = self._model._embed_new(*chunk)
-        return self._stack._before_blocks(x, {"length": length}, chunk.mask, None)
+        return self._stack._before_blocks(x, full.Append({"length": length}, x, chunk.mask, None))
 
     def _extend_stack(
         self, context: Caches | None, cache: Caches, chunk: Rows

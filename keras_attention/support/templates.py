@@ -32,9 +32,13 @@ def fresh_initializer(identifier: Any, name: str, seed: int | None = None) -> An
     config = initializer.get_config() if hasattr(initializer, "get_config") else {}
     if "seed" not in config or isinstance(initializer.seed, keras.random.SeedGenerator):
         return initializer
-    return type(initializer).from_config(
-        {**config, "seed": derive_seed(name, seed, config["seed"])}
-    )
+    own = derive_seed(name, seed, config["seed"])
+    return type(initializer).from_config({**config, "seed": own})
+
+
+def as_child(parent: keras.Layer, name: str) -> dict[str, Any]:
+    """The keywords that name a new layer, and give it the dtype policy and freezing of `parent`."""
+    return {"name": name, "dtype": parent.dtype_policy, "trainable": parent.trainable}
 
 
 def check_template(argument: str, template: Any, kind: Any = keras.Layer) -> None:
@@ -70,20 +74,19 @@ def clone(template: Any, parent: keras.Layer, name: str, **overrides: Any) -> An
     # As a config, which a layer without a `get_config` of its own can hand on to the next clone.
     dtype = parent.dtype_policy if ours else keras.dtype_policies.serialize(parent.dtype_policy)
     arguments.update(name=name, dtype=dtype, trainable=template.trainable and parent.trainable)
-    layer = (
-        _construct(template, arguments, overrides) if ours else _from_config(template, arguments)
-    )
+    arguments.update(overrides)
+    layer = _construct(template, arguments) if ours else _from_config(template, arguments)
     sublayers.pass_down_freezing(layer)
     return layer
 
 
-def _construct(template: Configured, arguments: dict[str, Any], overrides: dict[str, Any]) -> Any:
+def _construct(template: Configured, arguments: dict[str, Any]) -> Any:
     try:
-        return type(template)(**arguments | overrides)
+        return type(template)(**arguments)
     except TypeError as error:
         raise ValueError(
             f"As a template, {type(template).__name__} is constructed again with the keywords "
-            f"{sorted(arguments | overrides)}, so it must take each of them: {error}"
+            f"{sorted(arguments)}, so it must take each of them: {error}"
         ) from error
 
 

@@ -9,7 +9,6 @@ from keras_attention.generation.inputs import Input
 
 # Members that the package's own modules share, and that users are not promised.
 INTERNAL = {
-    "as_arguments",
     "block_class",
     "causal",
     "check_conditions",

@@ -56,7 +56,7 @@ def cube(x):
     return x**3
 
 
-def test_a_users_function_and_the_attributes_of_plain_keras_sublayers_are_saved(tmp_path):
+def test_a_users_function_and_the_attributes_of_plain_keras_childs_are_saved(tmp_path):
     model = shaken(ka.TokenEncoder(13, 8, 2, 1))
     block = model.encoder.blocks[0]
     block.feed_forward.activation = cube

@@ -14,32 +14,28 @@ from keras_attention.layers.projection import PARTS
 from keras_attention.layers.scopes import new_scope, refuse_unused_extras
 from keras_attention.support.templates import stated
 
-_SCOPE_ARGUMENTS = (
-    "attention_bias",
-    "document_ids",
-    "positions",
-    "coordinates",
-    "source_coordinates",
-    "prefix_lengths",
-)
+_MASKS = "mask", "target_mask", "value_mask", "attention_mask", "flat_mask"
+_PLACES = "document_ids", "positions", "coordinates", "source_coordinates", "prefix_lengths"
 
 
 class CheckedAttention(Attention):
     def _new_scope(
-        self, source: Tensor, target: Tensor, masks: dict[str, Any], others: Iterable[Any]
+        self, form: InputForm, masks: Iterable[Any], places: Iterable[Any], bias: Tensor | None
     ) -> Scope:
-        """`others` are the arguments that `_SCOPE_ARGUMENTS` names."""
-        given = dict(zip(_SCOPE_ARGUMENTS, others, strict=True))
+        """`masks` and `places` are the call arguments that `_MASKS` and `_PLACES` name."""
+        given = form.masks(masks) | dict(zip(_PLACES, places, strict=True))
         self._check_positions(given["positions"])
         refuse_unused_extras(self, given)
-        return new_scope(source, target, self.head_count, **masks, **given)
+        return new_scope(form.source, form.target, self.head_count, attention_bias=bias, **given)
+
+    @property
+    def _has_causal_pattern(self) -> bool:
+        return self.pattern is not None and self.pattern.is_causal
 
     @property
     def _extras_in_use(self) -> set[str]:
-        uses = {
-            "coordinates": self.position is not None and self.position.takes_coordinates,
-            "prefix_lengths": self.pattern is not None and self.pattern.is_causal,
-        }
+        takes_coordinates = self.position is not None and self.position.takes_coordinates
+        uses = {"coordinates": takes_coordinates, "prefix_lengths": self._has_causal_pattern}
         return {name for name, is_used in uses.items() if is_used}
 
     @property
@@ -64,11 +60,9 @@ class CheckedAttention(Attention):
         self, source: Tensor, target: Tensor | None = None, **given: Any
     ) -> InputForm:
         """The form of a symbolic call, whose arguments get the checks of a real one."""
-        form = InputForm(self, source, target, given.get("value"), given.get("batch_size"))
-        source, target, _ = form.sequences()
-        names = "mask", "target_mask", "value_mask", "attention_mask", "flat_mask"
-        masks = form.masks(source, target, *map(given.get, names))
-        self._new_scope(source, target, masks, map(given.get, _SCOPE_ARGUMENTS))
+        form = InputForm(self, (source, target, given.get("value")), given.get("batch_size"))
+        masks, places = map(given.get, _MASKS), map(given.get, _PLACES)
+        self._new_scope(form, masks, places, given.get("attention_bias"))
         return form
 
     def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:

@@ -137,20 +137,18 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         super().__init__(**kwargs)
         self.head_count = checks.count("head_count", head_count)
         self.head_size = checks.count("head_size", head_size)
-        self.value_head_size = (
-            checks.optional_count("value_head_size", value_head_size) or head_size
-        )
+        value_head_size = checks.optional_count("value_head_size", value_head_size)
+        self.value_head_size = value_head_size or head_size
         group_count = checks.optional_count("key_value_head_count", key_value_head_count)
         self.key_value_head_count = group_count or self.head_count
-        if self.head_count % self.key_value_head_count and stated(self, "head_count"):
-            self._refuse_groups()  # A template may still take its head_count from a block.
+        if stated(self, "head_count"):  # Else a template may still take it from a block.
+            self._check_groups()
         self.source_size: Any = checks.optional_count("source_size", source_size)
         self.target_size: Any = checks.optional_count("target_size", target_size)
         self.output_size = checks.optional_count("output_size", output_size)
         self.context_size = self.head_count * self.value_head_size
-        self.attention_dropout_probability = checks.probability(
-            "attention_dropout_probability", attention_dropout_probability
-        )
+        dropout = checks.probability("attention_dropout_probability", attention_dropout_probability)
+        self.attention_dropout_probability = dropout
         self.matrix_result, self.use_bias = bool(matrix_result), bool(use_bias)
         checks.choice("use_output_bias", use_output_bias, None, True, False)
         self.use_output_bias = self.use_bias if use_output_bias is None else use_output_bias
@@ -158,7 +156,7 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         self.has_sink = checks.choice("sink", sink, False, True)
         self.sink: Any = None
         self.seed = checked_seed(seed)
-        if self.attention_dropout_probability:
+        if dropout:
             self.seed_generator = keras.random.SeedGenerator(self.seed)
 
         if not (pattern is None or (isinstance(pattern, Mask) and pattern.is_pattern)):
@@ -204,11 +202,12 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
             "output", self.output_size, output_weight_initializer, output_bias_initializer
         )
 
-    def _refuse_groups(self) -> None:
-        raise ValueError(
-            f"key_value_head_count must divide head_count. Received head_count={self.head_count}, "
-            f"key_value_head_count={self.key_value_head_count}."
-        )
+    def _check_groups(self) -> None:
+        if self.head_count % self.key_value_head_count:
+            raise ValueError(
+                "key_value_head_count must divide head_count. Received "
+                f"head_count={self.head_count}, key_value_head_count={self.key_value_head_count}."
+            )
 
     def build(
         self,
@@ -216,8 +215,7 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         target_shape: Shape | None = None,
         value_shape: Shape | None = None,
     ) -> None:
-        if self.head_count % self.key_value_head_count:
-            self._refuse_groups()
+        self._check_groups()
         self._refuse_unused_options()  # Only now, since a block gives a template its output_size.
         self.source_size = _width("source", self.source_size, source_shape)
         self.target_size = _width("target", self.target_size, target_shape or source_shape)
@@ -228,12 +226,10 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
                 projection.build((None, width))
                 if isinstance(projection.activation, keras.Layer):
                     projection.activation.build((None, projection.units))
-        for norm, heads in (
-            (self.query_norm, self.head_count),
-            (self.key_norm, self.key_value_head_count),
-        ):
-            if norm is not None:
-                norm.build((None, None, heads, self.head_size))
+        if self.query_norm is not None:
+            self.query_norm.build((None, None, self.head_count, self.head_size))
+        if self.key_norm is not None:
+            self.key_norm.build((None, None, self.key_value_head_count, self.head_size))
         if isinstance(self.score, keras.Layer):
             self.score.build((self.head_size,))
         if self.has_sink and self.sink is None:
@@ -262,17 +258,15 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         training: bool | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
-        form = InputForm(self, source, target, value, batch_size)
-        source, target, value = form.sequences()  # [B, F, D], [B, T, D]
+        form = InputForm(self, (source, target, value), batch_size)  # [B, F, D], [B, T, D]
         if scope is None:
-            paddings = mask, target_mask, value_mask
-            masks = form.masks(source, target, *paddings, attention_mask, flat_mask)
-            places = positions, coordinates, source_coordinates, prefix_lengths
-            scope = self._new_scope(source, target, masks, (attention_bias, document_ids, *places))
+            masks = mask, target_mask, value_mask, attention_mask, flat_mask
+            places = document_ids, positions, coordinates, source_coordinates, prefix_lengths
+            scope = self._new_scope(form, masks, places, attention_bias)
         scope = scope.under(self.pattern)
 
-        source, query = self._project_source(source, scope)  # [B, F, N, H]
-        key, value = self._project_target(target, value, scope)  # [B, T, K, H]
+        source, query = self._project_source(form.source, scope)  # [B, F, N, H]
+        key, value = self._project_target(form.target, form.value, scope)  # [B, T, K, H]
         context = self._attend(query, key, value, scope, training)  # [B, F, N, H]
         return form.with_padding(self._output(context, source), scope.query_mask)  # [B, F, N * H]
 
@@ -315,20 +309,12 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         training: bool | None = False,
         heads_first: bool = False,
     ) -> Tensor:
-        causal = self.pattern is not None and self.pattern.is_causal
-        dropout = self.attention_dropout_probability if training else 0.0
-        call = AttentionCall(
-            query,
-            key,
-            value,
-            scope,
-            score=self.score,
-            position_bias=self.position and self.position._bias_in(scope, self.head_count, causal),
-            dropout=dropout,
-            seed=self.seed_generator if dropout else None,
-            sink=self.sink,
-            heads_first=heads_first,
-        )
+        causal = self._has_causal_pattern
+        bias = self.position and self.position._bias_in(scope, self.head_count, causal)
+        options = {"score": self.score, "position_bias": bias, "sink": self.sink}
+        if training and self.attention_dropout_probability:
+            options.update(dropout=self.attention_dropout_probability, seed=self.seed_generator)
+        call = AttentionCall(query, key, value, scope, heads_first=heads_first, **options)
         record(self, lambda: weights_of(call))
         with attending(self):
             return context_of(call, self.implementation)
@@ -349,15 +335,13 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
     @property
     def regularization_value(self) -> dict[str, Tensor]:
         """For each projection variable, by name: the weight itself, or zeros for a bias."""
-        names = [f"{part}_{kind}" for part in PARTS for kind in ("weight", "bias")]
-        values = {
-            name: ops.convert_to_tensor(x)
-            for name in names
-            if (x := getattr(self, name)) is not None
-        }
-        return {
-            name: x if name.endswith("weight") else ops.zeros_like(x) for name, x in values.items()
-        }
+        values = {}
+        for part in PARTS:
+            if (weight := getattr(self, f"{part}_weight")) is not None:
+                values[f"{part}_weight"] = ops.convert_to_tensor(weight)
+            if (bias := getattr(self, f"{part}_bias")) is not None:
+                values[f"{part}_bias"] = ops.zeros_like(ops.convert_to_tensor(bias))
+        return values
 
 
 def _width(name: str, stated: int | None, shape: Shape) -> int:

@@ -44,13 +44,6 @@ class AttentionInput(_Fields):
             check_ranks(tuple(source.shape), tuple(target.shape))
         return super().__new__(cls, source, target, mask, batch_size)
 
-    def as_arguments(self) -> dict[str, Any]:
-        """The keyword arguments of the same call. Keras passes on neither a tuple nor its ints."""
-        mask = None if self.mask is None else checks.as_tensor(self.mask)
-        mask_name = "flat_mask" if mask is not None and len(mask.shape) == 2 else "attention_mask"
-        arguments = {mask_name: mask, "batch_size": self.batch_size}
-        return {name: value for name, value in arguments.items() if value is not None}
-
 
 def check_ranks(source: Shape, target: Shape) -> None:
     if len(source) != len(target) or len(source) not in (2, 3):
@@ -75,12 +68,16 @@ def unbundled(args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[
     if not args and "source" in kwargs:
         args = [kwargs.pop("source")]
     if args and isinstance(args[0], AttentionInput):
-        bundled = args[0].as_arguments()
+        source, target, mask, batch_size = args[0]  # Keras passes on neither a tuple nor its ints.
+        mask = None if mask is None else checks.as_tensor(mask)
+        mask_name = "flat_mask" if mask is not None and len(mask.shape) == 2 else "attention_mask"
+        fields = {mask_name: mask, "batch_size": batch_size}
+        bundled = {name: x for name, x in fields.items() if x is not None}
         taken = {*bundled, "target", *(["attention_mask"] if "flat_mask" in bundled else [])}
         twice = ["target"] * (len(args) > 1) + [n for n in taken if kwargs.get(n) is not None]
         if twice:
             raise ValueError(f"The AttentionInput already gives {twice[0]}. Received it twice.")
-        args, kwargs = [args[0].source, args[0].target], {**kwargs, **bundled}
+        args, kwargs = [source, target], {**kwargs, **bundled}
     if len(args) > 2:
         raise ValueError(
             "MultiHeadAttention takes source and target by position. Pass the rest by name, "

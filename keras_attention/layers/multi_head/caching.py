@@ -1,18 +1,16 @@
 """Decoding with `MultiHeadAttention`, a few tokens at a time."""
 
-from typing import Any
-
 from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.cache import cross, full, window
 from keras_attention.cache.full import Cache
-from keras_attention.core.arguments import check_padding, checked_positions
 from keras_attention.core.masks.analysis import window_sides
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Attention, refuse_bypassed_call
-from keras_attention.layers.scopes import checked_extras, extras_for, refuse_unused_extras
+from keras_attention.layers.scopes import checked_new_tokens, extras_for
+from keras_attention.layers.token_wise import check_token_wise
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
 
@@ -36,25 +34,16 @@ class CachingAttention(Attention):
         return self._new_cache(batch_size, max_length, full.SAFE_MODE)
 
     def _new_cache(self, batch_size: Tensor, max_length: Tensor, mode: full.CacheMode) -> Cache:
-        sizes = self.key_value_head_count, self.head_size, self.value_head_size, self.compute_dtype
-        reach, is_known = self._reach, not ops.is_tensor(max_length)
-        if reach is None or (is_known and checks.count("max_length", max_length) <= reach + 1):
-            return full.empty(batch_size, max_length, *sizes, mode)
-        capacity = reach + 1 if is_known else ops.minimum(max_length, reach + 1)
-        return window.as_ring(full.empty(batch_size, capacity, *sizes, mode), max_length)
-
-    @property
-    def _reach(self) -> int | None:
-        """How many positions back a query can see, or None if the cache keeps every token."""
-        reach = window_sides(self.pattern)[0]
+        reach = window_sides(self.pattern)[0]  # How many positions back a query can see.
         # An override may expect each token in the slot of its index.
-        return reach if self._has_builtin_cache and reach is not None and reach < 2**30 else None
-
-    def _new_append(
-        self, cache: Cache, x: Tensor, mask: Tensor | None, positions: Tensor | None, **extras: Any
-    ) -> full.Append:
-        full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
-        return window.new_append(cache, x, mask, positions, **extras)
+        reach = reach if self._has_builtin_cache and reach is not None and reach < 2**30 else None
+        is_known = not ops.is_tensor(max_length)
+        sizes = self.key_value_head_count, self.head_size, self.value_head_size
+        if reach is None or (is_known and checks.count("max_length", max_length) <= reach + 1):
+            return full.empty(batch_size, max_length, sizes, self.compute_dtype, mode)
+        capacity = reach + 1 if is_known else ops.minimum(max_length, reach + 1)
+        ring = full.empty(batch_size, capacity, sizes, self.compute_dtype, mode)
+        return window.as_ring(ring, max_length)
 
     @backend.untransformed
     def extend(
@@ -73,16 +62,13 @@ class CachingAttention(Attention):
         cache, and leaves `cache` as it was. `coordinates` are the new tokens', and come with
         every call or with none. A prefix of `prefix_lengths` comes whole in the first call.
         """
-        x, mask = self.sequence(x, mask)
-        checks.shape("x", x, "B, F, D", (None, None, self.source_size))
-        check_padding("mask", mask, "B, F", x.shape[:2])
+        given = x, mask, positions, coordinates, prefix_lengths
+        x, mask, positions, extras = checked_new_tokens(self, "source_size", *given)
         if not self.built:
             self.build(tuple(x.shape))
-        positions = checked_positions(positions, *x.shape[:2])
-        extras = checked_extras(x, mask, coordinates, prefix_lengths)
-        refuse_unused_extras(self, extras)
+        full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
         cache = window.ready_for(cache, positions, coordinates)
-        return self._extend(x, cache, self._new_append(cache, x, mask, positions, **extras))
+        return self._extend(x, cache, window.new_append(cache, x, mask, positions, **extras))
 
     def _extend(self, x: Tensor, cache: Cache, append: full.Append) -> tuple[Tensor, Cache]:
         is_builtin = self._has_builtin_extend and self._has_builtin_read
@@ -90,8 +76,7 @@ class CachingAttention(Attention):
         full.check(cache, x.shape[0], self.key_value_head_count, self.head_size)
         self._check_positions(append.positions)
         key, value = self._project_target(x, None, append.tokens)
-        is_causal = self.pattern is not None and self.pattern.is_causal
-        cache, keys = append.write(cache, key, value, is_causal)
+        cache, keys = append.write(cache, key, value, self._has_causal_pattern)
         if self._has_builtin_read:
             return self._read(x, keys, append.tokens, append.scope), cache
         if extras := extras_for(self, append.extras):
@@ -135,7 +120,8 @@ class CachingAttention(Attention):
         return self._read(x, prepared, tokens, cross.scope_of(prepared, tokens))
 
     def _read(self, x: Tensor, cache: Cache, tokens: Scope, scope: Scope) -> Tensor:
-        self._check_token_wise()
+        if not self._has_builtin_hooks:
+            check_token_wise(self, self._run_hooks, self._widest_input)
         (x, query), scope = self._project_source(x, tokens), scope.under(self.pattern)
         context = self._attend(query, cache["key"], cache["value"], scope, heads_first=True)
         return self._output(context, x)

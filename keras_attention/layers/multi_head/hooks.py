@@ -10,7 +10,6 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.layers.base import Attention
 from keras_attention.layers.projection import project
-from keras_attention.layers.token_wise import check_token_wise
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
 
@@ -102,7 +101,3 @@ class HookedAttention(Attention):
                 self._run_hooks(ops.zeros((1, 2, self._widest_input), self.compute_dtype))
 
         return build_and_run
-
-    def _check_token_wise(self) -> None:
-        if not self._has_builtin_hooks:
-            check_token_wise(self, self._run_hooks, self._widest_input)

@@ -1,5 +1,6 @@
 """Swift's matrix forms of the inputs, read as batches of sequences."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -17,18 +18,15 @@ from keras_attention.support.tensors import both, for_batch
 class InputForm:
     """How the inputs of one call are laid out: as `[B,L,D]`, `[B*L,D]` or `[B,L*D]`.
 
-    Constructing it checks their static shapes against `layer` and each other.
+    Constructing it checks their static shapes against `layer` and each other. `source`, `target`
+    and `value` are then the inputs as `[B,L,D]`; `value` is None unless it was given.
     """
 
     def __init__(
-        self,
-        layer: Any,
-        source: Tensor,
-        target: Tensor | None = None,
-        value: Tensor | None = None,
-        batch_size: Tensor | int | None = None,
+        self, layer: Any, inputs: tuple[Tensor, Tensor | None, Tensor | None], batch_size: Any
     ) -> None:
         self._layer, self._batch_size = layer, batch_size
+        source, target, value = inputs
         self._inputs = {"source": source, "target": target, "value": value}
         target = source if target is None else target
         check_ranks(tuple(source.shape), tuple(target.shape))
@@ -45,18 +43,18 @@ class InputForm:
         if self.source_rows[0] == 1:  # One row of queries serves the whole batch.
             self.source_rows = self.target_rows[0], self.source_rows[1]
         value_rows = self._rows("value", target if value is None else value)
-        pairs = (
-            (self.source_rows[0], self.target_rows[0]),
-            *zip(self.target_rows, value_rows, strict=True),
-        )
+        batches = self.source_rows[0], self.target_rows[0]
+        pairs = batches, *zip(self.target_rows, value_rows, strict=True)
         if any(None not in pair and pair[0] != pair[1] for pair in pairs):
-            given = [
-                f"{k}.shape={tuple(x.shape)}" for k, x in self._inputs.items() if x is not None
-            ]
+            given = {name: x for name, x in self._inputs.items() if x is not None}
+            shapes = ", ".join(f"{name}.shape={tuple(x.shape)}" for name, x in given.items())
             raise ValueError(
                 "The inputs must have one batch size, and target and value one length. "
-                f"Received {', '.join(given)}."
+                f"Received {shapes}."
             )
+        source, target, self.value = (self._sequence(*item) for item in self._inputs.items())
+        self.source: Tensor = for_batch(source, target)
+        self.target: Tensor = source if target is None else target
 
     def _rows(self, name: str, x: Tensor) -> Shape:
         """The static `(B, L)` of an input."""
@@ -82,11 +80,6 @@ class InputForm:
             raise ValueError(f"batch_size={batch} must divide the number of rows. {received}.")
         return batch, x.shape[0] // batch
 
-    def sequences(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The source, the target, and the value if there is one, each as `[B,L,D]`."""
-        source, target, value = (self._sequence(*item) for item in self._inputs.items())
-        return for_batch(source, target), source if target is None else target, value
-
     def _sequence(self, name: str, x: Tensor | None) -> Tensor | None:
         if x is None or self._rank == 3:
             return x
@@ -101,17 +94,10 @@ class InputForm:
         backend.check(rows % batch == 0, f"batch_size must divide the number of rows of {name}.")
         return ops.reshape(x, (batch, rows // batch, size))
 
-    def masks(
-        self,
-        source: Tensor,
-        target: Tensor,
-        mask: Tensor | None = None,
-        target_mask: Tensor | None = None,
-        value_mask: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        flat_mask: Tensor | None = None,
-    ) -> dict[str, Any]:
-        """The call's masks as arguments of `new_scope`, for the results of `sequences`."""
+    def masks(self, given: Iterable[Tensor]) -> dict[str, Any]:
+        """The call's masks as arguments of `new_scope`."""
+        mask, target_mask, value_mask, attention_mask, flat_mask = given
+        source, target = self.source, self.target
         mask = _padding("mask", padding_of(self._inputs["source"], mask), source, self._rank)
         target_mask = _padding("target_mask", target_mask, target, self._rank)
         same = self._inputs["target"] is None
@@ -122,16 +108,17 @@ class InputForm:
         if flat_mask is not None:
             if attention_mask is not None:
                 raise ValueError("flat_mask and attention_mask mean the same. Received both.")
-            attention_mask = _unflatten(flat_mask, source, target)
+            pair_count = _product(source.shape[1], target.shape[1])
+            checks.rows("mask", flat_mask, "B, F*T", source.shape[0], pair_count)
+            shape = ops.shape(flat_mask)[0], ops.shape(source)[1], ops.shape(target)[1]
+            attention_mask = _reshape(flat_mask, shape)
         found = {"mask": mask, "target_mask": target_mask, "attention_mask": attention_mask}
         return {**found, "same": same}
 
     def with_padding(self, output: Tensor, mask: Tensor | None) -> Tensor:
         """Give the output its Keras mask, where `compute_mask` cannot tell its shape."""
-        is_reshaped = self._rank == 2 or (
-            mask is not None and mask.shape[0] == 1 != output.shape[0]
-        )
-        needs_mask = is_reshaped and len(output.shape) == 3
+        is_shared = mask is not None and mask.shape[0] == 1 != output.shape[0]
+        needs_mask = (self._rank == 2 or is_shared) and len(output.shape) == 3
         return with_mask(output, for_batch(mask, output)) if needs_mask else output
 
     @property
@@ -152,12 +139,6 @@ def _padding(name: str, mask: Tensor | None, x: Tensor, rank: int) -> Tensor | N
         return mask
     checks.shape(name, mask, "B*L", (_product(*x.shape[:2]),))
     return _reshape(mask, ops.shape(x)[:2])
-
-
-def _unflatten(mask: Tensor, source: Tensor, target: Tensor) -> Tensor:
-    """`[B,F*T]` as `[B,F,T]`."""
-    checks.rows("mask", mask, "B, F*T", source.shape[0], _product(source.shape[1], target.shape[1]))
-    return _reshape(mask, (ops.shape(mask)[0], ops.shape(source)[1], ops.shape(target)[1]))
 
 
 def _reshape(x: Tensor, shape: tuple[Any, ...]) -> Tensor:

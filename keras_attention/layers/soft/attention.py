@@ -59,6 +59,7 @@ class GlobalSoftAttention(Attention):
     sequences = ("query", "key", "value")
     _has_builtin_call = Shortcut("__call__", "call")
     _has_builtin_read = Shortcut("prepare", "read")
+    _value_size: int | None = None  # Any width will do, unless the layer projects the values.
 
     def __init__(self, query_size: int, key_size: int, axis: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -170,6 +171,8 @@ class GlobalSoftAttention(Attention):
             )
         checks.width("query", query.shape, "query_size", self.query_size, least_rank=1)
         checks.width("key", key.shape, "key_size", self.key_size)
+        if self._value_size is not None:
+            checks.width("value", value.shape, "value_size", self._value_size)
         if attention_mask is not None and len(attention_mask.shape) != rank - 1:
             raise ValueError(
                 f"attention_mask must have the scores' rank, {rank - 1}. "
@@ -206,16 +209,15 @@ class GlobalSoftAttention(Attention):
             )
         paddings = ("query", query, mask), ("key", key, key_mask), ("value", value, value_mask)
         for name, x, padding in paddings:
-            if padding is not None:
-                # One row, of the input or of its mask, serves the whole batch.
-                rows = tuple(x.shape[:-1])
-                is_shared = (
-                    rows and 1 in (rows[0], *padding.shape[:1]) and self._axis(len(key.shape))
-                )
-                wanted = (None, *rows[1:]) if is_shared else rows
-                checks.shape(f"{name}_mask", padding, f"{name}.shape[:-1]", wanted)
-                if name == "query" and is_shared:
-                    broadcast_shape({"query_mask": padding.shape[:1], "key": key.shape[:1]})
+            if padding is None:
+                continue
+            # One row, of the input or of its mask, serves the whole batch.
+            rows = tuple(x.shape[:-1])
+            is_shared = rows and 1 in (rows[0], *padding.shape[:1]) and self._axis(len(key.shape))
+            wanted = (None, *rows[1:]) if is_shared else rows
+            checks.shape(f"{name}_mask", padding, f"{name}.shape[:-1]", wanted)
+            if name == "query" and is_shared:
+                broadcast_shape({"query_mask": padding.shape[:1], "key": key.shape[:1]})
         return self._broadcast(query, key, value, attention_mask)
 
     def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:

@@ -73,7 +73,7 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
         super().__init__(query_size, key_size, head.axis, **kwargs)
         self.single_head_attention = head
         sublayers.pass_down_freezing(self)
-        self.value_size = checks.count("value_size", value_size)
+        self.value_size = self._value_size = checks.count("value_size", value_size)
         self.head_count = checks.count("head_count", head_count)
         self.output_size = checks.optional_count("output_size", output_size) or value_size
         value_head_size = checks.optional_count("value_head_size", value_head_size)
@@ -87,17 +87,14 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
             bias = start if use_bias else None
             return new_projection(self, f"{part}_projection", size, start, bias, use_bias=use_bias)
 
-        count = head_count
-        self.query_projection = projection(
-            "query", query_size, count * head.query_size, use_query_bias
-        )
-        self.key_projection = projection("key", key_size, count * head.key_size, use_key_bias)
-        self.value_projection = projection(
-            "value", value_size, count * self.value_head_size, use_value_bias
-        )
-        self.output_projection = projection(
-            "output", self._context_size, self.output_size, use_output_bias
-        )
+        size = head_count * head.query_size
+        self.query_projection = projection("query", query_size, size, use_query_bias)
+        size = head_count * head.key_size
+        self.key_projection = projection("key", key_size, size, use_key_bias)
+        size = head_count * self.value_head_size
+        self.value_projection = projection("value", value_size, size, use_value_bias)
+        size = self.output_size
+        self.output_projection = projection("output", self._context_size, size, use_output_bias)
 
     def build(
         self,
@@ -130,25 +127,12 @@ class MultiHeadedAttention(NamedProjections, GlobalSoftAttention):
         heads = prepared["heads"]
         if mask is not None:
             heads = {**heads, "mask": ops.expand_dims(mask, -1)}
+        query = self._heads(self.query_projection, query)
         with recording(enabled=is_recording()) as records, attending(self):
-            context = self.single_head_attention.read(
-                self._heads(self.query_projection, query), heads
-            )
+            context = self.single_head_attention.read(query, heads)
         record(self, lambda: records[-1][1])
         joined = ops.reshape(context, (*ops.shape(context)[:-2], self._context_size))
         return project(self.output_projection, joined)
-
-    def check_input(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-    ) -> None:
-        super().check_input(query, key, value, attention_mask)
-        checks.width(
-            "value", (key if value is None else value).shape, "value_size", self.value_size
-        )
 
     def _weights_shape(self, *args: Any, **kwargs: Any) -> Shape:
         return *super()._weights_shape(*args, **kwargs), self.head_count

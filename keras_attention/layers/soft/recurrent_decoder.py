@@ -119,7 +119,7 @@ class AttentionDecoder(Attention):
         cache = self.new_cache(memory, memory_mask, initial_state=initial_state)
         weights_shape = (*ops.shape(memory)[:2], self._head_count) if is_recording() else None
         with attending(self):
-            outputs, _ = self._run(x, cache, mask, training, weights_shape)
+            outputs, _ = self._run(x, cache, mask, bool(training), weights_shape)
         record(self, lambda: ops.transpose(outputs[1], (0, 3, 1, 2)))
         return outputs[0] if mask is given_mask else with_mask(outputs[0], mask)
 
@@ -158,35 +158,27 @@ class AttentionDecoder(Attention):
         self._check_steps(x, mask, cache["context"].shape[0])
         if not self.built:
             self.build(tuple(x.shape))
-        outputs, cache = self._run(x, cache, mask, training=False)
+        outputs, cache = self._run(x, cache, mask, training=False, shape=None)
         return outputs[0], cache
 
     def _run(
-        self,
-        x: Tensor,
-        cache: Cache,
-        mask: Tensor | None,
-        training: bool | None,
-        weights_shape: tuple[Tensor, ...] | None = None,
+        self, x: Tensor, cache: Cache, mask: Tensor | None, training: bool, shape: Shape | None
     ) -> tuple[Tensors, Cache]:
-        """The outputs, then the weights `[B,F,T,N]` if one step's shape is given; and the cache."""
+        """The outputs, the weights `[B,F,T,N]` if one step's `shape` is given, and the cache."""
         dtype, batch = self.compute_dtype, ops.shape(x)[0]
         blanks = [ops.zeros((batch, self.output_size), dtype)]
-        if weights_shape is not None:
-            blanks.append(ops.zeros(weights_shape, wide_dtype(dtype)))
+        if shape is not None:
+            blanks.append(ops.zeros(shape, wide_dtype(dtype)))
 
         def step(before: Tensors, slices: Tensors) -> tuple[Tensors, Tensors]:
             context, *state = before
-            query, state = self._call_cell(
-                ops.concatenate([slices[0], context], -1), state, training
-            )
-            with recording(enabled=weights_shape is not None) as records:
+            inputs = ops.concatenate([slices[0], context], -1)
+            query, state = self._call_cell(inputs, state, training)
+            with recording(enabled=shape is not None) as records:
                 context = ops.cast(self.attention.read(query, cache["memory"]), dtype)
             after, outputs = [context, *state], [ops.concatenate([query, context], -1)]
-            if weights_shape is not None:
-                outputs.append(
-                    ops.cast(ops.reshape(records[-1][1], weights_shape), blanks[1].dtype)
-                )
+            if shape is not None:
+                outputs.append(ops.cast(ops.reshape(records[-1][1], shape), wide_dtype(dtype)))
             if mask is not None:
                 real = slices[1][:, None]
                 after = [ops.where(real, new, old) for new, old in zip(after, before, strict=True)]
@@ -201,19 +193,15 @@ class AttentionDecoder(Attention):
         outputs = [zero_rows(output, mask) for output in outputs]
         return outputs, {**cache, "context": end[0], "state": end[1:]}
 
-    def _call_cell(
-        self, x: Tensor, state: Tensors, training: bool | None
-    ) -> tuple[Tensor, Tensors]:
+    def _call_cell(self, x: Tensor, state: Tensors, training: bool) -> tuple[Tensor, Tensors]:
         sizes = self.cell.state_size
         nested = keras.tree.pack_sequence_as(sizes, state) if keras.tree.is_nested(sizes) else state
-        output, nested = self.cell(x, nested, training=bool(training))
-        output, *state = (
-            ops.cast(y, self.compute_dtype) for y in keras.tree.flatten([output, nested])
-        )
+        results = keras.tree.flatten(self.cell(x, nested, training=training))
+        output, *state = (ops.cast(y, self.compute_dtype) for y in results)
         return output, state
 
     @contextmanager
-    def _one_dropout_mask(self, state: Tensors, training: bool | None) -> Iterator[None]:
+    def _one_dropout_mask(self, state: Tensors, training: bool) -> Iterator[None]:
         """Keras's cells keep the masks of their first step: draw them outside the loop, once."""
         cells = [
             cell
@@ -293,8 +281,5 @@ class AttentionDecoder(Attention):
 
 
 def _is_cell(cell: Any) -> bool:
-    return (
-        isinstance(cell, keras.Layer)
-        and not isinstance(cell, keras.layers.RNN)
-        and hasattr(cell, "state_size")
-    )
+    is_layer = isinstance(cell, keras.Layer) and not isinstance(cell, keras.layers.RNN)
+    return is_layer and hasattr(cell, "state_size")

@@ -18,7 +18,7 @@ from keras_attention.layers.soft.broadcasting import Folding
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.overrides import Shortcut
-from keras_attention.support.templates import checked_seed, derive_seed
+from keras_attention.support.templates import as_child, checked_seed, derive_seed
 
 
 def fan_in_uniform(fan_in: int, seed: int | None = None) -> keras.initializers.Initializer:
@@ -207,9 +207,7 @@ class ConcatSoftAttention(_Factored):
         self.use_bias, self.seed = bool(use_bias), checked_seed(seed)
         self.hidden_size = checks.count("hidden_size", hidden_size)
         normal = keras.initializers.RandomNormal(stddev=1.0, seed=derive_seed("v", self.seed))
-        self.rule = scores.Additive(
-            normal, name="rule", dtype=self.dtype_policy, trainable=self.trainable
-        )
+        self.rule = scores.Additive(normal, **as_child(self, "rule"))
 
     def _add_weights(self) -> None:
         self._add_linear((self.hidden_size, self.query_size + self.key_size), self.use_bias)

@@ -20,7 +20,7 @@ from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of, with_mask
-from keras_attention.support.templates import checked_seed
+from keras_attention.support.templates import as_child, checked_seed
 from keras_attention.support.tensors import both, with_axes, zero_rows
 
 
@@ -88,22 +88,16 @@ class _QueryKeyValue(Attention):
         key_mask: Tensor | None = None,
         value_mask: Tensor | None = None,
     ) -> Tensor:
-        masks = padding_of(query, mask), key_mask, value_mask
-        inputs, scope, leading = self._fold(query, key, value, attention_mask, blocked, *masks)
+        mask = padding_of(query, mask)
+        given = {"attention_mask": attention_mask, "blocked": blocked}
+        given.update(mask=mask, key_mask=key_mask, value_mask=value_mask)
+        inputs, scope, leading = self._fold(query, key, value, **given)
         output = leading.unfold(self._attend(inputs, scope, leading))
-        whole = for_each_row(masks[0], output)
-        return output if whole is masks[0] else with_mask(output, whole)
+        whole = for_each_row(mask, output)
+        return output if whole is mask else with_mask(output, whole)
 
     def _fold(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attention_mask: Tensor | None = None,
-        blocked: Tensor | None = None,
-        mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        value_mask: Tensor | None = None,
+        self, query: Tensor, key: Tensor, value: Tensor, **given: Tensor | None
     ) -> tuple[list[Tensor], Scope, LeadingAxes]:
         size = getattr(self, self.size_name)
         checks.width("query", query.shape, self.size_name, size)
@@ -113,15 +107,16 @@ class _QueryKeyValue(Attention):
         head_count = self.head_axes[0] if self.head_axes else 1
         leading = LeadingAxes(query)
         inputs: list[Tensor] = [leading.fold("inputs", x, 2) for x in (query, key, value)]
+        key_mask = both(given.get("key_mask"), given.get("value_mask"))
         scope = new_scope(
             inputs[0],
             inputs[1],
             head_count,
-            mask=leading.fold("mask", mask, 1),
-            target_mask=leading.fold("key_mask", both(key_mask, value_mask), 1),
-            attention_mask=leading.fold_pairs("attention_mask", attention_mask),
+            mask=leading.fold("mask", given.get("mask"), 1),
+            target_mask=leading.fold("key_mask", key_mask, 1),
+            attention_mask=leading.fold_pairs("attention_mask", given.get("attention_mask")),
         )
-        if blocked is not None:
+        if (blocked := given.get("blocked")) is not None:
             blocked = checks.boolean("blocked", blocked)
             checks.shape("blocked", blocked, "F, T", (query.shape[-2], key.shape[-2]))
             allowed = Pairs(with_axes(ops.logical_not(blocked), 0, 1))
@@ -216,25 +211,17 @@ class TransformerMultiheadAttention(_QueryKeyValue):
         self.head_count = checks.count("head_count", head_count)
         self.head_size = default_head_size(model_size, head_count, head_size)
         self.head_axes, self.seed = (self.head_count,), checked_seed(seed)
-        self.attention = MultiHeadAttention(
-            head_count,
-            self.head_size,
-            output_size=model_size,
-            seed=seed,
-            name="attention",
-            dtype=self.dtype_policy,
-            trainable=self.trainable,
-        )
+        options = {"output_size": model_size, "seed": seed, **as_child(self, "attention")}
+        self.attention = MultiHeadAttention(head_count, self.head_size, **options)
 
     def build(self, query_shape: Shape | None = None) -> None:
         self.attention.build((None, None, self.model_size))
 
     def _attend(self, inputs: list[Tensor], scope: Scope, leading: LeadingAxes) -> Tensor:
         query, key, value = inputs
+        masks = self._mask_arguments(scope, key is query)
         with recording(enabled=is_recording()) as records, attending(self):
-            output = self.attention(
-                query, key, value=value, **self._mask_arguments(scope, key is query)
-            )
+            output = self.attention(query, key, value=value, **masks)
         record(self, lambda: leading.unfold(records[0][1]))
         return output
 

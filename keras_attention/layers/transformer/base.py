@@ -6,18 +6,13 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
-from keras_attention.core.arguments import check_padding, checked_ids, checked_positions
+from keras_attention.core.arguments import check_padding, checked_ids
 from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.dropout import dropout as drop
 from keras_attention.core.masks import PairedDocuments
 from keras_attention.core.scope import Scope
 from keras_attention.layers.base import Layer
-from keras_attention.layers.scopes import (
-    CROSS_NAMES,
-    checked_extras,
-    new_scope,
-    refuse_unused_extras,
-)
+from keras_attention.layers.scopes import CROSS_NAMES, new_scope, refuse_unused_extras
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of, with_mask
@@ -26,14 +21,6 @@ from keras_attention.support.templates import checked_seed
 from keras_attention.support.tensors import both, zero_rows
 
 _CROSS = ("encoder_output", "encoder_output_mask", "cross_attention_mask", "encoder_document_ids")
-
-
-def _paired(ids: Tensor | None, key_ids: Tensor, encoder_output: Tensor) -> PairedDocuments:
-    if ids is None:
-        raise ValueError("encoder_document_ids needs document_ids, with which they are matched.")
-    key_ids = checked_ids("encoder_document_ids", key_ids)
-    checks.rows("encoder_document_ids", key_ids, "B, T", *encoder_output.shape[:2])
-    return PairedDocuments(checked_ids("document_ids", ids), key_ids)
 
 
 class TransformerBase(Layer):
@@ -143,25 +130,23 @@ class TransformerBase(Layer):
             )
         given = LeadingAxes(x).fold_arguments(given)
         x, encoder_output = given.pop("x"), given.pop("encoder_output", None)
-        mask = given.get("mask")
-        cross = None
-        if encoder_output is not None:
-            cross = new_scope(
-                x,
-                encoder_output,
-                self.head_count,
-                mask=mask,
-                target_mask=given.pop("encoder_output_mask", None),
-                attention_mask=given.pop("cross_attention_mask", None),
-                names=CROSS_NAMES,
-                max_width=max_width,
-            )
-            if (key_ids := given.pop("encoder_document_ids", None)) is not None:
-                paired = _paired(given.get("document_ids"), key_ids, encoder_output)
-                cross = cross.replace(mask=both(cross.mask, paired))
-        given["max_width"] = max_width
-        scope = new_scope(x, x, self.head_count, target_mask=mask, same=True, cross=cross, **given)
-        return x, encoder_output, scope
+        given.update(max_width=max_width, target_mask=given.get("mask"))
+        cross = None if encoder_output is None else self._cross_scope(x, encoder_output, given)
+        own = {name: value for name, value in given.items() if name not in _CROSS}
+        return x, encoder_output, new_scope(x, x, self.head_count, same=True, cross=cross, **own)
+
+    def _cross_scope(self, x: Tensor, encoder_output: Tensor, given: dict[str, Any]) -> Scope:
+        own: dict[str, Any] = {name: given.get(name) for name in ("mask", "max_width")}
+        own["target_mask"], own["attention_mask"] = map(given.get, CROSS_NAMES)
+        scope = new_scope(x, encoder_output, self.head_count, names=CROSS_NAMES, **own)
+        if "encoder_document_ids" not in given:
+            return scope
+        if "document_ids" not in given:
+            raise ValueError("encoder_document_ids needs document_ids to be matched with.")
+        key_ids = checked_ids("encoder_document_ids", given["encoder_document_ids"])
+        checks.rows("encoder_document_ids", key_ids, "B, T", *encoder_output.shape[:2])
+        paired = PairedDocuments(checked_ids("document_ids", given["document_ids"]), key_ids)
+        return scope.replace(mask=both(scope.mask, paired))
 
     def _check_cross(self, given: dict[str, Any]) -> None:
         kind = type(self).__name__
@@ -173,17 +158,6 @@ class TransformerBase(Layer):
         unused = [name for name in _CROSS if given.get(name) is not None]
         if unused and not self.has_cross_attention:
             raise ValueError(f"This {kind} has no cross-attention, but received {unused[0]}.")
-
-    def _new_tokens(
-        self, x: Tensor, mask: Tensor | None, positions: Tensor | None, *extras: Any
-    ) -> tuple[Tensor, Tensor | None, Tensor | None, dict[str, Any]]:
-        """The checked arguments of `extend`."""
-        x, mask = self.sequence(x, mask)
-        checks.shape("x", x, "B, F, model_size", (None, None, self.model_size))
-        check_padding("mask", mask, "B, F", x.shape[:2])
-        given = checked_extras(x, mask, *extras)
-        refuse_unused_extras(self, given)
-        return x, mask, checked_positions(positions, *x.shape[:2]), given
 
     def _build_for_cache(self, encoder_output: Tensor | None, mask: Tensor | None) -> None:
         self._check_cross({"encoder_output": encoder_output, "encoder_output_mask": mask})

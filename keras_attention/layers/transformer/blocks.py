@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 from keras import ops
@@ -11,15 +11,9 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
+from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.scopes import (
-    as_tensors,
-    call_in,
-    extras_for,
-    extras_in_use,
-    takes_scope,
-)
 from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.support import checks
@@ -27,8 +21,13 @@ from keras_attention.support.configured import register
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import indices, with_axes
 
+BlockCache: TypeAlias = dict[str, full.Cache]
 _Sublayer = Callable[[Tensor], Tensor]
 _SUBLAYERS = "attention", "cross_attention", "feed_forward"
+
+
+def is_block_cache(cache: Any) -> bool:
+    return isinstance(cache, dict) and isinstance(cache.get("attention"), dict)
 
 
 class Block(TransformerBase):
@@ -96,21 +95,16 @@ class Block(TransformerBase):
     ) -> None:
         shape = None, None, self.model_size
         self.attention.build(shape)
-        self._build_norms("attention")
         if self.cross_attention is not None:
             width = encoder_output_shape[-1] if encoder_output_shape else self.model_size
             self.cross_attention.build(shape, (None, None, width))
-            self._build_norms("cross_attention")
-        templates.build_sublayer(self.feed_forward, self.model_size)
-        self._build_norms("feed_forward")
+        templates.build_sublayers(self.model_size, *self._token_wise_layers())
 
     def _norms(self, sublayer: str) -> tuple[keras.Layer | None, keras.Layer | None]:
         return getattr(self, f"{sublayer}_norm"), getattr(self, f"{sublayer}_output_norm")
 
-    def _build_norms(self, sublayer: str) -> None:
-        for norm in self._norms(sublayer):
-            if norm is not None:
-                templates.build_sublayer(norm, self.model_size)
+    def _token_wise_layers(self) -> list[keras.Layer | None]:
+        return [self.feed_forward, *(norm for name in _SUBLAYERS for norm in self._norms(name))]
 
     def _run(
         self,
@@ -139,30 +133,28 @@ class Block(TransformerBase):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        if self.recompute:
-            return self._recomputed(
-                self._in_scope, x, encoder_output, scope=scope, training=training
-            )
-        return self._in_scope(x, encoder_output, scope, training)
+        if not self.recompute:
+            return self._in_scope(x, encoder_output, scope, training)
+        return self._recomputed(self._in_scope, x, encoder_output, scope=scope, training=training)
 
     def _in_scope(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        def attend(x: Tensor) -> Tensor:
-            return call_in(self.attention, scope, x, training=training)
+        call_in = functools.partial(scopes.call_in, training=training)
 
         def cross_attend(x: Tensor) -> Tensor:
             assert scope.cross is not None
-            return call_in(self.cross_attention, scope.cross, x, encoder_output, training=training)
+            return call_in(self.cross_attention, scope.cross, x, encoder_output)
 
+        attend = functools.partial(call_in, self.attention, scope)
         return self._run(x, scope.query_mask, attend, cross_attend, training)
 
     @property
     def _extras_in_use(self) -> set[str]:
-        return extras_in_use(self.attention)
+        return scopes.extras_in_use(self.attention)
 
     def _check_positions(self, positions: Tensor | None) -> None:
-        if takes_scope(self.attention):  # A user's subclass checks them when it is called.
+        if scopes.takes_scope(self.attention):  # A user's subclass checks them when it is called.
             self.attention._check_positions(positions)
 
     @backend.untransformed
@@ -172,7 +164,7 @@ class Block(TransformerBase):
         max_length: int | Tensor,
         encoder_output: Tensor | None = None,
         encoder_output_mask: Tensor | None = None,
-    ) -> dict[str, full.Cache]:
+    ) -> BlockCache:
         """An empty cache for `max_length` real tokens a row. `encoder_output` is projected here."""
         self._build_for_cache(encoder_output, encoder_output_mask)
         cache = {"attention": self.attention.new_cache(batch_size, max_length)}
@@ -187,59 +179,44 @@ class Block(TransformerBase):
     def extend(
         self,
         x: Tensor,
-        cache: dict[str, full.Cache],
+        cache: BlockCache,
         mask: Tensor | None = None,
         positions: Tensor | None = None,
         *,
         coordinates: Tensor | None = None,
         prefix_lengths: Tensor | None = None,
-    ) -> tuple[Tensor, dict[str, full.Cache]]:
+    ) -> tuple[Tensor, BlockCache]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
-        x, mask, positions, extras = self._new_tokens(
-            x, mask, positions, coordinates, prefix_lengths
-        )
-        if not (isinstance(cache, dict) and "attention" in cache):
+        given = x, mask, positions, coordinates, prefix_lengths
+        x, mask, positions, extras = scopes.checked_new_tokens(self, "model_size", *given)
+        if not is_block_cache(cache):
             raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
-        cache = {**cache, "attention": window.ready_for(cache["attention"], positions, coordinates)}
-        return self._extend(x, cache, self._new_append(cache, x, mask, positions, **extras))
-
-    def _new_append(
-        self,
-        cache: dict[str, full.Cache],
-        x: Tensor,
-        mask: Tensor | None,
-        positions: Tensor | None,
-        **extras: Any,
-    ) -> full.Append:
-        if self.attention._has_builtin_extend:
-            return self.attention._new_append(cache["attention"], x, mask, positions, **extras)
-        return full.Append(cache["attention"], x, mask, positions, **extras)
+        ready = window.ready_for(cache["attention"], positions, coordinates)
+        append = window.new_append(ready, x, mask, positions, **extras)
+        return self._extend(x, {**cache, "attention": ready}, append)
 
     def _extend(
-        self, x: Tensor, cache: dict[str, full.Cache], append: full.Append
-    ) -> tuple[Tensor, dict[str, full.Cache]]:
+        self, x: Tensor, cache: BlockCache, append: full.Append
+    ) -> tuple[Tensor, BlockCache]:
         refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
-        norms = (norm for name in _SUBLAYERS for norm in self._norms(name))
-        templates.check_decodable(self.model_size, self.feed_forward, *norms)
-        extended = dict(cache)
+        templates.check_decodable(self.model_size, *self._token_wise_layers())
+        extended, mask, positions = dict(cache), append.real, append.positions
 
         def attend(x: Tensor) -> Tensor:
             attention, own = self.attention, cache["attention"]
             if attention._has_builtin_extend:
                 output, extended["attention"] = attention._extend(x, own, append)
             else:
-                extras = as_tensors(extras_for(attention, append.extras))
-                output, extended["attention"] = attention.extend(
-                    x, own, append.real, append.positions, **extras
-                )
+                extras = scopes.as_tensors(scopes.extras_for(attention, append.extras))
+                output, extended["attention"] = attention.extend(x, own, mask, positions, **extras)
             return output
 
         def cross_attend(x: Tensor) -> Tensor:
             assert self.cross_attention is not None
-            return self.cross_attention.read(x, cache["cross_attention"], append.real, append.slots)
+            return self.cross_attention.read(x, cache["cross_attention"], mask, append.slots)
 
-        x = self._zero_padding(x, append.real)
-        return self._run(x, append.real, attend, cross_attend, training=False), extended
+        x = self._zero_padding(x, mask)
+        return self._run(x, mask, attend, cross_attend, training=False), extended
 
 
 @register

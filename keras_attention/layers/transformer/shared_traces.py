@@ -15,6 +15,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.cache.full import Cache, CacheMode
+from keras_attention.cache.window import new_append
 from keras_attention.layers import int8
 from keras_attention.layers.transformer.blocks import Block
 from keras_attention.support import sublayers
@@ -55,7 +56,7 @@ def extend_as(
         for variable, value in zip(block.variables, weights, strict=True):
             value = ops.cast(value, "float32") if id(variable) in as_floats else value
             scope.add_update((variable, value))
-        x, cache = block._extend(x, cache, block._new_append(cache, x, mask, None, mode=mode))
+        x, cache = block._extend(x, cache, new_append(cache["attention"], x, mask, None, mode=mode))
     return x, cache["attention"]
 
 

@@ -8,30 +8,19 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
+from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.scopes import (
-    as_tensors,
-    call_with_arguments,
-    extras_for,
-    extras_in_use,
-    takes_scope,
-)
-from keras_attention.layers.transformer import templates
+from keras_attention.layers.transformer import blocks, templates
 from keras_attention.layers.transformer.base import TransformerBase
-from keras_attention.layers.transformer.blocks import (
-    Block,
-    TransformerDecoderLayer,
-    TransformerEncoderLayer,
-)
 from keras_attention.positions import PositionScheme, Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import Shared, register
 from keras_attention.support.overrides import Shortcut
-from keras_attention.support.templates import check_template, clone, derive_seed, stated
+from keras_attention.support.templates import as_child, check_template, clone, derive_seed, stated
 from keras_attention.support.tensors import zero_rows
 
-StackCache = list[dict[str, full.Cache]]
+StackCache = list[blocks.BlockCache]
 
 
 def _position_scheme(position: Any, in_template: PositionScheme | None) -> PositionScheme | None:
@@ -55,17 +44,17 @@ def _acts_in_attention(scheme: Any) -> bool:
 
 def _is_builtin(layer: keras.Layer | None) -> bool:
     """Whether `layer` overrides neither `call` nor a decoding method. Hooks do not count."""
-    return takes_scope(layer) and getattr(layer, "_has_builtin_cache", False)
+    return scopes.takes_scope(layer) and getattr(layer, "_has_builtin_cache", False)
 
 
-def _uses_positions(block: Block) -> bool:
+def _uses_positions(block: blocks.Block) -> bool:
     return getattr(getattr(block, "attention", None), "uses_positions", True)
 
 
 class Stack(TransformerBase):
     """Positions, then `layer_count` blocks, with a norm before and after them if asked for."""
 
-    block_class: type[Block]
+    block_class: type[blocks.Block]
     _has_builtin_extend = Shortcut("extend")
     _has_builtin_cache = Shortcut("new_cache", "extend")
 
@@ -104,9 +93,8 @@ class Stack(TransformerBase):
             self.seed_generator = keras.random.SeedGenerator(self.seed)
         checks.choice("first_attention_norm", first_attention_norm, True, False)
         attentions = templates.attention_templates(attention, self.dropout, self.layer_count)
-        in_template = next(
-            filter(None, (stated(x, "position") or x.position for x in attentions)), None
-        )
+        schemes = (stated(x, "position") or x.position for x in attentions)
+        in_template = next(filter(None, schemes), None)
         scheme = _position_scheme(position, in_template)
         # The templates of a list may differ in their schemes, so each layer keeps its own.
         keeps_own = in_template is not None and isinstance(attention, list | tuple)
@@ -124,9 +112,10 @@ class Stack(TransformerBase):
             if isinstance(template, keras.Layer):
                 check_template(argument, template)
 
-        shared_position = {} if keeps_own else {"position": relative and Shared(relative)}
+        shared = {} if keeps_own else {"position": relative and Shared(relative)}
+        sizes = model_size, head_count, head_size, feed_forward_size
 
-        def new_block(index: int) -> Block:
+        def new_block(index: int) -> blocks.Block:
             name = f"block_{index}"
             # Each block gets templates of its own, so that seeded ones differ from block to block.
             own: dict[str, Any] = {
@@ -138,21 +127,10 @@ class Stack(TransformerBase):
                 own["norm_outputs"] = norm_outputs
             if index == 0 and not first_attention_norm:
                 own["attention_norm"] = False
-            return self.block_class(
-                model_size,
-                head_count,
-                head_size,
-                feed_forward_size,
-                dropout=dropout,
-                norm_first=norm_first,
-                attention=clone(attentions[index], self, f"{name}_attention", **shared_position),
-                recompute=recompute,
-                seed=derive_seed(name, self.seed),
-                name=name,
-                dtype=self.dtype_policy,
-                trainable=self.trainable,
-                **own,
-            )
+            own["attention"] = clone(attentions[index], self, f"{name}_attention", **shared)
+            own.update(dropout=dropout, norm_first=norm_first, recompute=recompute)
+            own.update(as_child(self, name), seed=derive_seed(name, self.seed))
+            return self.block_class(*sizes, **own)
 
         def optional_norm(name: str, wanted: Any) -> keras.Layer | None:
             if isinstance(wanted, keras.Layer):
@@ -173,9 +151,7 @@ class Stack(TransformerBase):
             scheme.build_for(self.model_size, self.head_count, self.blocks[0].attention.head_size)
         for block in self.blocks:
             block.build((None, None, self.model_size), encoder_output_shape)
-        for norm in (self.input_norm, self.final_norm):
-            if norm is not None:
-                templates.build_sublayer(norm, self.model_size)
+        templates.build_sublayers(self.model_size, self.input_norm, self.final_norm)
 
     @property
     def _adds_positions(self) -> bool:
@@ -184,14 +160,14 @@ class Stack(TransformerBase):
     @property
     def _extras_in_use(self) -> set[str]:
         own = {"coordinates"} if self._adds_positions and self.position.takes_coordinates else set()
-        return own.union(*map(extras_in_use, self.blocks))
+        return own.union(*map(scopes.extras_in_use, self.blocks))
 
     def _check_positions(self, positions: Tensor | None) -> None:
         first = self.blocks[0]
-        if takes_scope(first) and not self._withholds_positions(first):
+        if scopes.takes_scope(first) and not self._withholds_positions(first):
             first._check_positions(positions)
 
-    def _withholds_positions(self, block: Block) -> bool:
+    def _withholds_positions(self, block: blocks.Block) -> bool:
         """Whether `block` would refuse given positions that the stack or other blocks use."""
         is_used = self._adds_positions or any(map(_uses_positions, self.blocks))
         return is_used and not _uses_positions(block)
@@ -212,13 +188,13 @@ class Stack(TransformerBase):
         no_positions = scope if scope.positions is None else scope.replace(positions=None)
         others = () if encoder_output is None else (encoder_output,)
         # A user's block may change the length or the Keras mask for all the blocks after it.
-        share_scope = all(map(takes_scope, self.blocks))
+        share_scope = all(map(scopes.takes_scope, self.blocks))
         for block in self.blocks:
             own = no_positions if self._withholds_positions(block) else scope
             if share_scope:
                 x = block(x, *others, training=training, scope=own)
             else:
-                x = call_with_arguments(block, own, x, *others, training=training)
+                x = scopes.call_with_arguments(block, own, x, *others, training=training)
         return self._normalized(self.final_norm, x, scope.key_mask)
 
     @backend.untransformed
@@ -237,7 +213,7 @@ class Stack(TransformerBase):
     def _cached_lengths(self, cache: StackCache, batch: int | None) -> Tensor:
         """Check `cache`, and give the number of tokens in each of its rows."""
         is_list = isinstance(cache, list | tuple) and len(cache) == self.layer_count
-        if not (is_list and isinstance(cache[0], dict) and "attention" in cache[0]):
+        if not (is_list and blocks.is_block_cache(cache[0])):
             raise ValueError(
                 f"cache must come from new_cache: a list with an entry for each of the "
                 f"{self.layer_count} layers. Received another {type(cache).__name__}."
@@ -258,9 +234,8 @@ class Stack(TransformerBase):
         prefix_lengths: Tensor | None = None,
     ) -> tuple[Tensor, StackCache]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
-        x, mask, positions, extras = self._new_tokens(
-            x, mask, positions, coordinates, prefix_lengths
-        )
+        given = x, mask, positions, coordinates, prefix_lengths
+        x, mask, positions, extras = scopes.checked_new_tokens(self, "model_size", *given)
         self._cached_lengths(cache, x.shape[0])
         return self._extend(x, cache, mask, positions, extras, full.SAFE_MODE)
 
@@ -274,47 +249,34 @@ class Stack(TransformerBase):
         mode: full.CacheMode,
     ) -> tuple[Tensor, StackCache]:
         refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
-        x = self._before_blocks(
-            x, cache[0]["attention"], mask, positions, extras.get("coordinates")
-        )
+        first = full.Append(cache[0]["attention"], x, mask, positions, extras.get("coordinates"))
+        x = self._before_blocks(x, first)
         extended = []
         is_builtin, appends = self._has_builtin_blocks, {}
         for block, own in zip(self.blocks, cache, strict=True):
             given = None if self._withholds_positions(block) else positions
-            used = extras_for(block, extras)
-            if is_builtin and isinstance(own, dict) and isinstance(own.get("attention"), dict):
+            used = scopes.extras_for(block, extras)
+            if is_builtin and blocks.is_block_cache(own):
                 ready = window.ready_for(own["attention"], given, used.get("coordinates"))
                 own = {**own, "attention": ready}
                 kind = full.kind_of(ready), given is None, *sorted(used)
                 if kind not in appends:
-                    appends[kind] = block._new_append(own, x, mask, given, mode=mode, **used)
+                    appends[kind] = window.new_append(ready, x, mask, given, mode=mode, **used)
                 x, own = block._extend(x, own, appends[kind])
             else:
-                x, own = block.extend(x, own, mask, given, **as_tensors(used))
+                x, own = block.extend(x, own, mask, given, **scopes.as_tensors(used))
             extended.append(own)
         return self._normalized(self.final_norm, x, mask), extended
 
-    def _before_blocks(
-        self,
-        x: Tensor,
-        cache: full.Cache,
-        mask: Tensor | None,
-        positions: Tensor | None,
-        coordinates: Any = None,
-    ) -> Tensor:
+    def _before_blocks(self, x: Tensor, append: full.Append) -> Tensor:
         templates.check_decodable(self.model_size, self.input_norm, self.final_norm)
-        tokens = full.Append(cache, x, mask, positions, coordinates).tokens
-        return self._add_positions(self._zero_padding(x, mask), tokens)
+        return self._add_positions(self._zero_padding(x, append.real), append.tokens)
 
     @property
     def _has_builtin_blocks(self) -> bool:
         """Whether the blocks' caches are the built-in ones, and so may share one `Append`."""
-        return all(
-            _is_builtin(block)
-            and _is_builtin(block.attention)
-            and (block.cross_attention is None or _is_builtin(block.cross_attention))
-            for block in self.blocks
-        )
+        held = (x for block in self.blocks for x in (block.attention, block.cross_attention))
+        return all(map(_is_builtin, self.blocks)) and all(x is None or _is_builtin(x) for x in held)
 
     @property
     def _uses_builtin_caches(self) -> bool:
@@ -361,7 +323,7 @@ class TransformerEncoder(Stack):
         (2, 7, 16)
     """
 
-    block_class = TransformerEncoderLayer
+    block_class = blocks.TransformerEncoderLayer
 
 
 @register
@@ -383,4 +345,4 @@ class TransformerDecoder(Stack):
         (2, 7, 16)
     """
 
-    block_class = TransformerDecoderLayer
+    block_class = blocks.TransformerDecoderLayer

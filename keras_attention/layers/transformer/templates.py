@@ -15,7 +15,7 @@ from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.token_wise import check_token_wise
 from keras_attention.support import checks
-from keras_attention.support.templates import check_template, clone, stated
+from keras_attention.support.templates import as_child, check_template, clone, stated
 from keras_attention.support.tensors import both, for_batch, zero_rows
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
@@ -93,8 +93,7 @@ def new_attention(
 
 
 def causal_pattern(template: MultiHeadAttention) -> Any:
-    pattern = template.pattern
-    return pattern if pattern is not None and pattern.is_causal else both(pattern, Causal())
+    return template.pattern if template._has_causal_pattern else both(template.pattern, Causal())
 
 
 def new_feed_forward(block: keras.Layer, template: Any, hidden_size: int | None) -> keras.Layer:
@@ -116,21 +115,22 @@ def new_feed_forward(block: keras.Layer, template: Any, hidden_size: int | None)
 
 def new_norm(parent: keras.Layer, name: str, template: Any) -> keras.Layer:
     if template is None:
-        options = {"name": name, "dtype": parent.dtype_policy, "trainable": parent.trainable}
-        return keras.layers.LayerNormalization(epsilon=1e-6, **options)
+        return keras.layers.LayerNormalization(epsilon=1e-6, **as_child(parent, name))
     check_template("norm", template)
     return clone(template, parent, name)
 
 
-def build_sublayer(layer: keras.Layer, width: int) -> None:
-    """Build any layer for sequences of `width`, even one that has no `build` of its own."""
-    if isinstance(layer, FeedForward | keras.layers.LayerNormalization):
-        layer.build((None, None, width))
-        return
-    if _takes_mask(layer):
-        layer.supports_masking = True  # It keeps the tokens. Keras would warn that it drops a mask.
-    output = layer(keras.KerasTensor((None, None, width), layer.compute_dtype))
-    checks.shape(f"{layer.name}'s output", output, "B, L, model_size", (None, None, width))
+def build_sublayers(width: int, *layers: keras.Layer | None) -> None:
+    """Build any layers for sequences of `width`, even those that have no `build` of their own."""
+    shape = None, None, width
+    for layer in layers:
+        if isinstance(layer, FeedForward | keras.layers.LayerNormalization):
+            layer.build(shape)
+        elif layer is not None:
+            if _takes_mask(layer):  # It keeps the tokens. Keras would warn that it drops a mask.
+                layer.supports_masking = True
+            output = layer(keras.KerasTensor(shape, layer.compute_dtype))
+            checks.shape(f"{layer.name}'s output", output, "B, L, model_size", shape)
 
 
 def call_sublayer(
