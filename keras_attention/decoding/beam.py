@@ -10,7 +10,7 @@ from keras_attention.decoding.progress import for_each_beam
 from keras_attention.decoding.strategy import Choice, Progress, Prompt, Settings, Strategy
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.overrides import is_overridden
+from keras_attention.support.overrides import Shortcut, is_overridden
 from keras_attention.support.tensors import device_indices
 
 TOTALS = "log_totals"  # The setting under which the loop gives the logits' sums before any rule.
@@ -48,6 +48,7 @@ class Beam(Strategy):
     _config_names = ("beam_size", "length_penalty")
     finished = "compete"
     early_stopping: bool | str = False
+    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def __init__(
         self,

@@ -11,11 +11,14 @@ from keras_attention.decoding.plan import checked_sequences
 from keras_attention.decoding.rules import Rule, Text, length_of, token_set, without
 from keras_attention.decoding.strategy import members
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 
 
 @register
 class SuppressSequences(Rule):
     """Forbids a token that would complete one of `sequences`. A lone stop token stays allowed."""
+
+    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
         self.sequences = checked_sequences(sequences, "sequences")
@@ -41,6 +44,8 @@ class SuppressSequences(Rule):
 class SuppressAfterForced(Rule):
     """Forbids `tokens` at the first step that is free, where the text's second token is forced."""
 
+    _takes_padded_batch = Shortcut("apply")
+
     def __init__(self, tokens: Iterable[int]) -> None:
         self.tokens = token_set("tokens", tokens)
 
@@ -56,6 +61,8 @@ class SuppressAfterForced(Rule):
 @register
 class Renormalize(Rule):
     """Runs after all other rules, and makes the probabilities sum to 1 again."""
+
+    _takes_padded_batch = Shortcut("apply")
 
     def apply(self, logits: Tensor, text: Text) -> Tensor:
         shifted = ops.log_softmax(logits) + text.log_totals[:, None]

@@ -11,6 +11,7 @@ from keras_attention.decoding.strategy import members, penalize_repeats
 from keras_attention.support import checks
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import Option, register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.public_paths import is_from_this_package
 
 
@@ -56,6 +57,8 @@ class Rule(Option):
         [[1, 2, 1]]
     """
 
+    _takes_padded_batch: bool | Shortcut = False  # As for a `Strategy`.
+
     def apply(self, logits: Tensor, text: Text) -> Tensor:
         """From float32 `logits` `[R, V]` to others. -inf forbids a token."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(logits, text).")
@@ -80,6 +83,7 @@ class MinLength(Rule):
     """
 
     counts_prompt = False
+    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, count: int, *, counts_prompt: bool = False) -> None:
         self.count = checks.count("count", count, minimum=0)
@@ -107,6 +111,7 @@ class NoRepeatNgram(Rule):
     """
 
     _config_names = ("size",)
+    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, size: int) -> None:
         self.size = checks.count("size", size)
@@ -131,6 +136,8 @@ class Suppress(Rule):
         >>> keras.ops.convert_to_numpy(ka.decoding.generate(step, (), [0], **options).tokens)
         array([[2, 2]], dtype=int32)
     """
+
+    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, tokens: int | Iterable[int], *, step_count: int | None = None) -> None:
         self.tokens = token_set("tokens", tokens)
@@ -164,6 +171,8 @@ class Force(Rule):
         >>> keras.ops.convert_to_numpy(ka.decoding.generate(step, (), [0], **options).tokens)
         array([[1, 1, 2]], dtype=int32)
     """
+
+    _takes_padded_batch = Shortcut("apply")
 
     def __init__(
         self, token: int | Iterable[int], step: int, *, counts_prompt: bool = False
@@ -203,6 +212,7 @@ class RepetitionPenalty(Rule):
     """
 
     _config_names = ("penalty",)
+    _takes_padded_batch = Shortcut("apply")
 
     def __init__(self, penalty: float) -> None:
         self.penalty = checks.positive("penalty", penalty)

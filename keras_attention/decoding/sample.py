@@ -23,6 +23,7 @@ from keras_attention.decoding.strategy import (
 )
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import device_integer, on_device
 from keras_attention.support.tensors import device_indices, fill
 
@@ -58,6 +59,7 @@ class Sample(Strategy):
     """
 
     _config_names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_attention.backend.types import Tensor
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import device_integer
 from keras_attention.support.tensors import device_indices
 
@@ -64,6 +65,7 @@ class Strategy:
 
     beam_size = 1
     _config_names: tuple[str, ...] = ()  # The arguments, which attributes hold.
+    _takes_padded_batch: bool | Shortcut = False
 
     def settings(self) -> Settings:
         """Return the values that reach a compiled loop as arguments, and so are free to change."""
@@ -107,6 +109,8 @@ class Greedy(Strategy):
         >>> keras.ops.convert_to_numpy(result.tokens).tolist()
         [[5, 6, 7]]
     """
+
+    _takes_padded_batch = Shortcut("settings", "start", "choose")
 
     def structure(self) -> object:
         return Greedy if type(self) is Greedy else super().structure()

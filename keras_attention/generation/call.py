@@ -55,6 +55,7 @@ class Call:
             return driver.decode_until(count)
         self._start("prefix_cache")
         tokens, lengths, scores = self._decode_until(count, is_stream=False)
+        self._programs.accept_changes_by_tracing(self._decoder)
         missing = [(0, 0), (0, 0), (0, max(count - tokens.shape[2], 0))]
         tokens = np.pad(tokens, missing, constant_values=self.plan.pad_token)[..., :count]
         return Generation(*map(ops.convert_to_tensor, (tokens, lengths, scores)))
@@ -85,25 +86,25 @@ class Call:
         batch, plan = self._batch, self.plan
         if isinstance(plan.strategy, Sample) and "seed" in batch.settings:
             check_seed_count(batch.settings["seed"], len(batch.limits))
-        programs = Programs.of(self._model)
-        runtime = CompiledRuntime(programs, plan.max_new_tokens, bool(self._jit_compile))
+        self._programs = Programs.of(self._model, self._decoder)
+        runtime = CompiledRuntime(self._programs, plan.max_new_tokens, bool(self._jit_compile))
         self._reuse = None if self._prefix_cache is None else self._prefix_reuse(runtime)
         self._driver = Driver(self._decoder, runtime, batch, plan, self._choices, self._reuse)
         self._has_ended = False
         self._keep(is_stream=False)
 
     def _prefix_reuse(self, runtime: CompiledRuntime) -> PrefixReuse:
-        holder, resizing = self._prefix_cache, self._decoder._resizing
+        holder = self._prefix_cache
         if not isinstance(holder, PrefixCache):
             raise ValueError(
                 f"prefix_cache must be a ka.decoding.PrefixCache(). Received {holder!r}."
             )
-        if resizing is None or self._decoder.start_token is not None:
+        if self._decoder._resizing is None or self._decoder.start_token is not None:
             raise ValueError(
                 "prefix_cache needs a LanguageModel whose tokens never see ahead, and whose "
                 f"decoding is not overridden. This {type(self._model).__name__} is not one."
             )
-        return PrefixReuse(holder, self._model, resizing, runtime)
+        return PrefixReuse(holder, self._model, self._decoder, runtime)
 
     def _decode_until(self, step_count: int, is_stream: bool) -> Generation:
         """The beams so far as NumPy arrays, without the rows of padding."""

@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_attention.backend.compilation import loop_while
 from keras_attention.backend.types import Tensor
-from keras_attention.decoding.progress import for_each_beam
+from keras_attention.decoding.progress import for_each_beam, map_tensors
 from keras_attention.generation.inputs import Input
 from keras_attention.generation.rows import Rows, array_library
 from keras_attention.generation.runtime import Runtime
@@ -38,7 +38,8 @@ class Decoder(Protocol):
 
     The cache and the context are each any nest of tensors with the batch on axis 0, or None. A
     step keeps the cache's shapes and dtypes, and beam search reorders its rows. The context is
-    what no step changes, such as an encoder's output.
+    what no step changes, such as an encoder's output. The decoder itself may hold layers and
+    variables, but no tensor, which a compiled program would keep after the weights had changed.
 
     Attributes:
         prompt: what a prompt is: `Tokens`, `Features` or `Images`.
@@ -87,7 +88,8 @@ class Decoder(Protocol):
                 axes = [] if old is None else range(1, len(old.shape))
                 return old if old is None else ops.where(with_axes(is_real, *axes), new, old)
 
-            after = self.step(context, before, fill(is_real, tokens, 0))[1]
+            copy = map_tensors(lambda x: x, before)  # A step may change a dict in place.
+            after = self.step(context, copy, fill(is_real, tokens, 0))[1]
             return column + 1, keras.tree.map_structure(choose, after, before)
 
         width, first = ops.shape(chunk.values)[1], ops.zeros((), "int32")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -19,7 +20,6 @@ from keras_attention.generation import buckets
 from keras_attention.generation.decoder import Decoder, text_of
 from keras_attention.generation.rows import Rows, padded
 from keras_attention.generation.runtime import Runtime
-from keras_attention.support.overrides import uses_builtin
 from keras_attention.support.tensors import indices
 
 # A cache that can grow starts with capacity for this many new tokens. From Python it has at least
@@ -85,6 +85,8 @@ class Driver:
             cache = run(decoder.prefill, context, cache, chunk)
 
         begun, found, self._batch = runtime.run(self._stages.begin, tokens, batch, plan=self._plan)
+        if plan.strategy.beam_size > 1:
+            _check_batch_axes((context, cache), batch.limits.shape[0])
         cache = runtime.hold(for_each_beam(cache, plan.strategy.beam_size))
         self._context, self.loop = context, Loop(cache, capacity, begun, found, True)
 
@@ -137,8 +139,8 @@ class Driver:
         """The same, with sizes rounded up to buckets. A user's own code sees its batch as it is."""
         decoder, plan, (prompt, decoder_prompt, limits, settings) = self._decoder, self._plan, batch
         self._grows = decoder._resizing is not None
-        self._pads = self._grows and uses_builtin(plan.strategy, "settings", "start", "choose")
-        self._pads &= all(uses_builtin(rule, "apply") for rule in plan.rules)
+        self._pads = self._grows and plan.strategy._takes_padded_batch
+        self._pads &= all(rule._takes_padded_batch for rule in plan.rules)
         row_count = buckets.bucket(len(limits)) if self._pads and TRACES else len(limits)
         self._beam_count = row_count * plan.strategy.beam_size
 
@@ -186,7 +188,9 @@ class Stages:
     def start(self, batch: Batch, capacity: Tensor) -> tuple[Any, Any, Rows]:
         decoder, text = self._decoder, text_of(self._decoder, *batch[:2])
         decoder_prompt = None if decoder.start_token is None else text
-        context, cache, text = decoder.start(batch.prompt, decoder_prompt, capacity)
+        context, cache, text = decoder.start(
+            decoder.prompt.with_pad_token(batch.prompt), decoder_prompt, capacity
+        )
         return context, cache, Rows(*text)
 
     def choose(
@@ -222,6 +226,15 @@ class Stages:
         prompt = Prompt(*decoder.prompt.as_tokens(batch.prompt), continues)
         text = Prompt(*text_of(decoder, *batch[:2]), continues or batch.decoder_prompt is not None)
         return search.Request(prompt, text, batch.limits, batch.settings)
+
+
+def _check_batch_axes(nest: Any, row_count: int | None) -> None:
+    for x in keras.tree.flatten(nest):
+        if x is not None and tuple(x.shape[:1]) not in ((row_count,), (None,)):
+            raise ValueError(
+                "Beam search repeats the rows of the context and of the cache, so each of their "
+                f"tensors needs the batch on axis 0. Received one of shape {tuple(x.shape)}."
+            )
 
 
 def _least(a: Tensor, b: Tensor) -> Tensor:

@@ -69,6 +69,12 @@ class Generative(HasGenerationDefaults):
         checks.count("The decoder's vocabulary_size", getattr(decoder, "vocabulary_size", None))
         if decoder.start_token is None and not decoder.prompt.is_text:
             raise ValueError(f"A decoder over {decoder.prompt.name} needs a start_token.")
+        for key, x in vars(decoder).items():
+            if keras.ops.is_tensor(x) and not isinstance(x, keras.Variable):
+                raise ValueError(
+                    f"The decoder holds the tensor {key}, which would go stale in a compiled "
+                    "program. Compute it in start or step."
+                )
         return decoder
 
     def _new_call(self, arguments: dict[str, Any]) -> Call:

@@ -25,7 +25,7 @@ class Input:
     dtype: ClassVar[str] = "float32"
     is_text: ClassVar[bool] = False  # Whether a tokenizer can make it.
     cost_unit: ClassVar[str] = "real tokens"
-    counts_towards_max_length: ClassVar[bool] = False  # Whether an export's limit applies.
+    counts_towards_max_length: ClassVar[bool] = True  # Whether an export's limit applies.
 
     request_shapes: dict[str, Shape]  # The names that it may be served under, the usual one first.
     max_length: int | None = None
@@ -49,6 +49,10 @@ class Input:
 
     def from_request(self, rows: Rows) -> Rows:
         """The rows of a request as the model reads them."""
+        return self.with_pad_token(rows)
+
+    def with_pad_token(self, rows: Rows) -> Rows:
+        """Rows that were padded with zeros, for a model that looks for its own `pad_token`."""
         return rows
 
     def bucket(self, width: Any, least: int) -> Any:
@@ -75,7 +79,7 @@ class Tokens(Input):
     """
 
     name, mask_name, dtype = "tokens", "padding_mask", "int32"
-    is_text = counts_towards_max_length = True
+    is_text = True
 
     def __init__(
         self, vocabulary_size: int, *, pad_token: int | None = 0, max_length: int | None = None
@@ -109,6 +113,11 @@ class Tokens(Input):
         else:
             mask = tokens == tokens if self.pad_token is None else tokens != self.pad_token
         return Rows(tokens, mask if extent is None else mask & on_host(extent))
+
+    def with_pad_token(self, rows: Rows) -> Rows:
+        if not 0 < (self.pad_token or 0) < self.vocabulary_size:
+            return rows
+        return Rows(ops.where(rows.mask, rows.values, self.pad_token), rows.mask)
 
     def conditions(self, name: str, rows: Rows) -> list[Condition]:
         found = [conditions.in_vocabulary(name, rows, self.vocabulary_size)]
@@ -166,7 +175,7 @@ class Features(Input):
 class Audio(Features):
     """Frames of features, which a request sends as samples for `to_features` to turn into them."""
 
-    cost_unit = "encoder's states"
+    cost_unit, counts_towards_max_length = "encoder's states", False
 
     def __init__(
         self, feature_size: int, frame_count: int, hop: int, to_features: Callable[[Tensor], Tensor]
@@ -250,7 +259,7 @@ class Images(Input):
 class Patches(Images):
     """Images of any size that patches divide. Each costs as many tokens as it gives states."""
 
-    cost_unit, counts_towards_max_length = "states", True
+    cost_unit = "states"
 
     def __init__(
         self, image_size: Sequence[int], channel_count: int, patch_size: int, class_token: bool

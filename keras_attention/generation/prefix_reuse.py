@@ -9,7 +9,7 @@ from keras import ops
 from keras_attention.backend.compilation import has_dynamic_shapes
 from keras_attention.backend.types import Tensor
 from keras_attention.decoding.prefix_cache import PrefixCache
-from keras_attention.generation.decoder import Resizing
+from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.driver import Loop
 from keras_attention.generation.programs import Programs
 from keras_attention.generation.rows import Rows, padded
@@ -53,9 +53,11 @@ class PrefixReuse:
     """One call's use of a `PrefixCache`."""
 
     def __init__(
-        self, holder: PrefixCache, model: keras.Model, resizing: Resizing, runtime: CompiledRuntime
+        self, holder: PrefixCache, model: keras.Model, decoder: Decoder, runtime: CompiledRuntime
     ) -> None:
-        self._holder, self._model, self._resizing, self._runtime = holder, model, resizing, runtime
+        assert decoder._resizing is not None
+        self._holder, self._model, self._decoder = holder, model, decoder
+        self._resizing, self._runtime = decoder._resizing, runtime
         self._fingerprint = Fingerprint(model, runtime.programs)
         self._kept: LastCall | None = None
 
@@ -103,7 +105,9 @@ class PrefixReuse:
         self._holder._last = self._kept = LastCall(self._fingerprint, loop, texts, beam_size)
 
     def _weights_have_changed(self) -> bool:
-        return self._fingerprint != Fingerprint(self._model, Programs.of(self._model))
+        return self._fingerprint != Fingerprint(
+            self._model, Programs.of(self._model, self._decoder)
+        )
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

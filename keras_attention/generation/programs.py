@@ -1,7 +1,9 @@
 """The compiled programs that a model keeps, and noticing that it has changed under them."""
 
-import inspect
-import numbers
+import dataclasses
+import enum
+import functools
+import types
 import zlib
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
@@ -12,6 +14,7 @@ import numpy as np
 from keras import ops
 
 from keras_attention.backend.compilation import State, compile_update, has_dynamic_shapes
+from keras_attention.generation.inputs import Input
 from keras_attention.layers import int8
 from keras_attention.support import sublayers
 from keras_attention.support.configured import Option
@@ -25,23 +28,39 @@ _TRAINING_ATTRIBUTES = {
     *("stop_training", "stop_evaluating", "stop_predicting"),
     *("train_function", "test_function", "predict_function"),
 }
+_BY_VALUE = Option, Input, types.SimpleNamespace  # As their attributes are. So are dataclasses.
+_CALLABLES = types.FunctionType, types.MethodType, functools.partial
 
 
 class Programs:
     """They stay valid as the values of the weights change, but not its layers or their settings."""
 
-    def __init__(self, model: keras.Model, snapshot: Any) -> None:
-        self._model, self._snapshot = model, snapshot
+    def __init__(self, model: keras.Model, decoder: object) -> None:
+        self._model, self._layers = model, sublayers.all_layers(model)
         self._kept: dict[Hashable, Callable[..., Any]] = {}
         self.memo: dict[str, Any] = {}
+        self._snapshot, self._has_traced = self._take_snapshot(decoder), False
 
     @classmethod
-    def of(cls, model: keras.Model) -> "Programs":
-        """Those that the model has kept, or new ones if it has changed."""
-        kept, snapshot = vars(model).get("_programs"), _snapshot(model)
-        if kept is None or kept._snapshot != snapshot:
-            kept = vars(model)["_programs"] = cls(model, snapshot)  # Keras would track `setattr`.
+    def of(cls, model: keras.Model, decoder: object) -> "Programs":
+        """Those that the model has kept, or new ones if it or its decoder has changed."""
+        kept = vars(model).get("_programs")
+        if kept is None or kept._snapshot != kept._take_snapshot(decoder):
+            kept = vars(model)["_programs"] = cls(model, decoder)  # Keras would track `setattr`.
         return kept
+
+    def accept_changes_by_tracing(self, decoder: object) -> None:
+        """A layer that counts its calls in an attribute would otherwise always compile again."""
+        if self._has_traced:
+            self._snapshot, self._has_traced = self._take_snapshot(decoder), False
+
+    def _take_snapshot(self, decoder: object) -> Any:
+        """What a trace may have read and kept. A plain Keras layer does not report a change."""
+        layers = [(x.dtype_policy.name, _settings(x)) for x in self._layers]
+        # Each call has a new decoder, and so new functions in it.
+        own = {name: x for name, x in _settings(decoder).items() if not isinstance(x, _CALLABLES)}
+        own["start_token"] = getattr(decoder, "start_token", None)
+        return [*map(id, self._model.variables)], layers, type(decoder).__qualname__, own
 
     def call(
         self,
@@ -58,6 +77,7 @@ class Programs:
         key = name, state.specs(), *shapes, jit_compile, device
         kept = self._kept.pop(key, None)
         program = kept or self._compile(function, jit_compile, device, reads_model)
+        self._has_traced |= kept is None
         self._kept[key] = program  # The most recently used comes last.
         for oldest in list(self._kept)[:-KEPT_PROGRAM_COUNT]:
             self._kept.pop(oldest, None)
@@ -85,16 +105,6 @@ def _spec(x: Any) -> Hashable:
     return None if x is None else (tuple(x.shape), str(x.dtype))
 
 
-def _snapshot(model: keras.Model) -> Any:
-    """All that a trace may have read and kept. Layers, options and functions compare by identity.
-
-    A plain Keras layer does not report that it has changed, so each call has to look.
-    """
-    layers = sublayers.all_layers(model)
-    variables = [*map(id, model.variables)]
-    return variables, [(x, x.dtype_policy.name, _settings(x)) for x in layers]
-
-
 def _settings(x: Any) -> dict[str, Any]:
     public = (name for name in vars(x) if name[0] != "_" and name not in _TRAINING_ATTRIBUTES)
     return {name: value for name in public if (value := _setting(vars(x)[name])) is not None}
@@ -102,12 +112,14 @@ def _settings(x: Any) -> dict[str, Any]:
 
 def _setting(x: Any) -> Any:
     """None for anything else, such as a tensor that a layer keeps from its last call."""
-    if isinstance(x, str | numbers.Real) or inspect.isfunction(x):
+    if isinstance(x, (str, int, float, keras.Layer, enum.Enum, np.generic, *_CALLABLES)):
         return x
     if isinstance(x, np.ndarray):
         return x.shape, zlib.crc32(x.tobytes())
-    if isinstance(x, dict):
-        return _setting([*x.items()])
-    if isinstance(x, list | tuple):
-        return [value for value in map(_setting, x) if value is not None] or None
-    return (x, _settings(x)) if isinstance(x, Option) else None
+    if isinstance(x, list | tuple | set | dict):
+        if len(x) > 256:  # Such as a vocabulary.
+            return zlib.crc32(repr(x).encode())
+        found = enumerate(map(_setting, x.items() if isinstance(x, dict) else x))
+        return [pair for pair in found if pair[1] is not None] or None
+    is_plain = isinstance(x, _BY_VALUE) or dataclasses.is_dataclass(x)
+    return (type(x), _settings(x)) if is_plain and hasattr(x, "__dict__") else None

@@ -1,7 +1,7 @@
 """Fine-tuning through low-rank updates of the projections."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 
@@ -95,7 +95,7 @@ def replace_updates(model: keras.Layer, updates: Sequence[Update]) -> None:
         projection.lora_kernel_b.assign(b)
 
 
-def check_built(model: Any, argument: str = "model") -> None:
+def check_built(model: keras.Layer, argument: str = "model") -> None:
     if not isinstance(model, keras.Layer):
         raise ValueError(f"{argument} must be a Keras layer. Received {model!r}.")
     if not model.built:

@@ -99,6 +99,7 @@ class Sinusoidal(_Absolute):
 
     takes_coordinates = True
     _table_takes_exact = Shortcut("table")
+    _add_takes_exact = Shortcut("add")
 
     def __init__(self, base: float = 10_000.0, *, axis_count: int = 1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

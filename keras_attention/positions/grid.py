@@ -15,6 +15,7 @@ from keras_attention.positions.relative import TrainedBias, by_distance
 from keras_attention.positions.scheme import as_coordinates
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import fill, with_axes, zero_rows
 
 
@@ -40,6 +41,7 @@ class RelativeGrid(TrainedBias):
     """
 
     takes_coordinates = True
+    _shares_bias = Shortcut("bias")
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from keras_attention.core.scope import Scope
 from keras_attention.positions.scheme import PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import checked_seed, fresh_initializer
 from keras_attention.support.tensors import transposed, wide_dtype
 
@@ -76,6 +77,7 @@ class Alibi(PositionScheme):
     """
 
     takes_coordinates = True
+    _shares_bias = Shortcut("bias")
 
     def slopes(self, head_count: int) -> np.ndarray:
         """Geometric down to 2^-8. Heads past a power of two take the slopes in between."""
@@ -138,6 +140,8 @@ class RelativeBuckets(TrainedBias):
         >>> tuple(encoder.position.embeddings.shape)
         (32, 2)
     """
+
+    _shares_bias = Shortcut("bias")
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from keras_attention.positions.rotary_scaling import Scaling
 from keras_attention.positions.scheme import PositionScheme, as_coordinates
 from keras_attention.support import checks
 from keras_attention.support.configured import register
-from keras_attention.support.overrides import uses_builtin
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import wide_dtype, widen, with_axes
 
 
@@ -38,6 +38,8 @@ class Rotary(PositionScheme):
     """
 
     takes_coordinates = True
+    _rotate_takes_exact = Shortcut("rotate")
+    _shares_angles = Shortcut("rotate", "frequencies", "add")
 
     def __init__(
         self,
@@ -88,7 +90,7 @@ class Rotary(PositionScheme):
         return self._turn(heads, *self._cos_and_sin(heads, positions))
 
     def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
-        if not uses_builtin(self, "rotate", "frequencies", "add"):
+        if not self._shares_angles:
             return super()._rotate_in(scope, heads, places)
         name = "rotary", "keys" if places is self._places(scope, "key") else "queries"
         own = self.base, self.fraction, self.scaling, self.axis_count

@@ -12,7 +12,7 @@ from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured
-from keras_attention.support.overrides import uses_builtin
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import with_axes, zero_rows
 
 
@@ -35,6 +35,9 @@ class PositionScheme(Configured):
 
     max_length: int | None = None
     takes_coordinates = False
+    _add_takes_exact = Shortcut("add")
+    _rotate_takes_exact = Shortcut("rotate")
+    _shares_bias = Shortcut("bias")  # A user's own bias may differ from layer to layer.
 
     @property
     def is_absolute(self) -> bool:
@@ -67,10 +70,10 @@ class PositionScheme(Configured):
 
     def _add_in(self, x: Tensor, places: Any, real: Tensor | None) -> Tensor:
         places = places if isinstance(places, Coordinates) else zero_rows(places, real)
-        return self.add(x, places if uses_builtin(self, "add") else rounded(places))
+        return self.add(x, places if self._add_takes_exact else rounded(places))
 
     def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
-        return self.rotate(heads, places if uses_builtin(self, "rotate") else rounded(places))
+        return self.rotate(heads, places if self._rotate_takes_exact else rounded(places))
 
     def _bias_in(self, scope: Scope, head_count: int, causal: bool) -> PositionBias | None:
         def make() -> PositionBias | None:
@@ -85,7 +88,7 @@ class PositionScheme(Configured):
             is_placed = self.takes_coordinates and scope.coordinates is not None
             return self._over_coordinates(bias) if is_placed else bias
 
-        if not uses_builtin(self, "bias"):  # A user's own bias may differ from layer to layer.
+        if not self._shares_bias:
             return make()
         return scope.shared("position scheme", make, (id(self), head_count, causal))
 

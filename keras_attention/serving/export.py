@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import keras
@@ -157,16 +158,15 @@ def export_saved_model(
     }
     options = {name: x for name, x in options.items() if x is not None}
     signature = model._signature() if isinstance(model, HasSignature) else None
+    limits_within = partial(Limits.of, model, max_rows, max_tokens, max_length)
+    limits, generates = limits_within(signature.max_length if signature else None), None
+    inputs = signature.inputs if signature else {}
     if max_new_tokens is None:
         if options:
             raise ValueError(f"{min(options)} needs max_new_tokens. Received max_new_tokens=None.")
-        positions = signature.max_length if signature else None
-        limits, generates = Limits.of(model, positions, max_rows, max_tokens, max_length), None
-        inputs = signature.inputs if signature else {}
     elif isinstance(model, Generative):
         decoder, defaults = model._checked_decoder(), checked_defaults(model.generation_defaults)
-        limits = Limits.of(model, decoder.max_length, max_rows, max_tokens, max_length)
-        generates = Generating.of(decoder, max_new_tokens, options, defaults, limits)
+        generates = Generating.of(decoder, max_new_tokens, options, defaults, limits_within)
         inputs = dict(generates.inputs)
     else:
         raise ValueError(

@@ -59,6 +59,8 @@ class Generating(NamedTuple):
     request_settings: tuple[str, ...]
     decoder_prompt: Rows | None  # One row that begins with the start token, as NumPy arrays.
     first_choices: tuple[int, ...]
+    limits: Limits  # Its `max_length` is that of the prompt.
+    max_text_length: int | None  # That of the new tokens, with the text that they follow.
 
     @classmethod
     def of(
@@ -67,7 +69,7 @@ class Generating(NamedTuple):
         count: int,
         given: dict[str, Any],
         defaults: dict[str, Any],
-        limits: Limits,
+        limits_within: Callable[[int | None], Limits],
     ) -> "Generating":
         """`given` holds the export's arguments that are not None, and `defaults` the model's."""
         options, names = defaults | given, given.get("request_settings", ())
@@ -95,8 +97,12 @@ class Generating(NamedTuple):
                     'For one in each row of a request, pass request_settings=["decoder_prompt"].'
                 )
             require(arguments.decoder_prompt_conditions(decoder, prompt, plan.max_new_tokens))
-        _check_new_tokens(decoder, plan.max_new_tokens, prompt, limits)
-        return cls(decoder, plan, tuple(dict.fromkeys(names)), prompt, choices)
+        limits = of_text = limits_within(decoder.max_length)
+        _check_new_tokens(decoder, plan.max_new_tokens, prompt, of_text)
+        if decoder.start_token is not None:
+            limits = limits_within(decoder.prompt.max_length)
+        settings = tuple(dict.fromkeys(names))
+        return cls(decoder, plan, settings, prompt, choices, limits, of_text.max_length)
 
     @property
     def inputs(self) -> Inputs:
@@ -121,7 +127,7 @@ class Generating(NamedTuple):
             return rows and Rows(*(tf.tile(x, [batch_size, 1]) for x in rows))
         assert self.decoder.start_token is not None
         names, kind = ("decoder_prompt", "decoder_prompt_lengths"), Tokens(1)
-        limits = limits._replace(takes_tokens=False)  # It may be empty.
+        limits = limits._replace(max_length=self.max_text_length, takes_tokens=False)
         given = requests.read_rows(*names, settings[names[0]], settings[names[1]], kind, limits)
         return after_start_token(given.rows, self.decoder.start_token)
 
@@ -187,7 +193,8 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
         if decoder.start_token is None:
             before, cost = cost, before
         ends = tf.cast(before, tf.int64) + tf.cast(counts, tf.int64)
-        conditions = limits.of_lengths("the prompt", ends, "real and new tokens")
+        of_text = limits._replace(max_length=options.max_text_length)
+        conditions = of_text.of_lengths("the prompt", ends, "real and new tokens")
         conditions += limits.of_tokens(tf.cast(cost, tf.int64) + ends, "real and new tokens")
 
         settings = _settings(plan.strategy, batch_size)

@@ -34,10 +34,10 @@ class Limits(NamedTuple):
     def of(
         cls,
         model: keras.Layer,
-        positions: int | None,
         max_rows: Any,
         max_tokens: Any,
         max_length: Any,
+        positions: int | None,
     ) -> "Limits":
         """From the arguments of the export. `positions` is the number of learned ones, if any."""
         length = _limit("max_length", max_length, positions or _stated_length(model) or MAX_LENGTH)

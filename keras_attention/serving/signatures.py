@@ -18,6 +18,7 @@ from keras_attention.serving.requests import Specs
 from keras_attention.text import Tokenizer
 
 Function = Callable[..., Any]
+Served = Signature | Generating | None  # What an entry point computes; None for any other model.
 _as_floats = backend.untransformed(int8.as_floats)
 
 
@@ -44,12 +45,8 @@ class Tracer:
         if self.preprocess is not None:  # The given specs then describe its input.
             self._raw_specs = tf.TensorSpec([None], tf.string, "text") if given is None else given
             given = None
-        # The limits on what the processing makes and gets. A `postprocess` may shrink any outputs.
-        inner = self.limits._replace(takes_tokens=not (self.preprocess or self.tokenizer))
-        if self.postprocess is not None and inner.max_tokens is None:
-            inner = inner._replace(answer_bytes=None)
         # Where there is generation, the processing wraps that alone.
-        limits = self.limits if generates else inner
+        limits = self.limits if generates else self._between_processing(self.limits)
 
         specs: Any = {} if signature is None else requests.specs_for(signature.inputs)
         # Given specs replace ours, unless they only name another size for a lone tensor.
@@ -64,20 +61,28 @@ class Tracer:
             run = other_models.forward(self.model, signature, self.jit_compile, limits)
             functions["serving_default"] = self._trace(specs, run, {}, None, not generates)
         if generates is not None:
-            run = generating.generation(generates, self.jit_compile, inner)
+            run = generating.generation(
+                generates, self.jit_compile, self._between_processing(generates.limits)
+            )
             specs = requests.specs_for(generates.inputs)
             for name, settings in generates.setting_specs().items():
                 functions[name] = self._trace(specs, run, settings, generates, is_processed=True)
         return functions
 
+    def _between_processing(self, limits: Limits) -> Limits:
+        """No server pads the tokens that are made here, and a `postprocess` may shrink anything."""
+        limits = limits._replace(takes_tokens=not (self.preprocess or self.tokenizer))
+        is_lifted = self.postprocess is not None and limits.max_tokens is None
+        return limits._replace(answer_bytes=None) if is_lifted else limits
+
     def _trace(
-        self, specs: Any, run: Function, settings: Specs, served: Any, is_processed: bool
+        self, specs: Any, run: Function, settings: Specs, served: Served, is_processed: bool
     ) -> Any:
-        """`served` is the `Signature` or the `Generating` that `run` computes, if either."""
         limits, preprocess = self.limits, self.preprocess if is_processed else None
         postprocess = self.postprocess if is_processed else None
-        if is_processed and self.tokenizer is not None:
-            specs, run = texts.wrapped(served, self.tokenizer, self.pairs, run, limits)
+        if is_processed and self.tokenizer is not None and served is not None:
+            own = served.limits if isinstance(served, Generating) else limits
+            specs, run = texts.wrapped(served, self.tokenizer, self.pairs, run, own)
         if preprocess is not None:
             specs = self._raw_specs
             run = run if served is None else texts.taking_a_tokenizers_dict(served, run)

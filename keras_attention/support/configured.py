@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import keras
 
 from keras_attention.support import sublayers
-from keras_attention.support.overrides import uses_builtin
+from keras_attention.support.overrides import is_overridden
 from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.recompute import Recomputable
 
@@ -86,6 +86,10 @@ def _serialize(value: Any, held: list[keras.Layer]) -> Any:
         # a config that it has copied by then. Meeting it twice here keeps one layer one on loading.
         keras.saving.serialize_keras_object(value)
     return keras.saving.serialize_keras_object(value)
+
+
+def _has_own_constructor(layer: keras.Layer) -> bool:
+    return is_overridden(layer, builtin_class(layer), "__init__")
 
 
 def builtin_class(layer: keras.Layer) -> type:
@@ -169,7 +173,7 @@ def _changes_of_configured(layer: "Configured") -> dict[str, Any]:
     arguments = layer._arguments
     values = {name: getattr(layer, name) for name in sorted(arguments.assigned)}
     found = {name: x for name, x in values.items() if _is_setting(x)}
-    if uses_builtin(layer, "__init__"):  # What another hands on to ours is not known.
+    if not _has_own_constructor(layer):  # What that hands on to ours is not known.
         first = _defaults(layer) | arguments.given
         found = {name: x for name, x in found.items() if not _is_same(x, first[name])}
     for name, old in arguments.replaced.items():
@@ -255,7 +259,7 @@ class Configured(Recomputable, keras.Layer):
     def get_config(self) -> dict[str, Any]:
         held = sublayers.all_layers(self)
         arguments, own = dict(self._arguments.given), _changed_attributes(self)
-        if uses_builtin(self, "__init__"):  # Another constructor may not take these.
+        if not _has_own_constructor(self):  # That may not take these.
             arguments |= {name: own.pop(name) for name in self._settable if name in own}
         config = {name: _serialize(value, held) for name, value in arguments.items()}
         if changes := sublayers.changes(self):

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from keras_attention.support.public_paths import is_from_this_package
-
 
 class Shortcut:
     """A class attribute that is true unless one of `methods` is overridden.
@@ -33,12 +31,3 @@ def is_overridden(x: Any, owner: type, *methods: str) -> bool:
     return any(
         name in vars(x) or getattr(type(x), name) is not getattr(owner, name) for name in methods
     )
-
-
-def uses_builtin(x: Any, *methods: str) -> bool:
-    """Whether `x` has each of these methods from a class of this package, and not from a user's."""
-    for name in methods:
-        owner = next(kind for kind in type(x).__mro__ if name in vars(kind))
-        if name in vars(x) or not is_from_this_package(owner):
-            return False
-    return True

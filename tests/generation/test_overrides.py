@@ -8,6 +8,8 @@ import keras_attention as ka
 from keras_attention.decoding import PrefixCache
 from keras_attention.generation import driver
 from keras_attention.generation.programs import Programs
+from keras_attention.layers.transformer import shared_traces
+from keras_attention.support.sublayers import all_layers
 from tests.decoding.toy import arrays
 from tests.models.test_generation import PROMPTS, assert_greedy, log_probabilities
 from tests.models.tiny import language_model, shaken
@@ -73,6 +75,29 @@ def test_an_attentions_own_call_is_refused():
 
 
 @pytest.mark.slow
+def test_a_hook_that_is_set_on_one_block_runs_in_that_block():
+    model = shaken(ka.LanguageModel(13, 8, 2, 2))
+    attention = model.decoder.blocks[1].attention
+    combine = attention.combine_heads
+    attention.combine_heads = lambda context, source: -3 * combine(context, source)
+    assert_greedy(model, PROMPTS[:1], **QUICK)
+
+
+def test_blocks_state_every_argument_on_which_a_trace_depends():
+    """An argument that is not an attribute must show in a sublayer or in the weights' shapes."""
+    attention = ka.MultiHeadAttention(position=ka.positions.Rotary())
+    block = ka.TransformerDecoderLayer(8, 2, attention=attention)
+    unstated = {
+        name
+        for x in all_layers(block)
+        for name in shared_traces._argument_names(type(x))
+        if not hasattr(x, name)
+    }
+    in_sublayers = {f"{x}_activation" for x in ("query", "key", "value")} | {"query_key_norm"}
+    in_sublayers |= {"feed_forward_size", "head_size", "norm"}
+    assert unstated - {"args", "kwargs"} == in_sublayers
+
+
 def test_a_changed_setting_is_seen_also_through_a_prefix_cache():
     model = shaken(ka.LanguageModel(13, 8, 2, 2, position=ka.positions.Rotary()))
     ka.enable_lora(model, 1, projections=["value"])
@@ -95,9 +120,9 @@ def test_training_compiles_nothing_again():
     model, text = language_model(), np.array([[3, 4, 5]])
     model.compile("sgd", run_eagerly=True)
 
-    programs = Programs.of(model)
+    programs = Programs.of(model, model.make_decoder())
     model.fit(text, text, verbose=0)
-    assert Programs.of(model) is programs
+    assert Programs.of(model, model.make_decoder()) is programs
 
 
 def test_an_interrupted_call_leaves_nothing_to_reuse(monkeypatch):

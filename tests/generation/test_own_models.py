@@ -1,6 +1,7 @@
 """Models of a user's own on `ka.Generative`. The captioner is the one in the docs."""
 
 import re
+import types
 from pathlib import Path
 
 import keras
@@ -120,11 +121,65 @@ def test_images_are_served(tmp_path):
     assert found["tokens"].numpy().tolist() == [[1, 2, 3], [5, 6, 7]]
 
 
+class Summing(ka.generation.Decoder):
+    """Favours the sum of the text. It changes its cache in place, and looks for its own padding."""
+
+    prompt, vocabulary_size = ka.generation.Tokens(99, pad_token=1), 99
+
+    def __init__(self, settings):
+        self.added = settings.added
+
+    def start(self, prompt, decoder_prompt, capacity):
+        count = ops.sum(ops.cast(ops.not_equal(prompt.values, 1), "int32"), axis=1)
+        return count, {"sum": ops.zeros_like(count)}, prompt
+
+    def step(self, context, cache, tokens):
+        cache["sum"] = cache["sum"] + tokens + self.added
+        return ops.one_hot(cache["sum"] + context, 99), cache
+
+
+def test_padding_adds_nothing_and_a_decoders_changed_attribute_is_seen():
+    class Own(ka.Generative, keras.Model):
+        def make_decoder(self):
+            return Summing(self._settings)
+
+    model = Own()
+    model.built, model._settings = True, types.SimpleNamespace()
+    for model._settings.added, expected in (10, [45, 17]), (20, [75, 27]):
+        found = model.generate([[3, 4, 5], [6]], max_new_tokens=1, jit_compile=False)
+        assert to_numpy(found.tokens)[:, 0].tolist() == expected
+
+
+@pytest.mark.tensorflow
+def test_a_prompt_and_its_answer_have_limits_of_their_own(tmp_path):
+    import tensorflow as tf
+
+    class Short(Brightness):
+        prompt, max_length = ka.generation.Features(1), 3
+
+        def start(self, prompt, *rest):
+            return super().start(prompt._replace(values=prompt.values[..., None]), *rest)
+
+    path = ka.export_saved_model(model_of(Short()), tmp_path, max_new_tokens=3, max_length=16)
+    ask = tf.saved_model.load(path).signatures["generate"]
+    assert ask(features=tf.ones((1, 16, 1)), lengths=[16])["tokens"].numpy().tolist() == [[1, 2, 3]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="max_length=16"):
+        ask(features=tf.ones((1, 17, 1)), lengths=[17])
+
+
 def test_mistakes_are_named():
     class Unstarted(Brightness):
         start_token = None
 
+    class Unbatched(Brightness):
+        def start(self, *arguments):
+            return ops.ones((5, 3)), *super().start(*arguments)[1:]
+
+    holding = Brightness()
+    holding.table = ops.ones((3,))
     mistakes = {
+        "holds the tensor table": (model_of(holding), IMAGES),
+        "the batch on axis 0": (model_of(Unbatched()), IMAGES),
         "has no weights yet": (model_of(Brightness(), built=False), IMAGES),
         "must return a ka.generation.Decoder": (model_of(object()), IMAGES),
         "needs a start_token": (model_of(Unstarted()), IMAGES),
@@ -133,6 +188,6 @@ def test_mistakes_are_named():
     }
     for message, (model, images) in mistakes.items():
         with pytest.raises(ValueError, match=message):
-            model.generate(images, max_new_tokens=1)
+            model.generate(images, max_new_tokens=1, strategy=ka.decoding.Beam(2))
     with pytest.raises(TypeError, match="before keras.Model"):
         type("Backwards", (keras.Model, ka.Generative), {})

@@ -64,7 +64,7 @@ def test_few_programs_are_kept(monkeypatch):
     monkeypatch.setattr(programs, "KEPT_PROGRAM_COUNT", 2)
     model = language_model()
     assert_greedy(model, jit_compile=False)
-    assert len(programs.Programs.of(model)._kept) == 2
+    assert len(model._programs._kept) == 2
 
 
 def test_sizes_are_rounded_up_to_few():

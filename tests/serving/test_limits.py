@@ -52,14 +52,14 @@ def test_the_default_length_is_the_checkpoints(config, expected):
     model = ka.LanguageModel(13, 8, 2, 1)
     model._origin = json.dumps({"name": "tiny", "config": config})
     for each in (model, ka.Classifier(model, 2, pooling="last")):
-        assert Limits.of(each, None, "auto", "auto", "auto")[:3] == (1024, 262_144, expected)
+        assert Limits.of(each, "auto", "auto", "auto", None)[:3] == (1024, 262_144, expected)
     assert Limits.of(model, None, None, None, None)[:3] == (None, None, None)
 
 
 def test_learned_positions_bound_any_limit():
     model = language_model(position=ka.positions.Learned(12))
     lengths = [
-        Limits.of(model, model._signature().max_length, 1, 1, x).max_length
+        Limits.of(model, 1, 1, x, model._signature().max_length).max_length
         for x in ("auto", None, 99, 5)
     ]
     assert lengths == [12, 12, 12, 5]

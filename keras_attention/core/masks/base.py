@@ -12,7 +12,7 @@ from keras_attention.core import arguments
 from keras_attention.core.layout import Layout
 from keras_attention.support import checks
 from keras_attention.support.configured import Option, register
-from keras_attention.support.overrides import uses_builtin
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
 
@@ -47,6 +47,7 @@ class Mask(Option):
     """
 
     __array_ufunc__ = None  # So that `array & mask` comes to `__rand__`.
+    _takes_device_integers: bool | Shortcut = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Drop inherited `bounds` where `allows` is overridden: they would skip the wrong tiles."""
@@ -77,7 +78,7 @@ class Mask(Option):
         return self._compared(layout.query_positions, layout.key_positions)
 
     def _compared(self, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-        if uses_builtin(self, "operands", "allows", "bounds"):  # A user's own methods get int32.
+        if self._takes_device_integers:  # A user's own methods get int32.
             queries, keys = on_device(queries), on_device(keys)
         return along_queries(queries), along_keys(keys)
 
@@ -172,6 +173,8 @@ class Documents(_TensorMask):
         [0.5, 0.5, 2.5, 2.5]
     """
 
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
+
     def __init__(self, ids: Tensor) -> None:
         self.ids = arguments.checked_ids("ids", ids)
 
@@ -198,6 +201,7 @@ class PairedDocuments(_TensorMask):
     """In cross-attention, a query `[B,F]` sees the keys `[B,T]` that have its document's id."""
 
     allows, bounds = Documents.allows, Documents.bounds
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, query_ids: Tensor, key_ids: Tensor) -> None:
         self.query_ids, self.key_ids = query_ids, key_ids

@@ -14,6 +14,7 @@ from keras_attention.core.masks.base import FlagMask, Mask, Range, bounds_of_equ
 from keras_attention.support import checks
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.configured import register
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import with_axes
 
@@ -28,6 +29,8 @@ class Causal(Mask):
         >>> keras.ops.convert_to_numpy(context).ravel().round(2).tolist()
         [0.0, 0.5, 1.0]
     """
+
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     @property
     def is_causal(self) -> bool:
@@ -57,6 +60,7 @@ class Window(Mask):
     """
 
     _config_names = ("left", "right")
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, left: int, right: int) -> None:
         self.left = checks.count("left", left, minimum=0)
@@ -97,6 +101,7 @@ class First(Mask):
     """
 
     _config_names = ("count",)
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, count: int) -> None:
         self.count = checks.count("count", count, minimum=0)
@@ -123,6 +128,7 @@ class Blocks(Mask):
     """
 
     _config_names = ("size",)
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, size: int) -> None:
         self.size = checks.count("size", size)
@@ -162,6 +168,7 @@ class Neighbourhood(Mask):
     """
 
     _config_names = ("grid_shape", "radius")
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, grid_shape: Sequence[int], radius: int | Sequence[int]) -> None:
         self.grid_shape = grids.checked_shape("grid_shape", grid_shape)
@@ -199,6 +206,8 @@ class Neighbourhood(Mask):
 
 class Prefix(FlagMask):
     """The tokens at positions below a row's length, `[B]` or `[1]`, see each other."""
+
+    _takes_device_integers = Shortcut("operands", "allows", "bounds")
 
     def __init__(self, lengths: Tensor) -> None:
         self.lengths = lengths

@@ -86,6 +86,7 @@ class CachingAttention(Attention):
         prepared = {**cache, "mask": append.scope.key_mask}
         return self.read(x, prepared, append.real, append.tokens.query_positions), cache
 
+    @backend.untransformed
     def prepare(self, target: Tensor, target_mask: Tensor | None = None) -> Cache:
         """Project `target` once, for any number of calls of `read`."""
         if self.pattern is not None:
@@ -108,6 +109,7 @@ class CachingAttention(Attention):
         key, value = self._project_target(target, None, tokens)
         return cross.new(key, value, target_mask, positions)
 
+    @backend.untransformed
     def read(self, x: Tensor, prepared: Cache, mask: Tensor | None, positions: Tensor) -> Tensor:
         """Attend from `x`, whose tokens stand at `positions`, to keys already projected."""
         is_builtin = self._has_builtin_prepare and self._has_builtin_read

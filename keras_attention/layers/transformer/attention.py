@@ -20,6 +20,7 @@ from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of, with_mask
+from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import as_child, checked_seed
 from keras_attention.support.tensors import both, with_axes, zero_rows
 
@@ -45,6 +46,8 @@ class TransformerPositionalEncoding(Sinusoidal):
         >>> tuple(encoding.calculate(2, 9).shape)
         (7, 5)
     """
+
+    _add_takes_exact = Shortcut("add")
 
     def __init__(self, size: int, init_sequence_length: int = 256, **kwargs: Any) -> None:
         super().__init__(**kwargs)

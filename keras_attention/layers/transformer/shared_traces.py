@@ -74,7 +74,7 @@ def _arguments(x: Any) -> Hashable:
             raise _UsersCode
         return repr(x.get_config()) if hasattr(x, "get_config") else id(x)
     if isinstance(x, keras.Layer):
-        if "call" in vars(x):
+        if "call" in vars(x) or not getattr(x, "_has_builtin_hooks", True):
             raise _UsersCode
         return kind, *(_value(getattr(x, name, None)) for name in _argument_names(kind))
     return kind, _value(x.get_config())
