@@ -4,19 +4,18 @@ import keras_attention as ka
 """
 
 from keras_attention import backend, decoding, drop_in, generation, positions, text  # noqa: F401 (backend checks Keras first)
-from keras_attention.convert import (
-    from_huggingface,
-    from_keras,
-    from_torch,
-    load_lora,
-    save_lora,
-    to_huggingface,
-)
+from keras_attention.convert.export import to_huggingface
+from keras_attention.convert.huggingface import from_huggingface
+from keras_attention.convert.keras_layers import from_keras
+from keras_attention.convert.peft import load_lora, save_lora
+from keras_attention.convert.torch_modules import from_torch
 from keras_attention.core import masks, scores
 from keras_attention.core.attend import attend
 from keras_attention.decoding import Generation
 from keras_attention.generation.generative import Generative
-from keras_attention.inspection import attention_maps, attention_paths, plot_attention
+from keras_attention.inspection.maps import attention_maps
+from keras_attention.inspection.paths import attention_paths
+from keras_attention.inspection.plot import plot_attention
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.lora import enable_lora, merge_lora
 from keras_attention.layers.multi_head import AttentionInput, MultiHeadAttention
@@ -44,10 +43,12 @@ from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.speech_to_text import SpeechToText
-from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
+from keras_attention.models.tasks.classifiers import Classifier, TokenClassifier
+from keras_attention.models.tasks.sentence_encoder import SentenceEncoder
+from keras_attention.models.tasks.span_extractor import SpanExtractor
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.models.token_model import TokenModel
-from keras_attention.serving import export_saved_model
+from keras_attention.serving.export import export_saved_model
 from keras_attention.support.public_paths import publish as _publish
 from keras_attention.support.target_device import tuned_for
 from keras_attention.training.sharding import layout_map

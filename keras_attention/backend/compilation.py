@@ -148,8 +148,5 @@ def loop_while(condition: Callable[[Any], Tensor], body: Callable[[Any], Any], s
                 after.set_shape(before.shape)  # Shape inference loses sizes that the loop needs.
         return tuple(results)
 
-    return pack(
-        keras.ops.while_loop(
-            lambda *tensors: condition(pack(tensors)), flat_body, tuple(unpack(state))
-        )
-    )
+    tensors = tuple(unpack(state))
+    return pack(keras.ops.while_loop(lambda *x: condition(pack(x)), flat_body, tensors))

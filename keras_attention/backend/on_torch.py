@@ -1,5 +1,6 @@
 """The backend functions on torch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
@@ -55,9 +56,8 @@ def vjp(
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in inputs]
         output = function(*leaves)
-    return output.detach(), lambda upstream: torch.autograd.grad(
-        output, leaves, upstream, materialize_grads=True
-    )
+    pull_back = functools.partial(torch.autograd.grad, output, leaves, materialize_grads=True)
+    return output.detach(), pull_back
 
 
 class _WithGradient(torch.autograd.Function):

@@ -23,6 +23,7 @@ from keras_attention.support import checks
 from keras_attention.support.tensors import fill, for_batch, indices, zero_rows
 
 Cache: TypeAlias = dict[str, Tensor]
+StackCache: TypeAlias = list[dict[str, Cache]]  # For each block, the caches of its attentions.
 
 
 class CacheMode(NamedTuple):
@@ -178,9 +179,8 @@ class Append:
             valid = valid & is_one_text
         was_empty = ops.equal(self._cache["length"], 0)
         if self.coordinates is not None and "coordinates" not in self._cache:
-            backend.check(
-                was_empty, "The cached tokens came without coordinates, but these have them."
-            )
+            message = "The cached tokens came without coordinates, but these have them."
+            backend.check(was_empty, message)
             valid = valid & was_empty
         if causal and self.prefix_lengths is not None:
             held = ops.where(was_empty, self._new_length, self._cache["length"])

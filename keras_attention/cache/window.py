@@ -47,9 +47,8 @@ def ready_for(cache: Cache, positions: Tensor | None, coordinates: Any = None) -
     capacity, length = ops.shape(cache["key"])[2], cache["length"][:, None, None, None]
     slots = indices(ops.shape(cache["asked"])[2])
     is_free, is_dropped = slots[:, None] >= length, slots[:, None] < length - capacity
-    key, value = (
-        fill(~is_free, ops.take(cache[x], slots % capacity, axis=2)) for x in ("key", "value")
-    )
+    key = fill(~is_free, ops.take(cache["key"], slots % capacity, axis=2))
+    value = fill(~is_free, ops.take(cache["value"], slots % capacity, axis=2))
     # A query that sees a token which has left the ring gets NaN, not another token's value.
     return {"key": fill(~is_dropped, key, float("nan")), "value": value, "length": cache["length"]}
 

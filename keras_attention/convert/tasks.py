@@ -10,7 +10,9 @@ from keras_attention.convert.config import OWN_PADDING, Config, token_list
 from keras_attention.convert.families.family import Family, Head
 from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder
-from keras_attention.models.tasks import Classifier, SentenceEncoder, SpanExtractor, TokenClassifier
+from keras_attention.models.tasks.classifiers import Classifier, TokenClassifier
+from keras_attention.models.tasks.sentence_encoder import SentenceEncoder
+from keras_attention.models.tasks.span_extractor import SpanExtractor
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support import checks
 

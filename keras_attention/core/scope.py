@@ -54,6 +54,7 @@ class Scope(Layout):
         max_width: int | None = None,
         cross: "Scope | None" = None,
     ) -> None:
+        compares = positions is not None or analysis.reads_positions(mask)
         super().__init__(
             source_length,
             target_length,
@@ -62,9 +63,7 @@ class Scope(Layout):
             positions=positions,
             query_positions=query_positions,
             same=same,
-            compares_positions=positions is not None
-            or analysis.reads_positions(mask)
-            or (coordinates is not None and query_coordinates is None),
+            compares_positions=compares or (coordinates is not None and query_coordinates is None),
         )
         self.mask, self.bias, self.prefix_lengths, self.cross = mask, bias, prefix_lengths, cross
         self.coordinates, self.given_query_coordinates = coordinates, query_coordinates

@@ -5,9 +5,10 @@ from typing import Any
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.decoding import search
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens, make_plan
-from keras_attention.decoding.progress import map_tensors
-from keras_attention.decoding.search import Generation, Request, Step, best_candidate, decode
+from keras_attention.decoding.progress import for_each_beam, map_tensors
+from keras_attention.decoding.search import Generation, Request, Step, best_candidate
 from keras_attention.decoding.strategy import Prompt, Strategy
 from keras_attention.support import checks
 
@@ -79,7 +80,7 @@ def generate_candidates(
         >>> tuple(result.tokens.shape)
         (1, 3, 4)
     """
-    plan = make_plan(max_new_tokens, strategy, stop_tokens, pad_token, stop_sequences, rules)
+    plan = make_plan(max_new_tokens, pad_token, locals())
     start_tokens = _as_tokens("start_tokens", start_tokens, "[B]")
     if prompt is None and prompt_mask is not None:
         raise ValueError("prompt_mask needs a prompt. Received prompt=None.")
@@ -95,7 +96,11 @@ def generate_candidates(
     state = map_tensors(lambda leaf: _as_state(leaf, start_tokens), state)
     limits = ops.full_like(start_tokens, plan.max_new_tokens)
     request = Request(asked, asked, limits, plan.strategy.settings())
-    return decode(step, state, start_tokens, request, plan)
+    begun, settings = search.begin(start_tokens, request, plan)
+    request = request._replace(settings=settings)
+    state = for_each_beam(state, plan.strategy.beam_size)
+    _, ended = search.decode_until(step, state, begun, request, plan, plan.max_new_tokens)
+    return search.candidates(ended, plan)
 
 
 def _as_tokens(name: str, tokens: Any, shape: str) -> Tensor:

@@ -1,6 +1,6 @@
 """The options of decoding, checked."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from keras_attention.decoding.rules import Rule, structure_of, token_set
@@ -31,29 +31,23 @@ class Plan(NamedTuple):
         return self.max_new_tokens, self.strategy.structure(), *self[2:5], rules
 
 
-def make_plan(
-    max_new_tokens: int,
-    strategy: Strategy | None,
-    stop_tokens: StopTokens,
-    pad_token: int,
-    stop_sequences: StopSequences = None,
-    rules: Rules = None,
-) -> Plan:
+def make_plan(max_new_tokens: int, pad_token: int, options: Mapping[str, Any]) -> Plan:
+    """`options` may hold the plan's other fields. One that is None takes its default."""
     if checks.count("max_new_tokens", max_new_tokens) > MOST_NEW_TOKENS:
         raise ValueError(
             f"max_new_tokens must be at most {MOST_NEW_TOKENS}, since the result has that many "
             f"columns. Received {max_new_tokens}."
         )
-    check_supported("strategy", strategy)
-    check_supported("rules", rules)
-    check_supported("stop_sequences", stop_sequences)
+    given = {name: x for name, x in options.items() if x is not None}
+    for name in ("strategy", "rules", "stop_sequences"):
+        check_supported(name, given.get(name))
     return Plan(
         int(max_new_tokens),
-        as_strategy(strategy),
-        token_set("stop_tokens", () if stop_tokens is None else stop_tokens),
+        as_strategy(given.get("strategy")),
+        token_set("stop_tokens", given.get("stop_tokens", ())),
         checks.count("pad_token", pad_token, -(2**31)),
-        checked_sequences(() if stop_sequences is None else stop_sequences),
-        checked_rules(() if rules is None else rules),
+        checked_sequences(given.get("stop_sequences", ())),
+        checked_rules(given.get("rules", ())),
     )
 
 

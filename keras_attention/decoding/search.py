@@ -59,17 +59,6 @@ class Search(NamedTuple):
     aside: Progress | None  # Under `finished="set_aside"`, the finished sequences.
 
 
-def decode(
-    step: Step, state: Any, start_tokens: Tensor, request: Request, plan: Plan
-) -> Generation:
-    """Run the whole loop on checked arguments, and return every beam."""
-    search, settings = begin(start_tokens, request, plan)
-    state = for_each_beam(state, plan.strategy.beam_size)
-    request = request._replace(settings=settings)
-    _, search = decode_until(step, state, search, request, plan, plan.max_new_tokens)
-    return candidates(search, plan)
-
-
 def begin(start_tokens: Tensor, request: Request, plan: Plan) -> tuple[Search, Settings]:
     """A search before its first step, and the settings that its steps will get."""
     beam_size = plan.strategy.beam_size
@@ -99,9 +88,8 @@ def decode_until(
             progress, choice = _choose(logits, scored, totals, progress, request, plan)
         else:
             penalty = request.settings["length_penalty"] + ops.zeros_like(request.limits, "float32")
-            progress, aside, choice = set_aside.advance(
-                progress, aside, log_probabilities(logits, totals), request.limits, penalty, plan
-            )
+            arguments = progress, aside, log_probabilities(logits, totals), request.limits, penalty
+            progress, aside, choice = set_aside.advance(*arguments, plan)
         state = state if choice.parents is None else take_rows(state, choice.parents)
         # A finished row is still fed the token chosen for it, which unlike padding is always valid.
         return state, Search(progress, choice.tokens, aside)

@@ -1,6 +1,6 @@
 """Reading and checking the arguments of `generate`, for Python and for an export alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,13 @@ from keras import ops
 
 from keras_attention.decoding.one_of import OneOf
 from keras_attention.decoding.plan import Plan, make_plan
+from keras_attention.decoding.progress import map_tensors
 from keras_attention.decoding.rules import check_below
 from keras_attention.decoding.unsupported import check_supported
-from keras_attention.generation import conditions
-from keras_attention.generation.conditions import Condition
+from keras_attention.generation.conditions import Condition, fits_positions, in_vocabulary
 from keras_attention.generation.decoder import Decoder, text_of
 from keras_attention.generation.inputs import Input, Tokens
-from keras_attention.generation.rows import (
-    Rows,
-    after_start_token,
-    array_library,
-    left_aligned,
-    lengths_of,
-)
+from keras_attention.generation.rows import Rows, after_start_token, left_aligned, lengths_of
 from keras_attention.support import checks
 
 
@@ -29,9 +23,7 @@ def plan_for(decoder: Decoder, max_new_tokens: int, options: Mapping[str, Any]) 
     ends = np.ravel([] if decoder.end_token is None else decoder.end_token).tolist()
     # What follows a row's end should be a token that a tokenizer leaves out of a text.
     pad_token = next(x for x in (decoder.pad_token, *ends, 0) if x is not None)
-    strategy, stop_tokens = options.get("strategy"), options.get("stop_tokens", ends)
-    rest = options.get("stop_sequences"), options.get("rules")
-    plan = make_plan(max_new_tokens, strategy, stop_tokens, pad_token, *rest)
+    plan = make_plan(max_new_tokens, pad_token, {"stop_tokens": ends, **options})
     if decoder.max_length is not None:
         most = decoder.max_length - (decoder.start_token is None)
         if plan.max_new_tokens > most:
@@ -56,9 +48,7 @@ def read_decoder_prompt(decoder: Decoder, given: Any) -> tuple[Rows | None, tupl
         )
     check_supported("decoder_prompt", given)
     kind = Tokens(decoder.vocabulary_size, pad_token=decoder.pad_token)
-    rows = (
-        [x for x in given if isinstance(x, list | tuple)] if isinstance(given, list | tuple) else []
-    )
+    rows = [x for x in given if isinstance(x, list | tuple)] if isinstance(given, Sequence) else []
     if not any(isinstance(token, OneOf) for row in rows for token in row):
         return after_start_token(kind.read("decoder_prompt", given, None), start), ()
 
@@ -90,19 +80,15 @@ def read_prompts(
         count, wanted = decoder_prompt.values.shape[0], prompt.values.shape[0]
         if None not in (count, wanted) and count not in (1, wanted):
             raise ValueError(f"decoder_prompt must have 1 or {wanted} rows. Received {count}.")
-        column = text_of(decoder, prompt, None)
-        decoder_prompt = Rows(
-            decoder_prompt.values + column.values * 0, decoder_prompt.mask & column.mask
-        )
+        (tokens, mask), starts = decoder_prompt, text_of(decoder, prompt, None)
+        decoder_prompt = Rows(tokens + 0 * starts.values, mask & starts.mask)  # One for each row.
     if is_known:
         return left_aligned(prompt), decoder_prompt and left_aligned(decoder_prompt)
     return prompt, decoder_prompt
 
 
 def _as_tensors(rows: Rows, dtype: str) -> Rows:
-    return Rows(
-        ops.cast(rows.values, dtype), None if rows.mask is None else ops.cast(rows.mask, "bool")
-    )
+    return Rows(ops.cast(rows.values, dtype), map_tensors(ops.convert_to_tensor, rows.mask))
 
 
 def _unpack(kind: Input, inputs: Mapping[str, Any], padding_mask: Any) -> tuple[Any, Any]:
@@ -130,10 +116,8 @@ def new_token_count(
     lengths = given if "max_length" in given else defaults
     if not {"max_new_tokens", "max_length"} & set(lengths):
         raise ValueError("Pass max_new_tokens, since model.generation_defaults gives no length.")
-    is_known = isinstance(text.mask, np.ndarray)
-    longest = (
-        int(lengths_of(text.mask).max()) if is_known else 1 if text.mask.shape[1] == 1 else None
-    )
+    longest = 1 if text.mask.shape[1] == 1 else None
+    longest = int(lengths_of(text.mask).max()) if isinstance(text.mask, np.ndarray) else longest
     if (count := lengths.get("max_new_tokens")) is None:
         total = checks.count("max_length", lengths["max_length"])
         if longest is None:
@@ -158,24 +142,18 @@ def prompt_conditions(
 ) -> list[Condition]:
     found = decoder.prompt.conditions(decoder.prompt.name, prompt)
     if decoder.start_token is not None:
-        return found + decoder_prompt_conditions(decoder, decoder_prompt, new_count)
+        own = decoder_prompt and decoder_prompt_conditions(decoder, decoder_prompt, new_count)
+        return found + (own or [])
     if decoder.max_length is not None:
-        found.append(
-            conditions.fits_positions("tokens", prompt.mask, decoder.max_length, new_count)
-        )
-    library = array_library(prompt.mask)
-    empty_count = library.sum(library.where(library.any(prompt.mask, axis=1), 0, 1))
+        found.append(fits_positions("tokens", prompt.mask, decoder.max_length, new_count))
+    empty_count = lengths_of((lengths_of(prompt.mask) == 0)[None])[0]
     expected = "A prompt needs a real token, so the number of empty rows of tokens must be 0."
     return [*found, Condition(empty_count == 0, expected, empty_count)]
 
 
-def decoder_prompt_conditions(
-    decoder: Decoder, rows: Rows | None, new_count: int
-) -> list[Condition]:
-    if rows is None:
-        return []
+def decoder_prompt_conditions(decoder: Decoder, rows: Rows, new_count: int) -> list[Condition]:
     name, most = "decoder_prompt", decoder.max_length
-    found = [conditions.in_vocabulary(name, rows, decoder.vocabulary_size)]
+    found = [in_vocabulary(name, rows, decoder.vocabulary_size)]
     if most is not None:
-        found.append(conditions.fits_positions(name, rows.mask[:, 1:], most, new_count))
+        found.append(fits_positions(name, rows.mask[:, 1:], most, new_count))
     return found

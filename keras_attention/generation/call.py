@@ -31,9 +31,7 @@ class Call:
     ) -> None:
         self._model, self._decoder, options = model, decoder, defaults | given
         rows, self._choices = arguments.read_decoder_prompt(decoder, options.get("decoder_prompt"))
-        prompts = arguments.read_prompts(
-            decoder, given.get("tokens"), given.get("padding_mask"), rows
-        )
+        prompts = arguments.read_prompts(decoder, given["tokens"], given.get("padding_mask"), rows)
         count = arguments.new_token_count(decoder, text_of(decoder, *prompts), given, defaults)
         self.plan = arguments.plan_for(decoder, count, options)
         conditions.require(arguments.prompt_conditions(decoder, *prompts, count))

@@ -45,6 +45,5 @@ def fits_positions(name: str, mask: Tensor, max_length: int, new_count: int = 0)
     """Every row fits the model's learned positions, and so do `new_count` more tokens."""
     most, new = max_length - new_count, f" and max_new_tokens={new_count}" if new_count else ""
     given = f"given the model's max_length={max_length}{new}"
-    return no_longer_than(
-        most, mask, f"A row of {name} must have at most {most} real tokens, {given}."
-    )
+    expected = f"A row of {name} must have at most {most} real tokens, {given}."
+    return no_longer_than(most, mask, expected)

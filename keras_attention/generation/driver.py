@@ -1,7 +1,7 @@
 """The one driver of `generate`, `stream` and an export: start, prefill, and the decoding loop."""
 
 from collections.abc import Callable
-from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import keras
@@ -99,15 +99,12 @@ class Driver:
             bounds = tuple(ops.convert_to_tensor(x, "int32") for x in (stop, until))
             arguments = loop.cache, self._context, loop.search, self._batch, *bounds
             cache, rest = self._runtime.update(self._stages.decode, *arguments, plan=self._plan)
-            return Loop(cache, loop.capacity, *rest)
+            loop = Loop(cache, loop.capacity, *rest)
+            return self._grown(loop) if self._grows else loop
 
-        if self._grows:
-            loop = self.loop._replace(has_more=ops.convert_to_tensor(True))
-            self.loop = self._runtime.repeat(
-                lambda loop: loop.has_more, lambda loop: self._grown(fill(loop)), loop
-            )
-        else:
-            self.loop = fill(self.loop)
+        loop = self.loop._replace(has_more=ops.convert_to_tensor(True))
+        repeat = self._runtime.repeat
+        self.loop = repeat(attrgetter("has_more"), fill, loop) if self._grows else fill(loop)
         return self.loop.found
 
     def _grown(self, loop: Loop) -> Loop:
@@ -188,9 +185,8 @@ class Stages:
     def start(self, batch: Batch, capacity: Tensor) -> tuple[Any, Any, Rows]:
         decoder, text = self._decoder, text_of(self._decoder, *batch[:2])
         decoder_prompt = None if decoder.start_token is None else text
-        context, cache, text = decoder.start(
-            decoder.prompt.with_pad_token(batch.prompt), decoder_prompt, capacity
-        )
+        prompt = decoder.prompt.prepared(batch.prompt)
+        context, cache, text = decoder.start(prompt, decoder_prompt, capacity)
         return context, cache, Rows(*text)
 
     def choose(
@@ -214,12 +210,12 @@ class Stages:
     ) -> tuple[Any, tuple[Search, Generation, Tensor]]:
         """`bounds` are the step at which the cache is full, and the step that was asked for."""
         context = self._decoder._for_beams(context, plan.strategy.beam_size)
-        step = partial(self._step, context)
+
+        def step(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+            return self._decoder.step(context, cache, tokens)
+
         cache, now = search.decode_until(step, cache, now, self._request(batch), plan, bounds[0])
         return cache, (now, search.candidates(now, plan), search.is_running(now, bounds[1]))
-
-    def _step(self, context: Any, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        return self._decoder.step(context, cache, tokens)
 
     def _request(self, batch: Batch) -> search.Request:
         decoder, continues = self._decoder, self._decoder.start_token is None

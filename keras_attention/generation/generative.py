@@ -78,10 +78,9 @@ class Generative(HasGenerationDefaults):
         return decoder
 
     def _new_call(self, arguments: dict[str, Any]) -> Call:
-        given = {name: x for name, x in arguments.items() if x is not None and x is not self}
-        return Call(
-            self, self._checked_decoder(), checked_defaults(self.generation_defaults), given
-        )
+        given = {name: x for name, x in arguments.items() if x is not None or name == "tokens"}
+        defaults = checked_defaults(self.generation_defaults)
+        return Call(self, self._checked_decoder(), defaults, given)
 
     @backend.untransformed
     def generate(

@@ -47,12 +47,8 @@ class Input:
         """`[B]`: what each row of a request counts towards `max_tokens`."""
         return lengths
 
-    def from_request(self, rows: Rows) -> Rows:
-        """The rows of a request as the model reads them."""
-        return self.with_pad_token(rows)
-
-    def with_pad_token(self, rows: Rows) -> Rows:
-        """Rows that were padded with zeros, for a model that looks for its own `pad_token`."""
+    def prepared(self, rows: Rows) -> Rows:
+        """Rows that were padded with zeros, or that a request sent, as the model reads them."""
         return rows
 
     def bucket(self, width: Any, least: int) -> Any:
@@ -114,7 +110,8 @@ class Tokens(Input):
             mask = tokens == tokens if self.pad_token is None else tokens != self.pad_token
         return Rows(tokens, mask if extent is None else mask & on_host(extent))
 
-    def with_pad_token(self, rows: Rows) -> Rows:
+    def prepared(self, rows: Rows) -> Rows:
+        """A model of a user's own may look for its `pad_token`, and not at the mask."""
         if not 0 < (self.pad_token or 0) < self.vocabulary_size:
             return rows
         return Rows(ops.where(rows.mask, rows.values, self.pad_token), rows.mask)
@@ -153,9 +150,7 @@ class Features(Input):
         else:
             features, extent = backend.densify(values)
             extent = padding_of(features) if extent is None and ops.is_tensor(features) else extent
-        features = _read_floats(
-            name, features, "B, frames, feature_size", self.request_shapes[name]
-        )
+        features = _read_floats(name, features, "B, P, feature_size", self.request_shapes[name])
         mask, first = extent if mask is None else mask, features[:, :, 0]
         everywhere = array_library(first).ones_like(first) > 0
         return Rows(features, everywhere if mask is None else _read_mask(mask, first))
@@ -204,7 +199,7 @@ class Audio(Features):
     def cost(self, values: Tensor, lengths: Tensor | None) -> Tensor:
         return ops.full_like(lengths, (self._frame_count + 1) // 2)  # However short the sound is.
 
-    def from_request(self, rows: Rows) -> Rows:
+    def prepared(self, rows: Rows) -> Rows:
         if len(rows.values.shape) == 3:
             return rows
         features = self._to_features(rows.values)

@@ -69,10 +69,8 @@ class PrefixReuse:
         if last is None or last.fingerprint != self._fingerprint:
             return None
         cache, (sources, lengths) = last.loop.cache.read(), np.zeros((2, row_count), "int32")
-        least, most = (
-            ops.convert_to_numpy(x)[:: last.beam_size][: len(last.texts)]
-            for x in self._resizing.trim_range(cache)
-        )
+        ranges = map(ops.convert_to_numpy, self._resizing.trim_range(cache))
+        least, most = (x[:: last.beam_size][: len(last.texts)] for x in ranges)
         for row, tokens in enumerate(self._prompts):
             # The last token is always read again, since it gives the first logits.
             common = np.minimum([_common_length(tokens[:-1], x) for x in last.texts], most)
@@ -81,10 +79,8 @@ class PrefixReuse:
         if not lengths.any():
             return None
         self._holder.reused_lengths = lengths[: len(self._prompts)].tolist()
-        rows = map(ops.convert_to_tensor, (sources, lengths))
-        cache = self._runtime.run(
-            self._resizing.trim, cache, *rows, reads_model=False, capacity=capacity
-        )
+        arguments = cache, ops.convert_to_tensor(sources), ops.convert_to_tensor(lengths)
+        cache = self._runtime.run(self._resizing.trim, *arguments, capacity=capacity)
         width = text.values.shape[1]
         unread = text.mask & (np.arange(width) >= lengths[: len(self._prompts), None])
         return cache, padded(Rows(text.values, unread), row_count, width)
@@ -105,9 +101,8 @@ class PrefixReuse:
         self._holder._last = self._kept = LastCall(self._fingerprint, loop, texts, beam_size)
 
     def _weights_have_changed(self) -> bool:
-        return self._fingerprint != Fingerprint(
-            self._model, Programs.of(self._model, self._decoder)
-        )
+        programs = Programs.of(self._model, self._decoder)
+        return self._fingerprint != Fingerprint(self._model, programs)
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:

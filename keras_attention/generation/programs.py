@@ -7,11 +7,10 @@ import types
 import zlib
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-from keras import ops
 
 from keras_attention.backend.compilation import State, compile_update, has_dynamic_shapes
 from keras_attention.generation.inputs import Input
@@ -30,6 +29,15 @@ _TRAINING_ATTRIBUTES = {
 }
 _BY_VALUE = Option, Input, types.SimpleNamespace  # As their attributes are. So are dataclasses.
 _CALLABLES = types.FunctionType, types.MethodType, functools.partial
+
+
+class Key(NamedTuple):
+    """Which program to run, apart from its shapes."""
+
+    name: Hashable
+    jit_compile: bool
+    device: str | None
+    reads_model: bool  # False if it gets its weights as arguments.
 
 
 class Programs:
@@ -62,43 +70,27 @@ class Programs:
         own["start_token"] = getattr(decoder, "start_token", None)
         return [*map(id, self._model.variables)], layers, type(decoder).__qualname__, own
 
-    def call(
-        self,
-        name: Hashable,
-        function: Callable[..., Any],
-        state: State,
-        arguments: tuple[Any, ...],
-        jit_compile: bool,
-        device: str | None,
-        reads_model: bool,
-    ) -> Any:
+    def call(self, key: Key, function: Callable[..., Any], state: State, *arguments: Any) -> Any:
         """Run `function(cache, *arguments) -> (cache, result)`, and keep the cache in `state`."""
         shapes = [(path, _spec(x)) for path, x in keras.tree.flatten_with_path(arguments)]
-        key = name, state.specs(), *shapes, jit_compile, device
-        kept = self._kept.pop(key, None)
-        program = kept or self._compile(function, jit_compile, device, reads_model)
-        self._has_traced |= kept is None
-        self._kept[key] = program  # The most recently used comes last.
+        entry = key, state.specs(), *shapes
+        self._has_traced |= entry not in self._kept
+        program = self._kept.pop(entry, None) or self._compile(key, function)
+        self._kept[entry] = program  # The most recently used comes last.
         for oldest in list(self._kept)[:-KEPT_PROGRAM_COUNT]:
             self._kept.pop(oldest, None)
         return program(state, *arguments)
 
-    def _compile(
-        self, function: Callable[..., Any], jit_compile: bool, device: str | None, reads_model: bool
-    ) -> Callable[..., Any]:
-        model, casts = self._model, reads_model and has_dynamic_shapes(jit_compile)
+    def _compile(self, key: Key, function: Callable[..., Any]) -> Callable[..., Any]:
+        model, (_, jit_compile, device, reads_model) = self._model, key
+        casts = reads_model and has_dynamic_shapes(jit_compile)
 
         def traced(*arguments: Any) -> Any:
             # Here, outside any loop, int8 weights are cast once for a call.
-            floats = int8.as_floats(model, _as_float) if casts else nullcontext()
-            with targeting(device), floats:
+            with targeting(device), int8.as_floats(model) if casts else nullcontext():
                 return function(*arguments)
 
         return compile_update(traced, model.variables if reads_model else (), jit_compile)
-
-
-def _as_float(weight: keras.Variable) -> Any:
-    return ops.cast(weight, "float32")
 
 
 def _spec(x: Any) -> Hashable:

@@ -8,6 +8,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import token_positions
+from keras_attention.decoding.progress import map_tensors
 from keras_attention.support.checks import INT32_MAX
 from keras_attention.support.tensors import fill
 
@@ -71,9 +72,7 @@ def left_aligned(rows: Rows) -> Rows:
 def padded(rows: Rows, row_count: int, width: int) -> Rows:
     """NumPy rows as tensors of this size."""
     missing = [(0, row_count - len(rows.values)), (0, width - rows.values.shape[1]), *[(0, 0)] * 2]
-    return Rows(
-        *(x if x is None else ops.convert_to_tensor(np.pad(x, missing[: x.ndim])) for x in rows)
-    )
+    return map_tensors(lambda x: ops.convert_to_tensor(np.pad(x, missing[: x.ndim])), rows)
 
 
 def after_start_token(prompt: Rows, start_token: int) -> Rows:

@@ -1,6 +1,7 @@
 """The two ways to run the stages of generation: traced into one graph, or compiled one by one."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from keras_attention.backend.compilation import TRACES, State, has_dynamic_shape
 from keras_attention.backend.types import Tensor
 from keras_attention.cache.full import SAFE_MODE, CacheMode
 from keras_attention.generation import buckets
-from keras_attention.generation.programs import Programs
+from keras_attention.generation.programs import Key, Programs
 from keras_attention.generation.rows import Rows, left_aligned, on_host, padded, split_last
 from keras_attention.support.target_device import device_for, target_device
 
@@ -70,7 +71,8 @@ class CompiledRuntime(Runtime):
         def stateless(nothing: Any, *tensors: Any) -> tuple[Any, Any]:
             return nothing, stage(*tensors, **static)
 
-        return self._call(stage, stateless, self.hold(()), arguments, static, reads_model)
+        key = self._key(stage, static, reads_model)
+        return self.programs.call(key, stateless, self.hold(()), *arguments)
 
     def hold(self, cache: Any) -> State:
         return State(cache, self._jit_compile)
@@ -79,16 +81,12 @@ class CompiledRuntime(Runtime):
         return held.read()
 
     def update(self, stage: Stage, held: State, *arguments: Any, **static: Any) -> tuple[Any, Any]:
-        return held, self._call(
-            stage, lambda *x: stage(*x, **static), held, arguments, static, True
-        )
+        key = self._key(stage, static, reads_model=True)
+        return held, self.programs.call(key, partial(stage, **static), held, *arguments)
 
-    def _call(
-        self, stage: Any, function: Stage, state: State, arguments: Any, static: Any, reads: bool
-    ) -> Any:
-        options = [x.structure() if hasattr(x, "structure") else x for x in static.values()]
-        name, how = (stage.__func__, *options), (self._jit_compile, self._device, reads)
-        return self.programs.call(name, function, state, arguments, *how)
+    def _key(self, stage: Any, static: dict[str, Any], reads_model: bool) -> Key:
+        options = (x.structure() if hasattr(x, "structure") else x for x in static.values())
+        return Key((stage.__func__, *options), self._jit_compile, self._device, reads_model)
 
     def repeat(self, condition: Callable[[Any], Tensor], body: Stage, carried: Any) -> Any:
         while condition(carried):

@@ -20,10 +20,6 @@ from keras_attention.support.target_device import device_for
 from keras_attention.support.tensors import with_axes
 
 
-class Int8Product:
-    """Marks a layer that computes its int8 product with `product`."""
-
-
 def is_faster(layer: keras.Layer) -> bool:
     """Whether `product` should take the place of Keras's own."""
     has_int8_inputs = getattr(layer, "inputs_quantizer", None) is not None
@@ -57,19 +53,20 @@ def product(layer: keras.Layer, x: Tensor, scale: Tensor, is_table: bool = False
 
 def weights_to_cast(model: keras.Layer) -> list[keras.Variable]:
     """The int8 weights below `model` that `product` reads."""
-    kinds = Int8Product, keras.layers.ReversibleEmbedding
-    return [_codes(x) for x in sublayers.all_layers(model) if isinstance(x, kinds) and is_faster(x)]
+    layers = filter(is_faster, sublayers.all_layers(model))
+    tied = keras.layers.ReversibleEmbedding
+    return [_codes(x) for x in layers if isinstance(x, tied) or hasattr(x, "_uses_int8_product")]
 
 
 @contextmanager
-def as_floats(model: keras.Layer, cast: Callable[[keras.Variable], Tensor]) -> Iterator[None]:
-    """Trace `model` with `cast(weight)` in place of each int8 weight."""
+def as_floats(model: keras.Layer, cast: Callable[..., Tensor] | None = None) -> Iterator[None]:
+    """Trace `model` with each int8 weight as float32, which `cast` may supply."""
     if not (weights := weights_to_cast(model)):
         yield
         return
     scope = keras.StatelessScope()
     for weight in weights:
-        scope.add_update((weight, cast(weight)))
+        scope.add_update((weight, cast(weight) if cast else ops.cast(weight, "float32")))
     with scope:
         yield
     for variable in model.variables:  # The scope holds back what a stateful layer assigns.

@@ -132,9 +132,8 @@ def _enable(model: keras.Layer, chosen: list[tuple[Projection, int, float | None
 
 def _remove(model: keras.Layer, merge: bool) -> bool:
     """Remove every LoRA update, and return whether there was one."""
-    adapted = [
-        x for x in sublayers.all_layers(model) if isinstance(x, Projection) and x.lora_enabled
-    ]
+    layers = sublayers.all_layers(model)
+    adapted = [x for x in layers if isinstance(x, Projection) and x.lora_enabled]
     for projection in adapted if merge else ():
         projection.check_mergeable()
     for projection in adapted:

@@ -18,7 +18,7 @@ _HOLDS_AN_UPDATE = "holds_an_update"
 
 
 @register
-class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
+class Projection(Recomputable, keras.layers.Dense):
     """A `Dense` whose LoRA update is saved beside the kernel, and can be removed.
 
     Keras saves their sum. That rounds the update out of an int8 kernel, and leaves a resumed run
@@ -28,6 +28,7 @@ class Projection(int8.Int8Product, Recomputable, keras.layers.Dense):
     lora_rank: Any
     lora_alpha: Any
     lora_enabled: bool
+    _uses_int8_product = True
     holds_an_update = False  # Whether an earlier one has been added into the kernel.
 
     def save_own_variables(self, store: Any) -> None:

@@ -29,6 +29,5 @@ def unregularized_weights(model: keras.Layer) -> list[keras.Variable]:
         if next(sublayers.children(layer), None) is None
         for weight in layer.weights
     }
-    return [
-        w for w in model.trainable_weights if id(w) in in_norms or w.name.endswith(("bias", "sink"))
-    ]
+    weights = model.trainable_weights
+    return [w for w in weights if id(w) in in_norms or w.name.endswith(("bias", "sink"))]

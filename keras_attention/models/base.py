@@ -11,13 +11,14 @@ import numpy as np
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import is_recording
 from keras_attention.layers.transformer.stacks import Stack
-from keras_attention.models.embedding import embed
+from keras_attention.models.embedding import embed, new_embedding
 from keras_attention.models.signature import Signature
 from keras_attention.models.token_model import TokenModel
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
 from keras_attention.support.overrides import Shortcut
-from keras_attention.support.templates import checked_seed, derive_seed
+from keras_attention.support.target_device import on_device
+from keras_attention.support.templates import as_child, checked_seed, derive_seed
 
 STACK_OPTIONS = set(inspect.signature(Stack.__init__).parameters) - {"self", "kwargs"}
 
@@ -28,6 +29,15 @@ def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
             f"{name} must be in the vocabulary of {vocabulary_size}. Received {token}."
         )
     return int(token)
+
+
+def class_labels(y: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """`[B,L]`, the class of each token; None if the labels are distributions."""
+    if y is None or (len(y.shape) == 3 and y.shape[-1] != 1):
+        return None
+    y = y[..., 0] if len(y.shape) == 3 else y
+    checks.shape("y", y, "B, L", tuple(tokens.shape))
+    return on_device(keras.ops.cast(y, "int32"))
 
 
 class TransformerModel(TokenModel):
@@ -61,14 +71,16 @@ class TransformerModel(TokenModel):
     def _new_stack(self, kind: Any, name: str, arguments: dict[str, Any], **others: Any) -> Any:
         """A stack with those of the constructor's `arguments` that it takes, unless `others` do."""
         options = {key: x for key, x in arguments.items() if key in STACK_OPTIONS} | others
-        own = {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
-        return kind(**options | own | {"seed": derive_seed(name, self.seed)})
+        return kind(**options | as_child(self, name) | {"seed": derive_seed(name, self.seed)})
 
     def _choose_scale(self, scale_embeddings: bool | None, stack: Stack) -> None:
         checks.choice("scale_embeddings", scale_embeddings, None, True, False)
         swamped = isinstance(stack.position, Sinusoidal)
         self.scale_embeddings = swamped if scale_embeddings is None else scale_embeddings
         self.max_length = None if stack.position is None else stack.position.max_length
+
+    def _new_embedding(self, name: str, count: int, tied: bool = False) -> keras.layers.Embedding:
+        return new_embedding(self, name, count, self.scale_embeddings, tied)
 
     def _embed(self, embedding: keras.Layer, name: str, tokens: Tensor, real: Tensor) -> Tensor:
         x = embed(embedding, name, tokens, real)
@@ -96,9 +108,7 @@ class TransformerModel(TokenModel):
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         raise NotImplementedError
 
-    def _call_within(
-        self, inputs: dict[str, Tensor], training: bool | None, **bound: int
-    ) -> Tensor:
+    def _call_within(self, inputs: Any, training: bool | None, **bound: int) -> Tensor:
         """A call that uses `bound`, unless an override might make the sequences longer."""
         if bound and self._has_builtin_call:
             return self._outputs(self._named(inputs), training, **bound)
@@ -130,11 +140,19 @@ class TransformerModel(TokenModel):
             bound = {"max_width": self.max_length} if is_bounded and self.max_length else {}
             return self._call_within(inputs, False, **bound)
 
-        sizes: dict[str, Any] = {
-            "max_length": self.max_length,
-            "token_type_count": self._token_type_count,
-        }
-        return dataclasses.replace(super()._signature(), call=call, **sizes)
+        signature = dataclasses.replace(super()._signature(), call=call, max_length=self.max_length)
+        return dataclasses.replace(signature, token_type_count=self._token_type_count)
+
+    def _compile_with_defaults(self, optimizer: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
+        """For a subclass that has `_default_objective` and `_metric_named`."""
+        if loss is None:
+            loss, metric = self._default_objective()
+            if len(args) < 2 and kwargs.get("metrics") is None:
+                kwargs["metrics"] = [metric]
+        args, kwargs = keras.tree.map_structure(
+            lambda x: self._metric_named(x) if isinstance(x, str) else x, (args, kwargs)
+        )
+        super().compile(optimizer, loss, *args, **kwargs)
 
     @property
     def _has_a_label_per_token(self) -> bool:

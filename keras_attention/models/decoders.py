@@ -9,13 +9,13 @@ from keras_attention import backend
 from keras_attention.backend.compilation import TRACES
 from keras_attention.backend.types import Tensor
 from keras_attention.cache import cross, full, window
-from keras_attention.cache.full import Cache
+from keras_attention.cache.full import Cache, StackCache
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.inputs import Input
 from keras_attention.generation.rows import Rows
 from keras_attention.generation.runtime import Runtime
 from keras_attention.layers.transformer import shared_traces
-from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
+from keras_attention.layers.transformer.stacks import TransformerDecoder
 
 Caches = list[Cache]  # One for each block.
 
@@ -91,13 +91,8 @@ class StackDecoder(_ModelDecoder):
             return run(self._prefill_stack, context, cache, chunk)
         x = run(self._embed, cache[0]["length"], chunk)
         for index, block in enumerate(blocks):
-            own = (
-                shared_traces.weights_of(block),
-                x,
-                chunk.mask,
-                cache[index],
-                context and context[index],
-            )
+            weights, keys = shared_traces.weights_of(block), context and context[index]
+            own = weights, x, chunk.mask, cache[index], keys
             # In a deep stack, a program for the last block would cost more than it saves.
             options = {"like": representatives[index], "is_last": index == len(blocks) - 1 < 12}
             x, cache[index] = run(self._extend_block, own, reads_model=False, **options)
@@ -120,10 +115,9 @@ class StackDecoder(_ModelDecoder):
         length, extended = cache[0]["length"], []
         x = self._embed(length, chunk)
         for index, block in enumerate(self._stack.blocks):
-            own = cache[index] | {"length": length}, context and dict(context[index])
-            x, new = traces[representatives[index]](
-                (shared_traces.weights_of(block), x, None, *own)
-            )
+            weights, keys = shared_traces.weights_of(block), context and dict(context[index])
+            own = weights, x, None, cache[index] | {"length": length}, keys
+            x, new = traces[representatives[index]](own)
             extended.append(new)
         states = self._stack._normalized(self._stack.final_norm, x, None)
         return self._model._logits(states[:, 0]), extended
@@ -183,10 +177,8 @@ class StackDecoder(_ModelDecoder):
     ) -> tuple[Tensor | None, Cache]:
         """Run the block that has these weights, through the code of block number `like`."""
         weights, x, mask, cache, keys = arguments
-        block, cache = (
-            self._stack.blocks[like],
-            _block_cache(cache, keys and _shared_by(beam_size, keys)),
-        )
+        block, keys = self._stack.blocks[like], keys and _shared_by(beam_size, keys)
+        cache = _block_cache(cache, keys)
         x, cache = shared_traces.extend_as(block, self._runtime.mode, weights, x, mask, cache)
         # Without the last block's output, a compiler drops all of its work but the keys and values.
         return None if is_last else x, cache

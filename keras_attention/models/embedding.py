@@ -7,7 +7,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.layers import int8
 from keras_attention.support.target_device import on_device
-from keras_attention.support.templates import fresh_initializer
+from keras_attention.support.templates import as_child, fresh_initializer
 from keras_attention.support.tensors import fill, widen, with_axes
 
 
@@ -18,14 +18,8 @@ def new_embedding(
     stddev = model.model_size**-0.5 if scaled else 0.02
     initializer = keras.initializers.TruncatedNormal(stddev=stddev)
     kind = keras.layers.ReversibleEmbedding if tied else keras.layers.Embedding
-    return kind(
-        count,
-        model.model_size,
-        embeddings_initializer=fresh_initializer(initializer, name, model.seed),
-        name=name,
-        dtype=model.dtype_policy,
-        trainable=model.trainable,
-    )
+    options = {"embeddings_initializer": fresh_initializer(initializer, name, model.seed)}
+    return kind(count, model.model_size, **options, **as_child(model, name))
 
 
 def embed(

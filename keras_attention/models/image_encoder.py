@@ -18,7 +18,6 @@ from keras_attention.layers.transformer.stacks import TransformerEncoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models import patches
 from keras_attention.models.base import TransformerModel
-from keras_attention.models.embedding import new_embedding
 from keras_attention.positions import PositionScheme, RelativeGrid
 from keras_attention.support import checks
 from keras_attention.support.configured import register
@@ -101,7 +100,7 @@ class ImageEncoder(TransformerModel):
             )
         self.channel_count = checks.count("channel_count", channel_count)
         self.class_token = checks.choice("class_token", class_token, True, False)
-        self.max_length = None
+        self.max_length, self.scale_embeddings = None, False
         is_learned = isinstance(position, str) and position == "learned"
         if not (is_learned or position is None or getattr(position, "takes_coordinates", False)):
             raise ValueError(
@@ -113,17 +112,13 @@ class ImageEncoder(TransformerModel):
                 f"An image has two axes, so {type(position).__name__} needs axis_count=2."
             )
         if feed_forward is None:
-            feed_forward = FeedForward(
-                model_size, feed_forward_size or 4 * model_size, activation="gelu"
-            )
+            hidden_size = feed_forward_size or 4 * model_size
+            feed_forward = FeedForward(model_size, hidden_size, activation="gelu")
         size, count = self.model_size, self._grid[0] * self._grid[1] + class_token
         self.patch_projection = new_projection(self, "patch_projection", size)
-        self.class_embedding = (
-            new_embedding(self, "class_embedding", 1, False) if class_token else None
-        )
-        self.position_embedding = (
-            new_embedding(self, "position_embedding", count, False) if is_learned else None
-        )
+        self.class_embedding = self._new_embedding("class_embedding", 1) if class_token else None
+        table = self._new_embedding("position_embedding", count) if is_learned else None
+        self.position_embedding = table
         norm_outputs = layer_scale is not None and LayerScale(layer_scale)
         position = None if is_learned else position
         self.encoder = self._new_stack(TransformerEncoder, "encoder", locals())
@@ -148,18 +143,13 @@ class ImageEncoder(TransformerModel):
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         images = ops.cast(inputs["images"], self.compute_dtype)
-        (_, height, width, _), size, first = (
-            ops.shape(images),
-            self.patch_size,
-            int(self.class_token),
-        )
+        (_, height, width, _), size = ops.shape(images), self.patch_size
+        first = int(self.class_token)
         for side in (height, width):
             backend.check(side % size == 0, f"patch_size={size} must divide the images' sides.")
         grid = height // size, width // size
         for shape in self._fixed_grids:  # Fewer rows still stand in their own cells.
-            message = (
-                f"Under a Neighbourhood of {shape}, the images must have that grid of patches."
-            )
+            message = f"Under a Neighbourhood of {shape}, images must have that grid of patches."
             backend.check(len(shape) == 2 and grid[1] == shape[1], message)
         x = project(self.patch_projection, patches.cut(images, size))
         if self.class_embedding is not None:
@@ -173,9 +163,8 @@ class ImageEncoder(TransformerModel):
             x = x + ops.cast(ops.concatenate(table), x.dtype)
         placing = {}
         if "coordinates" in self.encoder._extras_in_use:
-            placing["coordinates"] = with_axes(
-                ops.pad(patches.places(*grid), [[first, 0], [0, 0]]), 0
-            )
+            cells = ops.pad(patches.places(*grid), [[first, 0], [0, 0]])
+            placing["coordinates"] = with_axes(cells, 0)
         return self.encoder(x, training=training, **placing)
 
     def _inputs(self) -> dict[str, Input]:
@@ -189,9 +178,8 @@ class ImageEncoder(TransformerModel):
                 "ImageEncoder takes images, or a dict of either images or pixel_values. "
                 f"Received {list(inputs)}."
             )
-        images = checks.as_exact_tensor(
-            "images", self._inputs()["images"].with_our_names(inputs)["images"]
-        )
+        (images,) = self._inputs()["images"].with_our_names(inputs).values()
+        images = checks.as_exact_tensor("images", images)
         if "float" not in (dtype := checks.dtype_of(images)):
             raise ValueError(f"images must be floats, scaled as in training. Received {dtype}.")
         self._rows(tuple(images.shape))

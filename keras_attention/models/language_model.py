@@ -6,11 +6,11 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.cache.full import StackCache
 from keras_attention.generation.inputs import Input
 from keras_attention.generation.rows import Rows, split_last
-from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
+from keras_attention.layers.transformer.stacks import TransformerDecoder
 from keras_attention.layers.transformer.templates import Attentions
-from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
@@ -89,18 +89,11 @@ class LanguageModel(NextTokenModel):
         super().__init__(model_size, pad_token, seed, kwargs)
         self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
         self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
-        self.decoder = self._new_stack(
-            TransformerDecoder, "decoder", locals(), cross_attention=False
-        )
+        arguments = locals() | {"cross_attention": False}
+        self.decoder = self._new_stack(TransformerDecoder, "decoder", arguments)
         self._choose_scale(scale_embeddings, self.decoder)
-        self.embedding = new_embedding(
-            self, "embedding", vocabulary_size, self.scale_embeddings, tie_embeddings
-        )
+        self.embedding = self._new_embedding("embedding", vocabulary_size, tie_embeddings)
         self._add_head(tie_embeddings, logit_scale, end_token)
-
-    @property
-    def _output_embedding(self) -> keras.layers.Embedding:
-        return self.embedding
 
     def _prompt(self) -> Input:
         return self._inputs()["tokens"]

@@ -1,6 +1,7 @@
 """What the models that predict the next token share: logits, the default loss, and their labels."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -8,13 +9,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.cache.full import StackCache
 from keras_attention.core.masks.analysis import never_sees_ahead
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.generative import Generative
 from keras_attention.generation.inputs import Input
 from keras_attention.layers.projection import new_projection
-from keras_attention.layers.transformer.stacks import StackCache, TransformerDecoder
-from keras_attention.models.base import TransformerModel
+from keras_attention.layers.transformer.stacks import TransformerDecoder
+from keras_attention.models.base import TransformerModel, class_labels
 from keras_attention.models.decoders import OverrideDecoder, StackDecoder
 from keras_attention.models.embedding import logits
 from keras_attention.support import checks
@@ -26,12 +28,6 @@ from keras_attention.training.token_metrics import TokenAccuracy, token_accuracy
 
 EndToken = int | Sequence[int] | None
 DECODING_METHODS = "start_decoding", "new_cache", "extend", "decode_step"
-
-
-def _with_token_accuracy(metrics: Any) -> Any:
-    return keras.tree.map_structure(
-        lambda x: token_accuracy if isinstance(x, str) and x == "token_accuracy" else x, metrics
-    )
 
 
 class NextTokenModel(Generative, TransformerModel):
@@ -46,17 +42,14 @@ class NextTokenModel(Generative, TransformerModel):
 
     @property
     def _output_embedding(self) -> keras.layers.Embedding:
-        raise NotImplementedError
+        return getattr(self, f"{self._prefixes[-1]}embedding")
 
     def _add_head(self, tie_embeddings: bool, logit_scale: float, end_token: EndToken) -> None:
         size = self._output_embedding.input_dim
         self.tie_embeddings = bool(tie_embeddings)
         self.logit_scale = checks.positive("logit_scale", logit_scale)
-        self.output_projection = (
-            None
-            if tie_embeddings
-            else new_projection(self, "output_projection", size, use_bias=False)
-        )
+        new_head = partial(new_projection, self, "output_projection", size, use_bias=False)
+        self.output_projection = None if tie_embeddings else new_head()
         self.end_token: EndToken = self._checked_attribute("end_token", end_token)
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
@@ -129,9 +122,8 @@ class NextTokenModel(Generative, TransformerModel):
         """The `step` of `ka.decoding.generate`: one real token `[B]` to the logits `[B,V]`."""
         checks.shape("tokens", tokens, "B", (None,))
         if not self._has_builtin_extend:
-            found, state = self.extend(
-                tokens[:, None], state, ops.ones_like(tokens, "bool")[:, None]
-            )
+            real = ops.ones_like(tokens, "bool")
+            found, state = self.extend(tokens[:, None], state, real[:, None])
             return found[:, 0], state
         states, state = self._extend_states(tokens[:, None], state, None)
         return self._logits(states[:, 0]), state
@@ -146,27 +138,23 @@ class NextTokenModel(Generative, TransformerModel):
         With any other loss or metrics, `"token_accuracy"` can be asked for by name.
         """
         check_takes_logits(self, loss)
-        if loss is None:
-            loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-            if len(args) < 2 and kwargs.get("metrics") is None:
-                kwargs["metrics"] = [TokenAccuracy("token_accuracy")]
-        args = tuple(map(_with_token_accuracy, args))
-        kwargs = {name: _with_token_accuracy(value) for name, value in kwargs.items()}
-        super().compile(optimizer, loss, *args, **kwargs)
+        self._compile_with_defaults(optimizer, loss, *args, **kwargs)
+
+    def _default_objective(self) -> tuple[Any, Any]:
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        return loss, TokenAccuracy("token_accuracy")
+
+    def _metric_named(self, name: str) -> Any:
+        return token_accuracy if name == "token_accuracy" else name
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         """Where the input is real and the label is neither padding nor negative."""
         tokens, real = self._tokens(self._named(x), self._prefixes[-1])
-        if y is None or (len(y.shape) == 3 and y.shape[-1] != 1):  # distributions, not tokens
+        if (classes := class_labels(y, tokens)) is None:
             return real
-        y = y[..., 0] if len(y.shape) == 3 else y
-        checks.shape("y", y, "B, L", tuple(tokens.shape))
-        y = on_device(ops.cast(y, "int32"))
-        counted = y >= 0
+        counted = classes >= 0
         if self.pad_token is not None:
-            counted = counted & (
-                ops.not_equal(y, self.pad_token) | self._pad_is_label(tokens, real)
-            )
+            counted &= ops.not_equal(classes, self.pad_token) | self._pad_is_label(tokens, real)
         return both(counted, real)
 
     def _pad_is_label(self, tokens: Tensor, real: Tensor) -> Tensor:

@@ -28,9 +28,8 @@ def resized(table: Tensor, old: tuple[int, int], rows: Tensor, columns: Tensor) 
     if isinstance(rows, int) and isinstance(columns, int) and (rows, columns) == old:
         return table
     size = table.shape[-1]
-    down, across = (
-        ops.cast(_bicubic(*x), table.dtype) for x in ((old[0], rows), (old[1], columns))
-    )
+    down = ops.cast(_bicubic(old[0], rows), table.dtype)
+    across = ops.cast(_bicubic(old[1], columns), table.dtype)
     table = ops.reshape(ops.matmul(down, ops.reshape(table, (old[0], -1))), (rows, old[1], size))
     return ops.reshape(ops.matmul(across, table), (rows * columns, size))
 

@@ -7,18 +7,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.cache.full import StackCache
 from keras_attention.core.arguments import checked_ids
 from keras_attention.core.token_positions import real_first, take_columns, token_positions
 from keras_attention.generation.inputs import Input, Tokens
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.transformer.stacks import (
-    StackCache,
-    TransformerDecoder,
-    TransformerEncoder,
-)
+from keras_attention.layers.transformer.stacks import TransformerDecoder, TransformerEncoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models.base import STACK_OPTIONS, checked_token
-from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import PositionScheme
 from keras_attention.support import checks
@@ -126,20 +122,10 @@ class Seq2SeqTransformer(NextTokenModel):
         options |= {"cross_attention": cross_attention, "layer_count": depth}
         self.decoder = self._new_stack(TransformerDecoder, "decoder", options)
         self._choose_scale(scale_embeddings, self.decoder)
-        scaled = self.scale_embeddings
-        self.decoder_embedding = new_embedding(
-            self, "decoder_embedding", outputs, scaled, tie_embeddings
-        )
-        self.encoder_embedding = (
-            self.decoder_embedding
-            if share_embeddings
-            else new_embedding(self, "encoder_embedding", inputs, scaled)
-        )
+        self.decoder_embedding = self._new_embedding("decoder_embedding", outputs, tie_embeddings)
+        own = None if share_embeddings else self._new_embedding("encoder_embedding", inputs)
+        self.encoder_embedding = own or self.decoder_embedding
         self._add_head(tie_embeddings, logit_scale, end_token)
-
-    @property
-    def _output_embedding(self) -> keras.layers.Embedding:
-        return self.decoder_embedding
 
     def _unpadded(self, tokens: Tensor, prefix: str, inputs: dict[str, Tensor]) -> Tensor:
         real = super()._unpadded(tokens, prefix, inputs)
@@ -191,18 +177,12 @@ class Seq2SeqTransformer(NextTokenModel):
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         encoded, encoder_real = self._encode(inputs, training, **bound)
         tokens, real = self._tokens(inputs, "decoder_")
-        return self.decoder(
-            self._embed(self.decoder_embedding, "decoder_tokens", tokens, real),
-            encoded,
-            document_ids=inputs.get("decoder_document_ids"),
-            encoder_document_ids=inputs["encoder_document_ids"]
-            if self._is_packed(inputs)
-            else None,
-            mask=real,
-            encoder_output_mask=encoder_real,
-            training=training,
-            **bound,
-        )
+        x = self._embed(self.decoder_embedding, "decoder_tokens", tokens, real)
+        masks = {"mask": real, "encoder_output_mask": encoder_real}
+        if self._is_packed(inputs):
+            masks["document_ids"] = inputs["decoder_document_ids"]
+            masks["encoder_document_ids"] = inputs["encoder_document_ids"]
+        return self.decoder(x, encoded, training=training, **masks, **bound)
 
     def _reading_itself(self, tokens: Tensor, real: Tensor | None) -> dict[str, Tensor]:
         """Inputs for one text: the decoder reads it too, one token later, as in BART's tasks."""

@@ -8,26 +8,22 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.cache.full import StackCache
 from keras_attention.core.token_positions import real_first, take_columns
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.inputs import Audio, Input
 from keras_attention.layers.feed_forward import FeedForward
-from keras_attention.layers.transformer.stacks import (
-    StackCache,
-    TransformerDecoder,
-    TransformerEncoder,
-)
+from keras_attention.layers.transformer.stacks import TransformerDecoder, TransformerEncoder
 from keras_attention.layers.transformer.templates import Attentions
 from keras_attention.models import log_mel
 from keras_attention.models.base import checked_token
-from keras_attention.models.embedding import new_embedding
 from keras_attention.models.next_token import DECODING_METHODS, EndToken, NextTokenModel
 from keras_attention.positions import Learned, PositionScheme
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.overrides import Shortcut
-from keras_attention.support.templates import clone, fresh_initializer
+from keras_attention.support.templates import as_child, clone, fresh_initializer
 from keras_attention.support.tensors import indices, with_axes, zero_rows
 
 _THEIR_NAMES = {
@@ -113,9 +109,8 @@ class SpeechToText(NextTokenModel):
         if start_token == pad_token:
             raise ValueError(f"start_token must differ from pad_token. Received {pad_token} twice.")
         if feed_forward is None:
-            feed_forward = FeedForward(
-                model_size, feed_forward_size or 4 * model_size, activation="gelu"
-            )
+            hidden_size = feed_forward_size or 4 * model_size
+            feed_forward = FeedForward(model_size, hidden_size, activation="gelu")
         self.first_convolution = self._new_convolution("first_convolution", stride=1)
         self.second_convolution = self._new_convolution("second_convolution", stride=2)
         arguments = dict(locals())
@@ -133,37 +128,19 @@ class SpeechToText(NextTokenModel):
         self.encoder = new_stack(TransformerEncoder, "encoder", layer_count, encoder_position)
         self.decoder = new_stack(TransformerDecoder, "decoder", depth, Learned(max_length))
         self._choose_scale(False, self.decoder)
-        self.decoder_embedding = new_embedding(
-            self, "decoder_embedding", vocabulary_size, scaled=False, tied=True
-        )
+        self.decoder_embedding = self._new_embedding("decoder_embedding", vocabulary_size, True)
         self._add_head(True, 1.0, end_token)
 
     def _new_convolution(self, name: str, stride: int) -> keras.layers.Conv1D:
-        return keras.layers.Conv1D(
-            self.model_size,
-            3,
-            stride,
-            data_format="channels_last",
-            activation="gelu",
-            kernel_initializer=fresh_initializer("glorot_uniform", name, self.seed),
-            name=name,
-            dtype=self.dtype_policy,
-            trainable=self.trainable,
-        )
+        options = {"data_format": "channels_last", "activation": "gelu", **as_child(self, name)}
+        options["kernel_initializer"] = fresh_initializer("glorot_uniform", name, self.seed)
+        return keras.layers.Conv1D(self.model_size, 3, stride, **options)
 
     def build(self, input_shape: Any = None) -> None:
         """Make all weights. The constructor's sizes are enough, so no shape is needed."""
         if not self.first_convolution.built:
             self.first_convolution.build((None, None, self.feature_size))
         super().build()
-
-    @property
-    def _output_embedding(self) -> keras.layers.Embedding:
-        return self.decoder_embedding
-
-    @property
-    def _sample_count(self) -> int:
-        return self.max_frame_count * log_mel.HOP
 
     @backend.untransformed
     def log_mel(self, samples: Tensor) -> Tensor:
@@ -181,10 +158,11 @@ class SpeechToText(NextTokenModel):
         checks.shape("samples", samples, "B, S", (None, None))
         if "float" not in (dtype := checks.dtype_of(samples)):
             raise ValueError(f"samples must be floats from -1 to 1. Received {dtype}.")
-        missing = self._sample_count - ops.shape(samples)[1]
-        backend.check(missing >= 0, f"A row may have {self._sample_count} samples, but has more.")
+        most = self.max_frame_count * log_mel.HOP
+        missing = most - ops.shape(samples)[1]
+        backend.check(missing >= 0, f"A row may have {most} samples, but has more.")
         samples = ops.pad(ops.cast(samples, "float32"), [[0, 0], [0, missing]])
-        return log_mel.log_mel(ops.reshape(samples, (-1, self._sample_count)), self.feature_size)
+        return log_mel.log_mel(ops.reshape(samples, (-1, most)), self.feature_size)
 
     def _prompt(self) -> Input:
         return Audio(self.feature_size, self.max_frame_count, log_mel.HOP, self.log_mel)
@@ -209,19 +187,15 @@ class SpeechToText(NextTokenModel):
                 f"feature_mask and decoder_padding_mask. Received {received}."
             )
         features, real = backend.densify(inputs["features"])
-        given = (
-            {"feature_mask": padding_of(features) if real is None else real}
-            if checks.is_tensor(features)
-            else {}
-        )
-        named = super()._named(given | inputs)
+        if checks.is_tensor(features):
+            inputs = {"feature_mask": padding_of(features) if real is None else real} | inputs
+        named = super()._named(inputs)
         self._check_features(named["features"], named["decoder_tokens"].shape[0])
         return named
 
     def _check_features(self, features: Tensor, batch: int | None = None) -> None:
-        checks.shape(
-            "features", features, "B, frames, feature_size", (batch, None, self.feature_size)
-        )
+        shape = batch, None, self.feature_size
+        checks.shape("features", features, "B, frames, feature_size", shape)
 
     def _encode_prompts(
         self, features: Tensor, real: Tensor | None, training: bool | None = False
@@ -241,9 +215,8 @@ class SpeechToText(NextTokenModel):
         return self.encoder(x, mask=real, training=training), real
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        encoded, frames = self._encode_prompts(
-            inputs["features"], inputs.get("feature_mask"), training
-        )
+        features, feature_mask = inputs["features"], inputs.get("feature_mask")
+        encoded, frames = self._encode_prompts(features, feature_mask, training)
         tokens, real = self._tokens(inputs, "decoder_")
         x = self._embed(self.decoder_embedding, "decoder_tokens", tokens, real)
         return self.decoder(x, encoded, mask=real, encoder_output_mask=frames, training=training)

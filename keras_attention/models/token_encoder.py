@@ -78,9 +78,10 @@ class TokenEncoder(TransformerModel):
         self.vocabulary_size = checks.count("vocabulary_size", vocabulary_size)
         self.input_vocabulary_sizes = {"tokens": self.vocabulary_size}
         self.token_type_count = checks.optional_count("token_type_count", token_type_count)
+        self._token_type_count = self.token_type_count
         self.encoder = self._new_stack(TransformerEncoder, "encoder", locals())
         self._choose_scale(scale_embeddings, self.encoder)
-        self.embedding = new_embedding(self, "embedding", vocabulary_size, self.scale_embeddings)
+        self.embedding = self._new_embedding("embedding", vocabulary_size)
         self.token_type_embedding = token_type_count and new_embedding(
             self, "token_type_embedding", token_type_count, scaled=False
         )
@@ -89,9 +90,8 @@ class TokenEncoder(TransformerModel):
         tokens, real = self._tokens(inputs)
         x = self._embed(self.embedding, "tokens", tokens, real)
         if self.token_type_embedding is not None:
-            types = checks.integers(
-                "token_types", inputs.get("token_types", ops.zeros_like(tokens))
-            )
+            types = inputs.get("token_types", ops.zeros_like(tokens))
+            types = checks.integers("token_types", types)
             checks.shape("token_types", types, "B, L", tuple(tokens.shape))
             x = x + embed(self.token_type_embedding, "token_types", types, real)
         elif "token_types" in inputs:
@@ -99,10 +99,6 @@ class TokenEncoder(TransformerModel):
         placing = {name: inputs.get(name) for name in TransformerModel.optional_inputs}
         states = self.encoder(x, mask=real, training=training, **placing, **bound)
         return ops.cast(states, self.compute_dtype)  # The stack may have a wider policy.
-
-    @property
-    def _token_type_count(self) -> int | None:
-        return self.token_type_count
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.model_size), self.compute_dtype)

@@ -45,6 +45,7 @@ class TokenModel(TokenObjective):
 
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     _settable: ClassVar[tuple[str, ...]] = ("pad_token",)
+    _token_type_count: int | None = None
 
     def __init__(
         self, vocabulary_sizes: Mapping[str, int], *, pad_token: int | None = 0, **kwargs: Any
@@ -73,10 +74,6 @@ class TokenModel(TokenObjective):
     def _prefixes(self) -> tuple[str, ...]:
         """Of the token inputs' names. The outputs are for the last one's tokens."""
         return tuple(name.removesuffix("tokens") for name in self.input_vocabulary_sizes) or ("",)
-
-    @property
-    def _token_type_count(self) -> int | None:
-        return None
 
     def get_build_config(self) -> dict[str, Any] | None:
         frozen = sublayers.frozen_weights(self)

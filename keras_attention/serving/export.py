@@ -19,6 +19,7 @@ from keras_attention.support.target_device import tuned_for
 from keras_attention.text import Tokenizer
 
 Limit: TypeAlias = int | Literal["auto"] | None
+_OF_GENERATION = "strategy", "stop_tokens", "stop_sequences", "rules", "decoder_prompt"
 
 
 def export_saved_model(
@@ -148,15 +149,8 @@ def export_saved_model(
     if not isinstance(jit_compile, bool):
         raise ValueError(f"jit_compile must be True or False. Received {jit_compile!r}.")
     version = checks.optional_count("version", version, 0)
-    options: dict[str, Any] = {
-        "strategy": strategy,
-        "stop_tokens": stop_tokens,
-        "stop_sequences": stop_sequences,
-        "rules": rules,
-        "decoder_prompt": decoder_prompt,
-        "request_settings": request_settings or None,
-    }
-    options = {name: x for name, x in options.items() if x is not None}
+    options = {name: x for name, x in locals().items() if name in _OF_GENERATION and x is not None}
+    options |= {"request_settings": request_settings} if request_settings else {}
     signature = model._signature() if isinstance(model, HasSignature) else None
     limits_within = partial(Limits.of, model, max_rows, max_tokens, max_length)
     limits, generates = limits_within(signature.max_length if signature else None), None

@@ -50,7 +50,7 @@ def forward(signature: Signature, jit_compile: bool, limits: Limits) -> Callable
         def answer(microbatch: Any) -> dict[str, tf.Tensor]:
             inputs, (rows, types) = {}, microbatch
             for name, kind in signature.inputs.items():
-                inputs[name], mask = kind.from_request(requests.narrowed(rows[name]))
+                inputs[name], mask = kind.prepared(requests.narrowed(rows[name]))
                 if mask is not None:
                     inputs[f"{name.removesuffix(kind.name)}{kind.mask_name}"] = mask
             if types is not None:
@@ -61,9 +61,8 @@ def forward(signature: Signature, jit_compile: bool, limits: Limits) -> Callable
         inputs, costs = checked(conditions, ((rows, types), [x.cost for x in received.values()]))
         cost = tf.add_n(costs)
         cost = checked(limits.of_tokens(cost), cost)
-        return in_microbatches(
-            answer, inputs, cost, SMALL if is_small else LARGE, limits, last.width
-        )
+        size = SMALL if is_small else LARGE
+        return in_microbatches(answer, inputs, cost, size, limits, last.width)
 
     return run
 

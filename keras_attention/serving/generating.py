@@ -166,8 +166,8 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
 
     compiled = tf.function(call, jit_compile=True, autograph=False) if jit_compile else call
 
-    def prepared(rows: Rows) -> Rows:
-        rows = kind.from_request(requests.narrowed(rows))
+    def bucketed(rows: Rows) -> Rows:
+        rows = kind.prepared(requests.narrowed(rows))
         if not jit_compile or rows.mask is None or rows.values.shape[1] is not None:
             return rows
         width = kind.bucket(tf.shape(rows.mask)[1], least=16)  # XLA compiles for each.
@@ -187,9 +187,7 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
         counts = checked(conditions + _in_range(own), counts)
 
         # The given tokens that a row's new ones follow, and what its prompt costs besides those.
-        before = (
-            tf.zeros_like(cost) if decoder_prompt is None else lengths_of(decoder_prompt.mask) - 1
-        )
+        before = lengths_of(decoder_prompt.mask) - 1 if decoder_prompt else tf.zeros_like(cost)
         if decoder.start_token is None:
             before, cost = cost, before
         ends = tf.cast(before, tf.int64) + tf.cast(counts, tf.int64)
@@ -203,10 +201,9 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
         batch = checked(conditions, Batch(prompt, decoder_prompt, counts, by_row))
 
         def answer(batch: Batch) -> dict[str, tf.Tensor]:
-            texts = batch.decoder_prompt and requests.narrowed(batch.decoder_prompt)
-            return compiled(
-                Batch(prepared(batch.prompt), texts, batch.limits, settings | batch.settings)
-            )
+            prompt, text, counts, by_row = batch
+            text = text and requests.narrowed(text)
+            return compiled(Batch(bucketed(prompt), text, counts, settings | by_row))
 
         def fit_together(indices: tf.Tensor) -> tf.Tensor:
             """A row that has ended is stepped on beside the others, and must not pass its end."""
@@ -220,9 +217,8 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
         size = MICROBATCH._replace(rows=max(MICROBATCH.rows // beam_size, 1))
         lengths = (cost + before + min(most, size.tokens)) * beam_size
         may_differ = decoder.max_length is not None and "max_new_tokens" in own
-        return in_microbatches(
-            answer, batch, lengths, size, limits, most, fit_together if may_differ else None
-        )
+        fits = fit_together if may_differ else None
+        return in_microbatches(answer, batch, lengths, size, limits, most, fits)
 
     return run
 

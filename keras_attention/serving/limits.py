@@ -41,11 +41,8 @@ class Limits(NamedTuple):
     ) -> "Limits":
         """From the arguments of the export. `positions` is the number of learned ones, if any."""
         length = _limit("max_length", max_length, positions or _stated_length(model) or MAX_LENGTH)
-        return cls(
-            _limit("max_rows", max_rows, MAX_ROWS),
-            _limit("max_tokens", max_tokens, MAX_TOKENS),
-            least(length, positions),
-        )
+        rows = _limit("max_rows", max_rows, MAX_ROWS)
+        return cls(rows, _limit("max_tokens", max_tokens, MAX_TOKENS), least(length, positions))
 
     def of_request(self, name: str, x: tf.Tensor | tf.RaggedTensor) -> list[Condition]:
         """For the rows of one input, and for its bytes if it holds strings."""
@@ -162,9 +159,8 @@ def _item_size(dtype: Any) -> int:
 
 def one_for_each_row(name: str, values: tf.Tensor, batch_size: tf.Tensor) -> Condition:
     count = tf.shape(values)[0]
-    return Condition(
-        tf.equal(count, batch_size), f"{name} must have one value for each row.", count
-    )
+    expected = f"{name} must have one value for each row."
+    return Condition(tf.equal(count, batch_size), expected, count)
 
 
 def has_its_shape(name: str, x: tf.Tensor) -> Condition:

@@ -4,6 +4,7 @@ So memory does not grow with the number of rows, and a long row makes no short o
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -53,12 +54,8 @@ def in_microbatches(
         found = traced(map_tensors(lambda x: tf.gather(x, rows), inputs))
         return start + count, {name: x.write(x.size(), found[name]) for name, x in answers.items()}
 
-    answers = {
-        name: tf.TensorArray(
-            x.dtype, 0, dynamic_size=True, infer_shape=False, element_shape=x.shape
-        )
-        for name, x in outputs.items()
-    }
+    array = partial(tf.TensorArray, size=0, dynamic_size=True, infer_shape=False)
+    answers = {name: array(x.dtype, element_shape=x.shape) for name, x in outputs.items()}
     # A request without rows still runs once, which gives the answers their shapes.
     _, answers = tf.while_loop(
         lambda start, _: start < tf.maximum(row_count, 1),

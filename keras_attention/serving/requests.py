@@ -86,10 +86,8 @@ def read_rows(
         expected = f"{name} must have a width of 1 or more: {advice}."
         values = checked([Condition(width > 0, expected, width)], values)
     values = (tf.saturate_cast if kind.is_text else tf.cast)(values, kind.dtype)
-    lengths, (row_count, width) = (
-        tf.saturate_cast(lengths, tf.int32),
-        tf.unstack(tf.shape(values)[:2]),
-    )
+    lengths = tf.saturate_cast(lengths, tf.int32)
+    row_count, width = tf.unstack(tf.shape(values)[:2])
     fits = tf.reduce_all((lengths >= 0) & (lengths <= width))
     conditions = [
         one_for_each_row(lengths_name, lengths, row_count),

@@ -61,9 +61,8 @@ class Tracer:
             run = other_models.forward(self.model, signature, self.jit_compile, limits)
             functions["serving_default"] = self._trace(specs, run, {}, None, not generates)
         if generates is not None:
-            run = generating.generation(
-                generates, self.jit_compile, self._between_processing(generates.limits)
-            )
+            limits = self._between_processing(generates.limits)
+            run = generating.generation(generates, self.jit_compile, limits)
             specs = requests.specs_for(generates.inputs)
             for name, settings in generates.setting_specs().items():
                 functions[name] = self._trace(specs, run, settings, generates, is_processed=True)

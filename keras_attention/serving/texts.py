@@ -13,7 +13,6 @@ from keras_attention.serving.generating import Generating
 from keras_attention.serving.limits import MAX_TOKENS, Limits, checked, least
 from keras_attention.serving.requests import Inputs
 from keras_attention.text import Tokenizer
-from keras_attention.text.arguments import text_columns
 
 Function = Callable[..., Any]
 _UNCOUNTED = "more than that; tokenizing stopped at the limit"
@@ -66,6 +65,8 @@ def wrapped(
     served: Signature | Generating, tokenizer: Tokenizer, pairs: bool, run: Function, limits: Limits
 ) -> tuple[dict[str, tf.TensorSpec], Function]:
     """The inputs and the function of a signature that took `tokens` and `lengths`."""
+    from keras_attention.text.arguments import text_columns  # It needs the `text` extra.
+
     kept, allowed = _lengths(served, tokenizer, limits)
     has_types = isinstance(served, Signature) and served.token_type_count
 
@@ -76,10 +77,7 @@ def wrapped(
         rows = {name: x for name, x in rows.items() if has_types or name != "token_types"}
         outputs = run(rows, **settings)
         if isinstance(served, Generating):
-            new, earlier = (
-                (outputs["tokens"], outputs["lengths"]),
-                (rows["tokens"], rows["lengths"]),
-            )
+            new, earlier = ((x["tokens"], x["lengths"]) for x in (outputs, rows))
             if served.decoder.start_token is not None:
                 with tf.control_dependencies(new):  # So `run` names a bad prompt.
                     text = served.decoder_prompts(settings, tf.size(new[1]), limits)
@@ -136,8 +134,7 @@ def _tokenized(
         expected = f"A row of text must have at most {most} tokens, given {name}={most}."
         conditions.append(Condition(tf.reduce_all(lengths <= most), expected, _UNCOUNTED))
     lengths = checked(conditions, lengths)
-    rows = checked(
-        [x._replace(received=_UNCOUNTED) for x in limits.of_tokens(lengths)] + conditions, rows
-    )
+    conditions += [x._replace(received=_UNCOUNTED) for x in limits.of_tokens(lengths)]
+    rows = checked(conditions, rows)
     dense = {name: x.to_tensor() for name, x in rows.items()}
     return dense | {"lengths": tf.cast(lengths, tf.int32)}

@@ -7,6 +7,7 @@ import keras
 from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
+from keras_attention.cache.full import StackCache
 from keras_attention.core.scope import Scope
 from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
@@ -19,8 +20,6 @@ from keras_attention.support.configured import Shared, register
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import as_child, check_template, clone, derive_seed, stated
 from keras_attention.support.tensors import zero_rows
-
-StackCache = list[blocks.BlockCache]
 
 
 def _position_scheme(position: Any, in_template: PositionScheme | None) -> PositionScheme | None:

@@ -20,12 +20,8 @@ from keras_attention.support.tensors import both, for_batch, zero_rows
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
 USE_TEMPLATES = "move the change into a template, such as feed_forward= or the hooks of attention="
-_TOKEN_WISE = (
-    FeedForward,
-    LayerScale,
-    keras.layers.LayerNormalization,
-    keras.layers.RMSNormalization,
-)
+_KERAS_NORMS = keras.layers.LayerNormalization, keras.layers.RMSNormalization
+_TOKEN_WISE = FeedForward, LayerScale, *_KERAS_NORMS
 
 
 def default_head_size(model_size: int, head_count: int, head_size: int | None) -> int:

@@ -50,6 +50,7 @@ class TaskModel(TransformerModel):
         kwargs = {"dtype": policy.name.rpartition("_from_")[2], **kwargs}  # Never a quantized one.
         super().__init__(backbone.model_size, backbone.pad_token, seed, kwargs)
         self.backbone, self.max_length = backbone, backbone.max_length
+        self._token_type_count = backbone._token_type_count
         sizes = backbone.input_vocabulary_sizes.values()
         self.input_vocabulary_sizes = {"tokens": min(sizes)} if sizes else {}
         if not self.trainable:
@@ -86,10 +87,6 @@ class TaskModel(TransformerModel):
     def optional_inputs(self) -> tuple[str, ...]:  # type: ignore[override]
         is_pair = isinstance(self.backbone, Seq2SeqTransformer)
         return () if is_pair else self.backbone.optional_inputs
-
-    @property
-    def _token_type_count(self) -> int | None:
-        return self.backbone._token_type_count
 
     @property
     def _reads_tokens(self) -> bool:
@@ -148,22 +145,12 @@ class TaskModel(TransformerModel):
     ) -> None:
         """Keras's `compile`. Without a loss, it picks the task's own, and its metric."""
         check_takes_logits(self, loss, binary_too=True)
-        if loss is None:
-            loss, metric = self._default_objective()
-            if len(args) < 2 and kwargs.get("metrics") is None:
-                kwargs["metrics"] = [metric]
-        if self._problem == "multi_label":  # By the labels' shape, Keras would take the argmax.
-            args = tuple(map(_with_binary_accuracy, args))
-            kwargs = {name: _with_binary_accuracy(value) for name, value in kwargs.items()}
-        super().compile(optimizer, loss, *args, **kwargs)
+        self._compile_with_defaults(optimizer, loss, *args, **kwargs)
 
-
-def _with_binary_accuracy(metrics: Any) -> Any:
-    def replace(x: Any) -> Any:
-        is_accuracy = isinstance(x, str) and x.lower() in ("accuracy", "acc")
-        return keras.metrics.BinaryAccuracy(x, threshold=0.0) if is_accuracy else x
-
-    return keras.tree.map_structure(replace, metrics)
+    def _metric_named(self, name: str) -> Any:
+        """For several labels a row, Keras's "accuracy" would take the argmax."""
+        is_binary = self._problem == "multi_label" and name.lower() in ("accuracy", "acc")
+        return keras.metrics.BinaryAccuracy(name, threshold=0.0) if is_binary else name
 
 
 class HeadedTask(TaskModel):

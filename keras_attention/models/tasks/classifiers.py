@@ -9,7 +9,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import token_positions
-from keras_attention.models.base import TransformerModel
+from keras_attention.models.base import TransformerModel, class_labels
 from keras_attention.models.signature import Output
 from keras_attention.models.tasks.base import HeadedTask
 from keras_attention.models.tasks.pooling import POOLINGS, pool
@@ -229,8 +229,5 @@ class TokenClassifier(Classifying):
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         tokens, real = self._tokens(self._named(x))
-        if y is None or (len(y.shape) == 3 and y.shape[-1] != 1):  # distributions, not classes
-            return real
-        y = y[..., 0] if len(y.shape) == 3 else y
-        checks.shape("y", y, "B, L", tuple(tokens.shape))
-        return both(on_device(ops.cast(y, "int32")) >= 0, real)
+        classes = class_labels(y, tokens)
+        return real if classes is None else both(classes >= 0, real)

@@ -15,12 +15,7 @@ from keras_attention.models.tasks.pooling import pool
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.tensors import both, wide_dtype
-from keras_attention.training.losses import (
-    NeighbourAccuracy,
-    contrastive_loss,
-    directions,
-    partners,
-)
+from keras_attention.training import losses
 from keras_attention.training.objective import Batch
 
 _EXACT = 2**24  # Below this, float32 holds every integer.
@@ -78,7 +73,7 @@ class SentenceEncoder(TaskModel):
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         pooled = pool(*self._read(inputs, training, **bound), self.pooling)
-        pooled = directions(pooled) if self.normalize else pooled
+        pooled = losses.directions(pooled) if self.normalize else pooled
         return pooled if self.embedding_size is None else pooled[:, : self.embedding_size]
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
@@ -89,11 +84,11 @@ class SentenceEncoder(TaskModel):
         return {"embeddings": Output()}
 
     def _default_objective(self) -> tuple[Any, Any]:
-        return contrastive_loss, NeighbourAccuracy()
+        return losses.contrastive_loss, losses.NeighbourAccuracy()
 
     @property
     def _is_contrastive(self) -> bool:
-        return self.loss is contrastive_loss
+        return self.loss is losses.contrastive_loss
 
     def _labels_for_batching(self, y: Any) -> Any:
         """Keras may cut an array to 32 bits, so large ids are replaced by their ranks."""
@@ -127,7 +122,7 @@ class SentenceEncoder(TaskModel):
     def _divisor(self, y_pred: Tensor, batch: Batch, dtype: Any) -> Tensor:
         if not self._is_contrastive:
             return super()._divisor(y_pred, batch, dtype)
-        return ops.sum(ops.cast(ops.any(partners(batch.y), axis=1), dtype))
+        return ops.sum(ops.cast(ops.any(losses.partners(batch.y), axis=1), dtype))
 
 
 def _checked_floats(groups: Tensor) -> Tensor:
