@@ -1,6 +1,7 @@
 """All that differs between TensorFlow, JAX and torch, behind one set of names.
 
 is_concrete(x)                     whether Python can read the values of `x` now
+has_dynamic_shapes(x)              whether a shape may follow from the values of `x`
 densify(x)                         a ragged batch as `(dense, mask)`; anything else as `(x, None)`
 assert_in_graph(condition, text)   fail at run time, where the backend can
 untransformed(function)            keep AutoGraph from rewriting `function`
@@ -11,6 +12,7 @@ argmax(x)                          over the last axis, as int64 on TensorFlow, a
 true_select(condition)             the same flags, in a form that ONNX's converter selects by
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
 switch(index, branches)            `branches[index]()`; the index may be a tensor
+take_rows(x, rows)                 `x[rows]`, for indices that are known to be in range
 add_rows(x, rows, updates, ...)    `x` with `updates[n]` added to `x[rows[n]]`; it may `overwrite`
 fresh_zeros(shape, dtype)          zeros that nothing else shares, for `add_rows` to overwrite
 zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it

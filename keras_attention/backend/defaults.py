@@ -20,12 +20,20 @@ def _unchanged(x: Any) -> Any:
 untransformed = traced_once = true_select = replica_sum = strategy_for_keras = _unchanged
 
 
+def has_dynamic_shapes(x: Tensor) -> bool:
+    return False  # JAX compiles even an eager operation for each shape.
+
+
 def densify(x: Tensor) -> tuple[Tensor, None]:
     return x, None
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
     """On JAX a host callback would stall an accelerator. On torch it would split a graph."""
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x[rows]
 
 
 def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:

@@ -20,11 +20,20 @@ _DRAW = re.compile(
 )
 
 softmax = tf.nn.softmax
+take_rows = tf.gather
 untransformed = tf.autograph.experimental.do_not_convert
 
 
 def is_concrete(x: Tensor) -> bool:
     return not tf.is_symbolic_tensor(x)
+
+
+def _is_under_xla() -> bool:
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def has_dynamic_shapes(x: Tensor) -> bool:
+    return not _is_under_xla()
 
 
 def densify(x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -178,13 +187,14 @@ def with_gradient(
 
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    graph = tf.function(function, autograph=False)
+    # A trace under XLA keeps its loops in a form that runs half as fast without it.
+    graphs = [tf.function(function, autograph=False) for _ in range(2)]
 
     def run(*arguments: Any) -> Any:
         if tf.executing_eagerly():
             return function(*arguments)
-        # Calling `graph` itself would warn of retracing once it had seen a few shapes.
-        return graph.get_concrete_function(*arguments)(*arguments)
+        # Calling the function itself would warn of retracing once it had seen a few shapes.
+        return graphs[_is_under_xla()].get_concrete_function(*arguments)(*arguments)
 
     return run
 

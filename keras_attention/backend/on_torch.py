@@ -22,6 +22,9 @@ def is_concrete(x: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or (isinstance(x, torch.Tensor) and x.is_meta))
 
 
+has_dynamic_shapes = is_concrete
+
+
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
@@ -38,6 +41,10 @@ def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: An
 
 def switch(index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
     return branches[int(index)]()
+
+
+def take_rows(x: Tensor, rows: Tensor) -> Tensor:
+    return x.index_select(0, rows)
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:

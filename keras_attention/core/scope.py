@@ -11,6 +11,7 @@ from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.layout import Layout
 from keras_attention.core.masks import Documents, Mask, Padding, Pairs, Prefix, analysis
 from keras_attention.core.token_positions import restarts
+from keras_attention.core.unpadding import Unpadding
 from keras_attention.support.tensors import both, indices, with_axes
 
 Value = TypeVar("Value")
@@ -33,6 +34,8 @@ class Scope(Layout):
         dynamic_shapes: the program is a TensorFlow graph without XLA, where a shape may follow
             `filled_length`.
         max_width: neither F nor T is above this, even where the shapes leave them open.
+        source_unpadding, target_unpadding: the layers' inputs and outputs on that side have had
+            their padding taken out by this. Only the heads are padded again.
         cross: for a block with cross-attention, the scope of that attention.
     """
 
@@ -52,6 +55,8 @@ class Scope(Layout):
         filled_length: Tensor | None = None,
         dynamic_shapes: bool = False,
         max_width: int | None = None,
+        source_unpadding: Unpadding | None = None,
+        target_unpadding: Unpadding | None = None,
         cross: "Scope | None" = None,
     ) -> None:
         compares = positions is not None or analysis.reads_positions(mask)
@@ -69,6 +74,7 @@ class Scope(Layout):
         self.coordinates, self.given_query_coordinates = coordinates, query_coordinates
         self.filled_length, self.dynamic_shapes = filled_length, dynamic_shapes
         self.max_width = max_width
+        self.source_unpadding, self.target_unpadding = source_unpadding, target_unpadding
         self._shared: dict[Hashable, tuple[Any, Any]] = {}
 
     @classmethod
@@ -97,6 +103,8 @@ class Scope(Layout):
             "filled_length": self.filled_length,
             "dynamic_shapes": self.dynamic_shapes,
             "max_width": self.max_width,
+            "source_unpadding": self.source_unpadding,
+            "target_unpadding": self.target_unpadding,
             "cross": self.cross and self.cross.replace(),
         }
         return Scope(self.source_length, self.target_length, **{**arguments, **changes})
@@ -171,6 +179,35 @@ class Scope(Layout):
         The others must be zeroed before any product, since a weight of 0 does not remove their NaN.
         """
         return analysis.tokens_in_use(self.mask)
+
+    @cached_property
+    def unpadded_in_use(self) -> tuple[Tensor | None, ...]:
+        """`tokens_in_use` for inputs as the layers get them. An unpadded one has finite padding."""
+
+        def of_side(in_use: Tensor | None, unpadding: Unpadding | None) -> Tensor | None:
+            if unpadding is None:
+                return in_use
+            return None if self.pair_mask is None else unpadding.unpad_mask(in_use)
+
+        unpaddings = self.source_unpadding, self.target_unpadding
+        return tuple(map(of_side, self.tokens_in_use, unpaddings))
+
+    @property
+    def is_unpadded(self) -> bool:
+        return bool(self.source_unpadding or (self.cross and self.cross.target_unpadding))
+
+    def unpadded(self, x: Tensor, encoder_output: Tensor | None) -> "Scope":
+        """A block's scope for its two sequences without their padding, where it can be removed."""
+
+        def compute() -> Scope:
+            own, cross = Unpadding.of(x, self.query_mask), self.cross
+            other = cross and Unpadding.of(encoder_output, cross.key_mask)
+            if not (own or other):
+                return self
+            cross = cross and cross.replace(source_unpadding=own, target_unpadding=other)
+            return self.replace(source_unpadding=own, target_unpadding=own, cross=cross)
+
+        return self.shared("unpadded", compute)
 
     @cached_property
     def mask_operands(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Checking that a user's layer treats each token alone, which decoding from a cache relies on."""
+"""Whether a layer treats each token alone, which decoding and the removal of padding rely on."""
 
 import math
 import weakref
@@ -10,8 +10,44 @@ import numpy as np
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.layer_scale import LayerScale
+from keras_attention.layers.projection import Projection
+from keras_attention.support import sublayers
 
+_KNOWN = (
+    FeedForward,
+    LayerScale,
+    Projection,
+    keras.Sequential,
+    keras.layers.Activation,
+    keras.layers.Dense,
+    keras.layers.Dropout,
+    keras.layers.Identity,
+    keras.layers.InputLayer,
+    keras.layers.LayerNormalization,
+    keras.layers.LeakyReLU,
+    keras.layers.ReLU,
+    keras.layers.RMSNormalization,
+)
 _passed: weakref.WeakSet[keras.Layer] = weakref.WeakSet()
+
+
+def is_known_token_wise(layer: keras.Layer | None) -> bool:
+    """Whether the class and the settings of `layer` show that no token affects another."""
+    if layer is None:
+        return True
+    if type(layer) not in _KNOWN or "call" in vars(layer) or layer.activity_regularizer:
+        return False
+    activation = getattr(layer, "activation", None)
+    is_layer = activation is None or isinstance(activation, keras.Layer)
+    parts = [x for _, x in sublayers.children(layer)]
+    return (
+        (is_layer or getattr(activation, "__module__", "").startswith("keras."))
+        and keras.tree.flatten(getattr(layer, "axis", -1)) in ([-1], [2], [3])
+        and getattr(layer, "noise_shape", None) is None
+        and all(map(is_known_token_wise, layer.layers if type(layer) is keras.Sequential else parts))
+    )
 
 
 def check_token_wise(layer: keras.Layer, function: Callable[[Tensor], Tensor], width: int) -> None:

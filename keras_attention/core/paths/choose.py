@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from keras_attention import backend
 from keras_attention.core.call import AttentionCall
-from keras_attention.core.masks.analysis import reads_positions
-from keras_attention.core.paths import dense, sizes, strips, tiled
+from keras_attention.core.paths import dense, dense_or_tiled, sizes, strips, tiled
 from keras_attention.core.paths.kernels import cudnn, flex, sdpa
 from keras_attention.core.paths.tiled import filled
 from keras_attention.support.target_device import device_for
@@ -38,18 +37,8 @@ def _never(call: AttentionCall) -> None:
     return None
 
 
-def _if_short(call: AttentionCall, limit: int) -> str | None:
+def _if_short(call: AttentionCall, limit: int | None = None) -> str | None:
     return None if sizes.is_long(call, limit) else "short enough for all scores at once"
-
-
-def _if_short_for_a_cpu(call: AttentionCall) -> str | None:
-    # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
-    skips = reads_positions(call.scope.mask)
-    return _if_short(call, sizes.DENSE_PAIRS // 2 if skips else sizes.DENSE_PAIRS)
-
-
-def _if_short_for_an_accelerator(call: AttentionCall) -> str | None:
-    return _if_short(call, sizes.ACCELERATOR_DENSE_PAIRS)
 
 
 def _if_one_query(call: AttentionCall) -> str | None:
@@ -84,11 +73,11 @@ _GPU_KERNELS: list[Row] = (
     if _HAS_SDPA
     else [(cudnn, _if_one_query)]
 )
-_PLAIN: list[Row] = [(strips, _if_short_for_an_accelerator), (tiled, _if_short_for_an_accelerator)]
+_PLAIN: list[Row] = [(strips, _if_short), (tiled, _if_short)]
 
 # For each kind of device, the paths in order. The dense path gets what they all leave.
 TABLE: dict[str, list[Row]] = {
-    "cpu": [*_CPU_KERNELS, (tiled, _if_short_for_a_cpu)],
+    "cpu": [*_CPU_KERNELS, (tiled, _if_short)],
     "gpu": [*_GPU_KERNELS, *_PLAIN],
     "tpu": _PLAIN,
 }
@@ -128,6 +117,8 @@ def choose(call: AttentionCall, implementation: str = "auto") -> ChosenPath:
         passed_over[path] = reason
     else:
         path = dense
+    if is_free and path is tiled and dense_or_tiled.objection(call) is None:
+        path = dense_or_tiled
     reasons = [*asked, *(f"{_name_of(other)}: {why}" for other, why in passed_over.items())]
     return ChosenPath(path, ". ".join(reasons) or f"the first choice on a {device.upper()}")
 

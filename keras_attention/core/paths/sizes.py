@@ -1,6 +1,12 @@
 """When an input counts as long. `docs/performance.md` has the measurements."""
 
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
+from keras_attention.core.masks.analysis import reads_positions
 
 DENSE_PAIRS = 512 * 512  # Up to this many numbers for each head, all scores at once are faster.
 DENSE_SIDE = 64  # With so few queries or keys, all scores at once take linear memory anyway.
@@ -14,14 +20,35 @@ def in_blocks(length: int) -> int:
     return -(-length // BLOCK) * BLOCK
 
 
-def is_long(call: AttentionCall, limit: int = DENSE_PAIRS) -> bool:
-    """Whether all scores at once would be slower than tiles, or might not fit in memory."""
-    width = call.score.width(call.query.shape[-1])
+class DenseLimit(NamedTuple):
+    """All scores at once suit up to so many `pairs`, and any number if one side is up to `side`."""
+
+    pairs: int
+    side: int
+
+    @classmethod
+    def of(cls, call: AttentionCall, numbers: int | None = None) -> "DenseLimit":
+        """For so many `numbers` in each head's scores; by default as many as suit the device."""
+        if numbers is None and call.on_accelerator:
+            numbers = ACCELERATOR_DENSE_PAIRS
+        elif numbers is None:  # Under a pattern or documents some tiles are skipped, and win sooner.
+            numbers = DENSE_PAIRS // 2 if reads_positions(call.scope.mask) else DENSE_PAIRS
+        width = call.score.width(call.query.shape[-1])
+        return cls(numbers // width, max(DENSE_SIDE // width, 1))
+
+    def admits_at_run_time(self, source_length: Tensor, target_length: Tensor) -> Tensor:
+        height, width = (ops.cast(x, "float32") for x in (source_length, target_length))
+        return (ops.minimum(height, width) <= self.side) | (height * width <= self.pairs)
+
+
+def is_long(call: AttentionCall, numbers: int | None = None) -> bool:
+    """Whether all scores at once may be slower than tiles, or may not fit in memory."""
+    limit = DenseLimit.of(call, numbers)
     lengths = (call.scope.max_width if x is None else x for x in call.static_lengths)
     known = [length for length in lengths if length is not None]
-    if any(length <= max(DENSE_SIDE // width, 1) for length in known):
+    if any(length <= limit.side for length in known):
         return False
-    return len(known) < 2 or known[0] * known[1] * width > limit
+    return len(known) < 2 or known[0] * known[1] > limit.pairs
 
 
 def size_objection(call: AttentionCall) -> str | None:

@@ -75,10 +75,13 @@ class Tiling(NamedTuple):
 
     @classmethod
     def of(cls, scope: Scope, queries: Axis, keys: Axis) -> "Tiling":
-        mask, operands = scope.mask, scope.mask_operands
+        return cls.over(scope.mask, scope.mask_operands, queries, keys)
+
+    @classmethod
+    def over(cls, mask: Mask | None, operands: Any, queries: Axis, keys: Axis) -> "Tiling":
         if not keys.is_exact:
             inside = Pairs(ops.reshape(indices(keys.width) < keys.length, (1, 1, 1, -1)))
-            own = inside.operands(scope)
+            own = (inside.allowed,)
             mask, operands = both(mask, inside), own if mask is None else (operands, own)
         return cls(queries, keys, mask, operands)
 

@@ -13,6 +13,7 @@ from keras_attention.core.paths.choose import IMPLEMENTATIONS
 from keras_attention.core.recording import attending, record
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Score
+from keras_attention.core.unpadding import padded, unpadded
 from keras_attention.layers.multi_head.arguments import CheckedAttention
 from keras_attention.layers.multi_head.attention_input import AttentionInput, unbundled
 from keras_attention.layers.multi_head.caching import CachingAttention
@@ -268,25 +269,28 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         source, query = self._project_source(form.source, scope)  # [B, F, N, H]
         key, value = self._project_target(form.target, form.value, scope)  # [B, T, K, H]
         context = self._attend(query, key, value, scope, training)  # [B, F, N, H]
-        return form.with_padding(self._output(context, source), scope.query_mask)  # [B, F, N * H]
+        output = self._output(unpadded(context, scope.source_unpadding), source)  # [B, F, N * H]
+        return output if scope.source_unpadding else form.with_padding(output, scope.query_mask)
 
     def _project_source(self, source: Tensor, scope: Scope) -> tuple[Tensor, Tensor]:
         """The source as the hooks get it, and the queries."""
         positions = self.position and self.position._places(scope, "query")
         if ops.is_tensor(positions) and self.position.is_absolute and not scope.same:
             positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
-        source = self._prepare_input(source, scope.tokens_in_use[0], positions)
-        return source, self._prepare_heads(self._queries(source), self.query_norm, positions, scope)
+        source = self._prepare_input(source, scope.unpadded_in_use[0], positions)
+        query = self._normalized(self._queries(source), self.query_norm)
+        return source, self._rotated(padded(query, scope.source_unpadding), positions, scope)
 
     def _project_target(
         self, target: Tensor, value: Tensor | None, scope: Scope
     ) -> tuple[Tensor, Tensor]:
         positions = self.position and self.position._places(scope, "key")
-        in_use = scope.tokens_in_use[1]
+        in_use, unpadding = scope.unpadded_in_use[1], scope.target_unpadding
         target = self._prepare_input(target, in_use, positions)
         value = target if value is None else self._prepare_input(value, in_use, positions)
         key, value = self._keys_and_values(target, value)
-        return self._prepare_heads(key, self.key_norm, positions, scope), value
+        key = padded(self._normalized(key, self.key_norm), unpadding)
+        return self._rotated(key, positions, scope), padded(value, unpadding)
 
     def _prepare_input(self, x: Tensor, in_use: Tensor | None, positions: Tensor | None) -> Tensor:
         x = zero_rows(ops.cast(x, self.compute_dtype), in_use)  # Padding may hold NaN.
@@ -294,10 +298,10 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
             return x
         return self.position._add_in(x, positions, in_use)
 
-    def _prepare_heads(
-        self, heads: Tensor, norm: keras.Layer | None, positions: Tensor | None, scope: Scope
-    ) -> Tensor:
-        heads = heads if norm is None else ops.cast(norm(heads), self.compute_dtype)
+    def _normalized(self, heads: Tensor, norm: keras.Layer | None) -> Tensor:
+        return heads if norm is None else ops.cast(norm(heads), self.compute_dtype)
+
+    def _rotated(self, heads: Tensor, positions: Any, scope: Scope) -> Tensor:
         return heads if self.position is None else self.position._rotate_in(scope, heads, positions)
 
     def _attend(

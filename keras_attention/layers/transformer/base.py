@@ -1,5 +1,6 @@
 """What blocks and stacks share: their call arguments, leading axes, and dropout."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.dropout import dropout as drop
 from keras_attention.core.masks import PairedDocuments
 from keras_attention.core.scope import Scope
+from keras_attention.core.unpadding import padded, unpadded
 from keras_attention.layers.base import Layer
 from keras_attention.layers.scopes import CROSS_NAMES, new_scope, refuse_unused_extras
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
@@ -98,9 +100,26 @@ class TransformerBase(Layer):
                 encoder_output_mask=encoder_output_mask,
                 max_width=max_width,
             )
-        x = self._zero_padding(x, scope.query_mask)
+        x = self._zero_padding(x, None if scope.source_unpadding else scope.query_mask)
         output = leading.unfold(self._transform(x, encoder_output, scope, training))
         return output if mask is given_mask else with_mask(output, mask)
+
+    @property
+    def _treats_tokens_alone(self) -> bool:
+        """Whether it is known that only the attention itself mixes tokens."""
+        raise NotImplementedError
+
+    def _on_real_tokens(
+        self, transform: Callable[..., Tensor], x: Tensor, others: Tensor | None, scope: Scope
+    ) -> Tensor:
+        """`transform(x, others, scope)`, if possible without padding in `x` and the encoder's."""
+        if scope.is_unpadded or not self._treats_tokens_alone:
+            return transform(x, others, scope)
+        scope = scope.unpadded(x, others)
+        if scope.cross and (unpadding := scope.cross.target_unpadding):
+            others = zero_rows(unpadding.unpad(others), unpadding.real)
+        output = transform(unpadded(x, scope.source_unpadding), others, scope)
+        return padded(output, scope.source_unpadding)
 
     def _zero_padding(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return zero_rows(ops.cast(x, self.compute_dtype), mask)  # Padding may hold NaN.

@@ -14,6 +14,7 @@ from keras_attention.core.scope import Scope
 from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.token_wise import is_known_token_wise
 from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.support import checks
@@ -133,9 +134,18 @@ class Block(TransformerBase):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        if not self.recompute:
-            return self._in_scope(x, encoder_output, scope, training)
-        return self._recomputed(self._in_scope, x, encoder_output, scope=scope, training=training)
+        def run(x: Tensor, others: Tensor | None, scope: Scope) -> Tensor:
+            if not self.recompute:
+                return self._in_scope(x, others, scope, training)
+            return self._recomputed(self._in_scope, x, others, scope=scope, training=training)
+
+        return self._on_real_tokens(run, x, encoder_output, scope)
+
+    @property
+    def _treats_tokens_alone(self) -> bool:
+        attentions = filter(None, (self.attention, self.cross_attention))
+        is_builtin = all(map(templates.projects_tokens_alone, attentions))
+        return is_builtin and all(map(is_known_token_wise, self._token_wise_layers()))
 
     def _in_scope(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
@@ -147,7 +157,8 @@ class Block(TransformerBase):
             return call_in(self.cross_attention, scope.cross, x, encoder_output)
 
         attend = functools.partial(call_in, self.attention, scope)
-        return self._run(x, scope.query_mask, attend, cross_attend, training)
+        mask = None if scope.source_unpadding else scope.query_mask
+        return self._run(x, mask, attend, cross_attend, training)
 
     @property
     def _extras_in_use(self) -> set[str]:

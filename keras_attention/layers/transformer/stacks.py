@@ -1,5 +1,6 @@
 """Stacks of Transformer layers, after Shumai's."""
 
+import functools
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ from keras_attention.core.scope import Scope
 from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
+from keras_attention.layers.token_wise import is_known_token_wise
 from keras_attention.layers.transformer import blocks, templates
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.positions import PositionScheme, Sinusoidal
@@ -67,6 +69,7 @@ class Stack(TransformerBase):
         init_sequence_length: int = 256,
         *,
         position: PositionScheme | str | None = "auto",
+        input_scale: float = 1.0,
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
@@ -86,6 +89,7 @@ class Stack(TransformerBase):
         super().__init__(model_size, head_count, dropout, norm_first, recompute, seed, **kwargs)
         self.layer_count = checks.count("layer_count", layer_count)
         self.init_sequence_length = checks.count("init_sequence_length", init_sequence_length)
+        self.input_scale = checks.positive("input_scale", input_scale)
         input_dropout = self.dropout if input_dropout is None else input_dropout
         self.input_dropout = checks.probability("input_dropout", input_dropout)
         if self.input_dropout and not self.dropout:
@@ -176,25 +180,43 @@ class Stack(TransformerBase):
         return x if norm is None else templates.call_sublayer(norm, zero_rows(x, mask), mask)
 
     def _add_positions(self, x: Tensor, scope: Scope) -> Tensor:
-        if self._adds_positions:
-            x = self.position._add_in(x, self.position._places(scope, "key"), scope.key_mask)
-        return self._normalized(self.input_norm, x, scope.key_mask)
+        x = x if self.input_scale == 1 else x * self.input_scale
+        if not self._adds_positions:
+            return x
+        return self.position._add_in(x, self.position._places(scope, "key"), scope.key_mask)
+
+    @property
+    def _treats_tokens_alone(self) -> bool:
+        return all(map(is_known_token_wise, (self.input_norm, self.final_norm))) and all(
+            scopes.takes_scope(x) and x._treats_tokens_alone and not x.activity_regularizer
+            for x in self.blocks
+        )
 
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        x = self._drop(self._add_positions(x, scope), training, self.input_dropout)
+        run = functools.partial(self._after_positions, training=training)
+        return self._on_real_tokens(run, self._add_positions(x, scope), encoder_output, scope)
+
+    def _after_positions(
+        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
+    ) -> Tensor:
+        unpadding = scope.source_unpadding
+        real = unpadding.real if unpadding else scope.key_mask
+        x = self._drop(self._normalized(self.input_norm, x, real), training, self.input_dropout)
         no_positions = scope if scope.positions is None else scope.replace(positions=None)
         others = () if encoder_output is None else (encoder_output,)
         # A user's block may change the length or the Keras mask for all the blocks after it.
         share_scope = all(map(scopes.takes_scope, self.blocks))
         for block in self.blocks:
             own = no_positions if self._withholds_positions(block) else scope
+            if unpadding and block is self.blocks[-1]:
+                x = zero_rows(x, real)  # Padded, each block does so. Only the last one's shows.
             if share_scope:
                 x = block(x, *others, training=training, scope=own)
             else:
                 x = scopes.call_with_arguments(block, own, x, *others, training=training)
-        return self._normalized(self.final_norm, x, scope.key_mask)
+        return self._normalized(self.final_norm, x, real)
 
     @backend.untransformed
     def new_cache(
@@ -269,7 +291,8 @@ class Stack(TransformerBase):
 
     def _before_blocks(self, x: Tensor, append: full.Append) -> Tensor:
         templates.check_decodable(self.model_size, self.input_norm, self.final_norm)
-        return self._add_positions(self._zero_padding(x, append.real), append.tokens)
+        x = self._add_positions(self._zero_padding(x, append.real), append.tokens)
+        return self._normalized(self.input_norm, x, append.tokens.key_mask)
 
     @property
     def _has_builtin_blocks(self) -> bool:
@@ -301,6 +324,8 @@ class TransformerEncoder(Stack):
         position: the stack's one scheme, which all layers share: one of `ka.positions`, or None.
             `"auto"` is the attention template's scheme if it has one, else sinusoidal. An absolute
             one goes with a relative one in the template, as in MPNet; that is `relative_position`.
+        input_scale: multiplies the input before the positions are added. After a Keras
+            `Embedding`, whose values start within ±0.05, pass 30, or sinusoids swamp the tokens.
         input_norm: normalize after the positions are added, as BERT does.
         final_norm: normalize the output; by default, if `norm_first`. Either may be a template
             of its own, in place of `norm`.

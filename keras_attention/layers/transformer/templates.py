@@ -11,17 +11,16 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core.masks import Causal
 from keras_attention.layers.feed_forward import FeedForward
-from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.token_wise import check_token_wise
+from keras_attention.layers.projection import PARTS
+from keras_attention.layers.scopes import takes_scope
+from keras_attention.layers.token_wise import check_token_wise, is_known_token_wise
 from keras_attention.support import checks
 from keras_attention.support.templates import as_child, check_template, clone, stated
 from keras_attention.support.tensors import both, for_batch, zero_rows
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
 USE_TEMPLATES = "move the change into a template, such as feed_forward= or the hooks of attention="
-_KERAS_NORMS = keras.layers.LayerNormalization, keras.layers.RMSNormalization
-_TOKEN_WISE = FeedForward, LayerScale, *_KERAS_NORMS
 
 
 def default_head_size(model_size: int, head_count: int, head_size: int | None) -> int:
@@ -155,8 +154,18 @@ def _has_mask_argument(call: Any) -> bool:
     return call is not FeedForward.call and "mask" in inspect.signature(call).parameters
 
 
+def projects_tokens_alone(attention: MultiHeadAttention) -> bool:
+    """Whether `attention` can take its inputs without their padding."""
+    if not (takes_scope(attention) and attention._has_builtin_hooks):
+        return False
+    if attention.activity_regularizer or (attention.position and attention.position.is_absolute):
+        return False
+    projections = (getattr(attention, f"{part}_projection") for part in PARTS)
+    return all(map(is_known_token_wise, (*projections, attention.query_norm, attention.key_norm)))
+
+
 def check_decodable(width: int, *layers: keras.Layer | None) -> None:
     """Refuse a feed-forward layer or a norm that mixes tokens."""
     for layer in layers:
-        if layer is not None and type(layer) not in _TOKEN_WISE:
+        if layer is not None and not is_known_token_wise(layer):
             check_token_wise(layer, functools.partial(layer, training=False), width)

@@ -15,15 +15,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.core.grouped_heads import grouped_matmul, stack_groups
-from keras_attention.core.paths.dense import PairMask, softmax_with_sink
-from keras_attention.core.paths.passes import Passes
+from keras_attention.core.grouped_heads import grouped_matmul
+from keras_attention.core.paths.dense_passes import RowPasses, weighted_mean
 from keras_attention.core.paths.strips.partitions import Partition, Strip
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.tensors import fill, widen
+from keras_attention.support.tensors import widen
 
 
-class StripPasses(Passes):
+class StripPasses(RowPasses):
     """The two passes over the query `[B,N,F,H]`, the key `[B,K,T,H]` and the value, all padded.
 
     If there are several partitions, the constants hold the index of the "partition" to use.
@@ -39,8 +38,7 @@ class StripPasses(Passes):
         return context, (context,)
 
     def backward(self, saved: tuple[Tensor], upstream: Tensor) -> list[Tensor]:
-        # The softmax's gradient subtracts each row's weighted mean of the weights' gradients.
-        row_mean = ops.sum(widen(upstream) * widen(saved[0]), axis=-1, keepdims=True)
+        row_mean = weighted_mean(upstream, saved[0])
         return list(self._by_partition(lambda x: self._backward(x, upstream, row_mean)))
 
     def _by_partition(self, run: Callable[[Partition], Any]) -> Any:
@@ -87,11 +85,8 @@ class StripPasses(Passes):
         kept, d_weights = self._dropped(operands.get("hashes", ()), weights, d_weights)
         row_mean = _tokens(row_mean, strip.queries)
         d_scores = widen(weights) * (widen(d_weights) - row_mean)
-        d_sinks = [-ops.sum(x * row_mean, (0, 2), keepdims=True) for x in sink_weights]
-        d_query, d_key, *d_others = pull_back(d_scores)
-        kept, upstream = (stack_groups(x, self.group_count) for x in (kept, upstream))
-        d_value = backend.matmul(kept, upstream, transpose_a=True)
-        return d_query, d_key, d_value, *d_others, *d_sinks
+        sink_terms = [x * row_mean for x in sink_weights]
+        return self._input_gradients(pull_back, d_scores, kept, upstream, sink_terms)
 
     def _rows(
         self, strip: Strip, previous: Sequence[Tensor], *tensors: Tensor
@@ -104,30 +99,6 @@ class StripPasses(Passes):
         waiting = iter(backend.after(previous, [x for x in leaves if x.shape[2] != 1]))
         leaves = [x if x.shape[2] == 1 else next(waiting) for x in leaves]
         return keras.tree.pack_sequence_as(nest, leaves)
-
-    def _scores(self, operands: Any, query: Tensor, key: Tensor, *others: Tensor) -> Tensor:
-        if not self.config.product_dtype:
-            query, key = self.config.score.prepare(widen(query)), widen(key)
-        tables, biases = others[: len(self.tables)], others[len(self.tables) :]
-        return sum(biases, self.config.scores(query, key, tables, operands.get("positions")))
-
-    def _weights(self, operands: Any, scores: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """The weights in the compute dtype, which rows have a key, and the sink's weights.
-
-        Rows without a key are not zero.
-        """
-        has_keys = None
-        if self.config.mask is not None:
-            mask = PairMask.of(self.config.mask.allows(*operands["mask"]), dtype_of(scores))
-            scores, has_keys = mask.applied(scores), mask.has_keys
-        weights, sink_weights = softmax_with_sink(scores, self.sinks)
-        return ops.cast(weights, self.dtype), has_keys, sink_weights
-
-    def _finished(self, x: Tensor, has_keys: Tensor | None) -> Tensor:
-        """The context, or its gradient, scaled for dropout, with zeros in rows without keys."""
-        if self.config.dropout:
-            x = ops.cast(widen(x) * (1 / (1 - self.config.dropout)), self.dtype)
-        return x if has_keys is None else fill(has_keys, x)
 
 
 def _tokens(x: Tensor, span: range) -> Tensor:

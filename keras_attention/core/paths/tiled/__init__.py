@@ -1,6 +1,6 @@
 """The tiled path: exact attention in memory that is linear in the lengths."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras import ops
 
@@ -10,7 +10,6 @@ from keras_attention.core.masks.analysis import window_sides
 from keras_attention.core.paths import sizes
 from keras_attention.core.paths.passes import run
 from keras_attention.core.paths.tiled.loops import TilePasses, schedule
-from keras_attention.core.paths.tiled.single_tile import LoopingIfNeeded
 from keras_attention.core.paths.tiling import Axis, Tiling
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import widen
@@ -26,34 +25,48 @@ def objection(call: AttentionCall) -> str | None:
 
 def context(call: AttentionCall) -> Tensor:
     """`[B,F,N,V]`."""
-    limits = _tile_limits(call)
-    tiling, constants = call.scope.shared("tiling", lambda: _tiling(call, *limits), given=limits)
+    scope, limits = call.scope, TileLimits.of(call)
+
+    def new_tiling() -> tuple[Tiling, dict[str, Any]]:
+        tiling = Tiling.of(scope, *limits.axes(scope.source_length, scope.target_length))
+        return tiling, schedules(tiling)
+
+    tiling, constants = scope.shared("tiling", new_tiling, given=limits)
     query = tiling.queries.split((call.narrow_score or call.score).prepare(widen(call.query)))
     heads = query, *(tiling.keys.split(widen(call.by_token(x))) for x in (call.key, call.value))
-    kind = LoopingIfNeeded if call.on_accelerator and None in call.static_lengths else TilePasses
-    result = run(call, tiling.mask, (kind,), heads, constants, tiling.split, limits)
+    result = run(call, tiling.mask, (TilePasses,), heads, constants, tiling.split, limits)
     return ops.cast(tiling.queries.join(result), dtype_of(call.value))
 
 
-def _tile_limits(call: AttentionCall) -> tuple[int, int]:
-    """The most queries and keys in a tile."""
-    size = ACCELERATOR_TILE_SIZE if call.on_accelerator else TILE_SIZE
-    left, right = window_sides(call.scope.mask)
-    # Full tiles would lie half outside a narrow window.
-    side = size // 2 if left is not None and right is not None and left + right <= size else size
-    width = call.score.width(call.query.shape[-1])
-    rows = max(int(size / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
-    return min(rows, side), min(2 * rows, side)
+class TileLimits(NamedTuple):
+    """The most queries and keys in a tile, and the unit to which its sides are rounded up."""
+
+    queries: int
+    keys: int
+    unit: int
+
+    @classmethod
+    def of(cls, call: AttentionCall) -> "TileLimits":
+        size = ACCELERATOR_TILE_SIZE if call.on_accelerator else TILE_SIZE
+        left, right = window_sides(call.scope.mask)
+        # Full tiles would lie half outside a narrow window.
+        is_narrow = left is not None and right is not None and left + right <= size
+        side = size // 2 if is_narrow else size
+        width = call.score.width(call.query.shape[-1])
+        rows = max(int(size / width**0.5), 1)  # A wide score gets fewer pairs in a tile.
+        in_blocks = call.on_accelerator and min(rows, side) >= sizes.BLOCK
+        return cls(min(rows, side), min(2 * rows, side), sizes.BLOCK if in_blocks else 1)
+
+    def axes(self, source_length: Tensor, target_length: Tensor) -> tuple[Axis, Axis]:
+        queries = Axis.cut(source_length, self.queries, self.unit)
+        return queries, Axis.cut(target_length, self.keys, self.unit)
 
 
-def _tiling(call: AttentionCall, query_limit: int, key_limit: int) -> tuple[Tiling, dict[str, Any]]:
-    """The tiling, and the constants that tell the passes which tiles to visit."""
-    unit = sizes.BLOCK if call.on_accelerator and query_limit >= sizes.BLOCK else 1
-    queries = Axis.cut(call.scope.source_length, query_limit, unit)
-    tiling = Tiling.of(call.scope, queries, Axis.cut(call.scope.target_length, key_limit, unit))
+def schedules(tiling: Tiling) -> dict[str, Any]:
+    """The constants that tell the passes which tiles to visit, and the mask on each."""
     if tiling.mask is None:
-        return tiling, {}
+        return {}
     operands = tiling.split(tiling.operands)
     kinds = tiling.classify(operands)
     by_queries, by_keys = schedule(kinds), schedule(ops.transpose(kinds))
-    return tiling, {"mask": operands, "by_queries": by_queries, "by_keys": by_keys}
+    return {"mask": operands, "by_queries": by_queries, "by_keys": by_keys}

@@ -39,8 +39,6 @@ class TilePasses(Passes):
     Under a mask, the constants hold a `schedule` "by_queries" and one "by_keys".
     """
 
-    loops: Any = backend  # Its `loop`, and its buffers of tiles.
-
     def forward(self) -> tuple[Tensor, tuple[Tensor, ...]]:
         fold_tiles = self._visitor(by_keys=False)
         count, *rows = ops.shape(self.query)[:-1]
@@ -59,10 +57,10 @@ class TilePasses(Passes):
             context, total, maximum = fold_tiles(row, visit, start)
             scale = 1 / fill(ops.not_equal(total, 0), total, float("inf"))
             done = context * (scale / (1 - self.config.dropout)), scale, maximum
-            return tuple(self.loops.add_tile(x, row, y) for x, y in zip(results, done, strict=True))
+            return tuple(backend.add_tile(x, row, y) for x, y in zip(results, done, strict=True))
 
-        buffers = tuple(self.loops.zero_tiles(shape, self.dtype) for shape in shapes)
-        saved = self._read(self.loops.loop(0, count, query_tile, buffers), shapes)
+        buffers = tuple(backend.zero_tiles(shape, self.dtype) for shape in shapes)
+        saved = self._read(backend.loop(0, count, query_tile, buffers), shapes)
         return saved[0], saved
 
     def backward(self, saved: tuple[Tensor, ...], upstream: Tensor) -> list[Tensor]:
@@ -92,7 +90,7 @@ class TilePasses(Passes):
                 to_query, to_key, *to_tables = pull_back(d_scores)
                 to_value = self._onto_keys(kept, d_context)
                 shared = (
-                    self.loops.add_tile(d_query, row, to_query),
+                    backend.add_tile(d_query, row, to_query),
                     [x + y for x, y in zip(d_tables, to_tables, strict=True)],
                     [self._add_to_bias(x, row, column, d_scores) for x in d_bias],
                 )
@@ -100,14 +98,14 @@ class TilePasses(Passes):
 
             start = ops.zeros_like(_flip(key)), ops.zeros_like(_flip(value)), results[2]
             d_key, d_value, shared = fold_tiles(column, visit, start)
-            d_key = self.loops.add_tile(results[0], column, _flip(d_key))
-            return d_key, self.loops.add_tile(results[1], column, _flip(d_value)), shared
+            d_key = backend.add_tile(results[0], column, _flip(d_key))
+            return d_key, backend.add_tile(results[1], column, _flip(d_value)), shared
 
         heads = self.query, self.key, self.value
         shapes = [*map(ops.shape, heads), *map(_flat_shape, self.biases)]
-        d_query, d_key, d_value, *d_bias = (self.loops.zero_tiles(s, self.dtype) for s in shapes)
+        d_query, d_key, d_value, *d_bias = (backend.zero_tiles(s, self.dtype) for s in shapes)
         start = d_key, d_value, (d_query, [ops.zeros_like(x) for x in self.tables], d_bias)
-        d_key, d_value, shared = self.loops.loop(0, shapes[1][0], key_tile, start)
+        d_key, d_value, shared = backend.loop(0, shapes[1][0], key_tile, start)
         d_query, d_tables, d_bias = shared
         gradients = self._read([d_query, d_key, d_value, *d_bias], shapes)
         d_bias = [ops.reshape(x, ops.shape(self.biases[0])) for x in gradients[3:]]
@@ -115,7 +113,7 @@ class TilePasses(Passes):
 
     def _read(self, buffers: Sequence[Tensor], shapes: Sequence[Any]) -> tuple[Tensor, ...]:
         pairs = zip(buffers, shapes, strict=True)
-        return tuple(self.loops.read_tiles(x, shape, self.dtype) for x, shape in pairs)
+        return tuple(backend.read_tiles(x, shape, self.dtype) for x, shape in pairs)
 
     def _visitor(self, by_keys: bool) -> Callable[[Tensor, _Visit, Any], Any]:
         """A function that folds `visit(tile, state, masked)` over one row or column of tiles."""
@@ -180,7 +178,7 @@ class TilePasses(Passes):
         _, pull_back = backend.vjp(lambda x: x + d_scores, [_tile(bias, row, column)])
         row, column = _tile_index(bias, row, column)
         index = row * ops.shape(bias)[1] + column
-        return self.loops.add_tile(buffer, index, *pull_back(d_scores))
+        return backend.add_tile(buffer, index, *pull_back(d_scores))
 
     def _times(self, x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
         return grouped(lambda rows: self._matmul(rows, value, transpose_b), x, self.group_count)

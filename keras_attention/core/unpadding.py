@@ -1,0 +1,59 @@
+"""Taking the padding out of a batch, for the work that treats each token alone."""
+
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.support.target_device import device_integer, is_portable
+
+
+class Unpadding:
+    """Moves tensors between `[B,L,...]` and one row of R tokens, `[1,R,...]`.
+
+    That row holds the real tokens in order, and the first padded one if there is any. All padding
+    has the same output, so that one stands for the rest.
+
+    Attributes:
+        real: `[1,R]`, False at the one padded token.
+    """
+
+    def __init__(self, real: Tensor) -> None:
+        self._shape, flat = ops.shape(real), ops.reshape(real, (-1,))
+        dtype = device_integer()
+        padded_so_far = ops.cumsum(ops.cast(~flat, dtype))
+        is_kept = flat | ops.equal(padded_so_far, 1)
+        first_padded = ops.sum(ops.cast(ops.equal(padded_so_far, 0), dtype))
+        self._slots = ops.nonzero(is_kept)[0]
+        self._rows = ops.where(flat, ops.cumsum(ops.cast(is_kept, dtype)) - 1, first_padded)
+        self.real = self.unpad(real)
+
+    @classmethod
+    def of(cls, x: Tensor, real: Tensor | None) -> "Unpadding | None":
+        """For the sequences `x`; None if they have no padding mask, or need a static shape."""
+        if real is None or is_portable() or not backend.has_dynamic_shapes(x):
+            return None
+        return cls(ops.broadcast_to(real, ops.shape(x)[:2]))
+
+    def unpad(self, x: Tensor) -> Tensor:
+        """`[B,L,...]` as `[1,R,...]`."""
+        sizes = tuple(x.shape[2:])
+        rows = backend.take_rows(ops.reshape(x, (-1, *sizes)), self._slots)
+        return ops.reshape(rows, (1, -1, *sizes))
+
+    def unpad_mask(self, mask: Tensor) -> Tensor:
+        """Flags that broadcast to `[B,L]`, as `[1,R]`."""
+        return self.unpad(ops.broadcast_to(mask, self._shape))
+
+    def pad(self, x: Tensor) -> Tensor:
+        """`[1,R,...]` as `[B,L,...]`."""
+        sizes = tuple(x.shape[2:])
+        rows = backend.take_rows(ops.reshape(x, (-1, *sizes)), self._rows)
+        return ops.reshape(rows, (*self._shape, *sizes))
+
+
+def unpadded(x: Tensor, unpadding: Unpadding | None) -> Tensor:
+    return x if unpadding is None else unpadding.unpad(x)
+
+
+def padded(x: Tensor, unpadding: Unpadding | None) -> Tensor:
+    return x if unpadding is None else unpadding.pad(x)
