@@ -51,6 +51,8 @@ from keras_attention.models.token_model import TokenModel
 from keras_attention.serving.export import export_saved_model
 from keras_attention.support.public_paths import publish as _publish
 from keras_attention.support.target_device import tuned_for
+from keras_attention.training import losses
+from keras_attention.training.packing import pack
 from keras_attention.training.sharding import layout_map
 
 __version__ = "0.1.0"
@@ -98,8 +100,10 @@ __all__ = [
     "generation",
     "layout_map",
     "load_lora",
+    "losses",
     "masks",
     "merge_lora",
+    "pack",
     "plot_attention",
     "positions",
     "save_lora",

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_attention.backend.types import Tensor
+from keras_attention.backend.types import Shape, Tensor
 from keras_attention.layers import int8
 from keras_attention.layers.low_rank import LowRank
 from keras_attention.support.configured import register
@@ -29,7 +29,14 @@ class Projection(Recomputable, keras.layers.Dense):
     lora_alpha: Any
     lora_enabled: bool
     _uses_int8_product = True
+    has_default_initializer = False
+    gain: float | None = None  # If set, that initializer's stddev is `gain / √fan_in`, not 0.02.
     holds_an_update = False  # Whether an earlier one has been added into the kernel.
+
+    def build(self, input_shape: Shape) -> None:
+        if self.has_default_initializer and self.gain is not None:
+            self.kernel_initializer.stddev = self.gain / input_shape[-1] ** 0.5
+        super().build(input_shape)
 
     def save_own_variables(self, store: Any) -> None:
         entries = self._base_entries()
@@ -134,7 +141,9 @@ def new_projection(
     weights = fresh_initializer(weights, f"{name}/weight", seed)
     bias = fresh_initializer(bias_initializer or "zeros", f"{name}/bias", seed)
     options |= as_child(parent, name)
-    return Projection(size, kernel_initializer=weights, bias_initializer=bias, **options)
+    projection = Projection(size, kernel_initializer=weights, bias_initializer=bias, **options)
+    projection.has_default_initializer = not weight_initializer
+    return projection
 
 
 def project(projection: keras.layers.Dense, x: Tensor, *sizes: int) -> Tensor:

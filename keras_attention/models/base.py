@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from typing import Any, ClassVar
 
 import keras
@@ -121,7 +123,8 @@ class TransformerModel(TokenModel):
     def _recomputed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if is_recording():  # Recorded weights have to outlive the call.
             return function(*args, **kwargs)
-        return super()._recomputed(function, *args, **kwargs)
+        # The second run may be in another thread, and has to give states if the first did.
+        return super()._recomputed(partial(copy_context().run, function), *args, **kwargs)
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         raise NotImplementedError

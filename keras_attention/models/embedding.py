@@ -6,6 +6,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.layers import int8
+from keras_attention.layers.projection import Projection
 from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import as_child, fresh_initializer
 from keras_attention.support.tensors import fill, widen, with_axes
@@ -53,6 +54,14 @@ def logits(head: keras.Layer, states: Tensor) -> Tensor:
     else:  # The layer's own reverse call would copy the whole table to transpose it.
         rows = backend.matmul(rows, ops.cast(head.embeddings, rows.dtype), transpose_b=True)
     return widen(ops.reshape(rows, (*ops.shape(states)[:-1], rows.shape[-1])))
+
+
+def is_plain_product(head: keras.Layer) -> bool:
+    """Whether the `logits` of `head` are no more than a product with its kernel or its table."""
+    if type(head) is not Projection:
+        return type(head) is keras.layers.ReversibleEmbedding and not head.quantization_mode
+    extras = head.quantization_mode, head.use_bias, head.activity_regularizer
+    return head.activation is keras.activations.linear and not any(extras)
 
 
 def _quantized_logits(head: keras.Layer, rows: Tensor) -> Tensor:

@@ -18,12 +18,13 @@ from keras_attention.layers.projection import new_projection
 from keras_attention.layers.transformer.stacks import TransformerDecoder
 from keras_attention.models.base import TransformerModel, class_labels
 from keras_attention.models.decoders import OverrideDecoder, StackDecoder
-from keras_attention.models.embedding import logits
+from keras_attention.models.embedding import is_plain_product, logits
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.tensors import both, wide_dtype
-from keras_attention.training.losses import check_takes_logits
+from keras_attention.training.chunked_loss import Head
+from keras_attention.training.losses import TokenCrossentropy, check_takes_logits
 from keras_attention.training.token_metrics import TokenAccuracy, token_accuracy
 
 EndToken = int | Sequence[int] | None
@@ -38,6 +39,7 @@ class NextTokenModel(Generative, TransformerModel):
     _has_builtin_decoding: Shortcut  # Each subclass declares it, for `DECODING_METHODS`.
     _has_builtin_extend = Shortcut("extend")
     _has_builtin_step = Shortcut("extend", "decode_step")
+    _has_builtin_objective = Shortcut("__call__", "call", "compute_loss", "compute_metrics")
     _compile_takes_keras_arguments = True  # Even a subclass's `compile` is called on loading.
 
     @property
@@ -53,11 +55,24 @@ class NextTokenModel(Generative, TransformerModel):
         self.end_token: EndToken = self._checked_attribute("end_token", end_token)
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        return self._logits(self._states(inputs, training, **bound))
+        states = self._states(inputs, training, **bound)
+        return self._scaled(states) if self._gives_states else self._logits(states)
+
+    def _scaled(self, states: Tensor) -> Tensor:
+        return states if self.logit_scale == 1 else states * self.logit_scale
 
     def _logits(self, states: Tensor) -> Tensor:
-        states = states if self.logit_scale == 1 else states * self.logit_scale
-        return logits(self.output_projection or self._output_embedding, states)
+        return logits(self.output_projection or self._output_embedding, self._scaled(states))
+
+    @property
+    def _can_skip_logits(self) -> bool:
+        is_plain = is_plain_product(self.output_projection or self._output_embedding)
+        return self._has_builtin_objective and is_plain and not self.activity_regularizer
+
+    def _head(self) -> tuple[Head, bool]:
+        layer, is_table = self.output_projection or self._output_embedding, not self.output_projection
+        kernel = ops.convert_to_tensor(layer.embeddings if is_table else layer.kernel)
+        return Head(kernel, is_table, layer.compute_dtype), bool(layer.trainable_weights)
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         size = self._output_embedding.input_dim
@@ -133,7 +148,7 @@ class NextTokenModel(Generative, TransformerModel):
     def compile(
         self, optimizer: Any = "rmsprop", loss: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        """Keras's `compile`. The loss defaults to cross-entropy, beside `token_accuracy`.
+        """Keras's `compile`. The default is `ka.losses.TokenCrossentropy`, with `token_accuracy`.
 
         With any other loss or metrics, `"token_accuracy"` can be asked for by name.
         """
@@ -141,30 +156,35 @@ class NextTokenModel(Generative, TransformerModel):
         self._compile_with_defaults(optimizer, loss, *args, **kwargs)
 
     def _default_objective(self) -> tuple[Any, Any]:
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        return loss, TokenAccuracy("token_accuracy")
+        return TokenCrossentropy(), TokenAccuracy("token_accuracy")
 
     def _metric_named(self, name: str) -> Any:
         return token_accuracy if name == "token_accuracy" else name
 
     def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
         """Where the input is real and the label is neither padding nor negative."""
-        tokens, real = self._tokens(self._named(x), self._prefixes[-1])
+        inputs, prefix = self._named(x), self._prefixes[-1]
+        tokens, real = self._tokens(inputs, prefix)
         if (classes := class_labels(y, tokens)) is None:
             return real
         counted = classes >= 0
         if self.pad_token is not None:
-            counted &= ops.not_equal(classes, self.pad_token) | self._pad_is_label(tokens, real)
+            ids = inputs.get(f"{prefix}document_ids")
+            is_label = self._pad_is_label(tokens, real, ids)
+            counted &= ops.not_equal(classes, self.pad_token) | is_label
         return both(counted, real)
 
-    def _pad_is_label(self, tokens: Tensor, real: Tensor) -> Tensor:
+    def _pad_is_label(self, tokens: Tensor, real: Tensor, ids: Tensor | None) -> Tensor:
         """`[B,L]`: where a label that is `pad_token` stands for a token, and not for padding."""
         is_pad = ops.equal(on_device(tokens), self.pad_token)
         # A padding mask can make `pad_token` real, and then it is real as a label too.
         is_label = _next(real & is_pad, last=False)
         ends = self.end_token if isinstance(self.end_token, tuple) else (self.end_token,)
         if self.pad_token in ends:  # The first one after a text ends it, and teaches to stop.
-            is_label = is_label | (~is_pad & _next(is_pad | ~real, last=True))
+            is_after_a_text = is_pad | ~real
+            if ids is not None:
+                is_after_a_text |= ops.not_equal(ids, ops.roll(ids, 1, axis=1))
+            is_label = is_label | (~is_pad & _next(is_after_a_text, last=True))
         return is_label
 
 

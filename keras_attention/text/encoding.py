@@ -133,14 +133,18 @@ class Encoder:
         counts = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, row_count)
         return tf.RaggedTensor.from_row_lengths(tf.gather_nd(tokens, kept), counts, validate=False)
 
-    def __call__(self, columns: list[tf.Tensor], max_length: int | None) -> dict[str, tf.Tensor]:
-        """`columns` holds the texts `[B]`, and perhaps their pairs."""
+    def __call__(
+        self, columns: list[tf.Tensor], max_length: int | None, unit: int = 1
+    ) -> dict[str, tf.Tensor]:
+        """`columns` holds the texts `[B]`, and perhaps their pairs. `unit` divides the width."""
         rows = self.rows(columns, max_length, limits_bytes=True)
         tokens = rows.pop("tokens")
+        count, longest = tf.unstack(tokens.bounding_shape(), 2)
+        shape = tf.stack([count, (longest + unit - 1) // unit * unit])
         return {
-            "tokens": tokens.to_tensor(self._recipe.pad_token or 0),
-            "padding_mask": tf.sequence_mask(tokens.row_lengths()),
-        } | {name: x.to_tensor() for name, x in rows.items()}
+            "tokens": tokens.to_tensor(self._recipe.pad_token or 0, shape=shape),
+            "padding_mask": tf.sequence_mask(tokens.row_lengths(), shape[1]),
+        } | {name: x.to_tensor(shape=shape) for name, x in rows.items()}
 
     def rows(
         self,

@@ -17,6 +17,7 @@ class Tokenizer:
     Make one with `from_huggingface`. Calling it, as `tokenizer(texts, pairs=None)`, turns strings
     `[B]` into a model's inputs: a dict of `tokens` and `padding_mask`, and of `token_types` if the
     model has them, each `[B,L]` and padded on the right. Bytes that are no UTF-8 read as U+FFFD.
+    With `pad_to_multiple_of=`, L is rounded up to a multiple of that, so that XLA meets few shapes.
 
     Attributes:
         max_length: the most tokens in a row, special ones included; None for no limit. A text is
@@ -78,11 +79,14 @@ class Tokenizer:
         return tokenizer
 
     @backend.untransformed
-    def __call__(self, texts: Any, pairs: Any = None) -> dict[str, Tensor]:
+    def __call__(
+        self, texts: Any, pairs: Any = None, *, pad_to_multiple_of: int | None = None
+    ) -> dict[str, Tensor]:
         from keras_attention.text import arguments
 
         columns = arguments.text_columns(texts, pairs)
-        return arguments.for_the_backend(self._encoder(columns, self.max_length))
+        unit = checks.optional_count("pad_to_multiple_of", pad_to_multiple_of) or 1
+        return arguments.for_the_backend(self._encoder(columns, self.max_length, unit))
 
     @backend.untransformed
     def decode(self, tokens: Any, lengths: Any = None) -> Tensor:

@@ -10,6 +10,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support import checks
 from keras_attention.support.tensors import fill
+from keras_attention.training.losses import TokenCrossentropy
 
 _NO_CLASS = 2**30  # Stands for a label that is neither padding nor one to ignore.
 # By a part of the name of one of Keras's losses. The first that fits holds.
@@ -40,6 +41,8 @@ class LossKind:
         if isinstance(loss, str) and loss.lower() not in ("crossentropy", "ce"):
             loss = keras.losses.get(loss)
         reduction = getattr(loss, "reduction", "mean")
+        if type(loss) is TokenCrossentropy:
+            return cls("classes", from_logits=True, reduction=reduction)
         is_keras = getattr(loss, "__module__", "").startswith("keras.")
         config = loss.get_config() if is_keras and isinstance(loss, keras.Loss) else {}
         if not is_keras or config.get("axis", -1) != -1:

@@ -10,8 +10,11 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support import checks
 from keras_attention.support.configured import register
+from keras_attention.support.keras_masks import with_mask
 from keras_attention.support.overrides import is_overridden
 from keras_attention.support.tensors import fill, indices, widen, zero_rows
+
+__all__ = ["TokenCrossentropy"]
 
 _CROSS_ENTROPIES = {
     keras.losses.SparseCategoricalCrossentropy: keras.losses.sparse_categorical_crossentropy,
@@ -19,6 +22,52 @@ _CROSS_ENTROPIES = {
 }
 _BINARY = {keras.losses.BinaryCrossentropy: keras.losses.binary_crossentropy}
 _SHARPNESS = 20.0  # Cosines lie in ±1, which is too narrow for a softmax to be sure.
+
+
+@register
+class TokenCrossentropy(keras.Loss):
+    """Cross-entropy of logits `[B,L,V]` and integer labels `[B,L]`. A negative label does not count.
+
+    It is the default of the models that predict the next token. Their `fit` and `evaluate` then
+    compute the logits in chunks, only at the positions that count, and never hold them all.
+
+    Args:
+        label_smoothing: the share of each label that is spread evenly over all V tokens.
+        reduction, name, dtype: as for any Keras loss.
+
+    Example:
+        >>> loss = ka.losses.TokenCrossentropy(label_smoothing=0.1)
+        >>> round(float(loss(np.array([[3, -100]]), np.zeros((1, 2, 4), "float32"))), 3)
+        1.386
+    """
+
+    def __init__(
+        self,
+        label_smoothing: float = 0.0,
+        *,
+        reduction: str | None = "sum_over_batch_size",
+        name: str = "token_crossentropy",
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, reduction=reduction, dtype=dtype)
+        self.label_smoothing = checks.probability("label_smoothing", label_smoothing)
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if len(y_true.shape) == len(y_pred.shape) and y_true.shape[-1] == 1:
+            y_true = ops.squeeze(y_true, -1)
+        checks.shape("y_true", y_true, "B, L", tuple(y_pred.shape[:-1]))
+        counted = y_true >= 0
+        y_true = fill(counted, y_true)
+        each = ops.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+        if smoothing := self.label_smoothing:
+            uniform = ops.logsumexp(y_pred, axis=-1) - ops.mean(y_pred, axis=-1)
+            each = (1 - smoothing) * each + smoothing * uniform
+        # JAX gives a label outside the vocabulary a loss of 0.
+        each = fill(y_true < ops.cast(ops.shape(y_pred)[-1], y_true.dtype), each, float("nan"))
+        return with_mask(fill(counted, each), counted)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "label_smoothing": self.label_smoothing}
 
 
 def check_takes_logits(model: keras.Model, loss: Any, binary_too: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Loss and metrics over the tokens that count, however the rows are padded and batched."""
 
 import inspect
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +16,17 @@ from keras_attention.support import checks
 from keras_attention.support.configured import Configured
 from keras_attention.support.keras_masks import with_mask
 from keras_attention.support.overrides import Shortcut
-from keras_attention.support.tensors import both, fill, zero_rows
+from keras_attention.support.tensors import both, fill, wide_dtype, zero_rows
 from keras_attention.training import inputs, labels, losses
 from keras_attention.training.accumulation import Accumulation, weigh_by_labels
+from keras_attention.training.chunked_loss import Head, chunked_sums
 from keras_attention.training.labels import LossKind
 from keras_attention.training.token_metrics import LossPerToken, Updater
 
+_NONE = "none", None
 _IS_STATELESS = ContextVar("is_stateless", default=False)
+# The model that is in a step of `fit` or `evaluate` in which its `call` stops before the logits.
+_GIVES_STATES: ContextVar["TokenObjective | None"] = ContextVar("gives_states", default=None)
 
 
 @dataclass
@@ -32,6 +37,7 @@ class _Compiled:
     loss_kind: LossKind
     updaters: list[Updater]  # one for each compiled metric
     accumulations: list[Accumulation]
+    needs_logits: bool  # whether the loss or a metric does
     may_read_padding: bool | None = None  # whether the loss may; known from the first batch
 
 
@@ -91,7 +97,9 @@ class TokenObjective(Configured, keras.Model):
         if self._compiled is not None and is_omitted:  # Keras keeps the earlier metrics.
             updaters = self._compiled.updaters
         loss, kind = LossPerToken(super().metrics[0]), LossKind.of(self.loss)
-        compiled = _Compiled(loss, kind, updaters, weigh_by_labels(self.optimizer))
+        is_chunked = type(self.loss) is losses.TokenCrossentropy and kind.reduction not in _NONE
+        is_chunked &= given.get("loss_weights") is None and all(x.is_accuracy for x in updaters)
+        compiled = _Compiled(loss, kind, updaters, weigh_by_labels(self.optimizer), not is_chunked)
         object.__setattr__(self, "_compiled", compiled)
         for accumulation in compiled.accumulations:
             accumulation.model_variables = lambda: self.trainable_variables
@@ -127,6 +135,39 @@ class TokenObjective(Configured, keras.Model):
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `test_on_batch`."""
         return super().test_on_batch(**self._prepared(keras.Model.test_on_batch, args, kwargs))
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `train_step`."""
+        return self._step(super().train_step, args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `test_step`."""
+        return self._step(super().test_step, args, kwargs)
+
+    def _step(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        needs_logits = self._compiled is None or self._compiled.needs_logits
+        # The chunks take tokens from all rows, which would undo a sharding of the batch.
+        is_sharded = keras.distribution.distribution() is not None
+        skips_logits = not (needs_logits or is_sharded) and self._can_skip_logits
+        token = _GIVES_STATES.set(self if skips_logits else None)
+        try:
+            return step(*args, **kwargs)
+        finally:
+            _GIVES_STATES.reset(token)
+
+    @property
+    def _can_skip_logits(self) -> bool:
+        """Whether the logits are a `_head` of the last states, and no code of a user reads them."""
+        return False
+
+    def _head(self) -> tuple[Head, bool]:
+        """The product that gives the logits, and whether it is trained."""
+        raise NotImplementedError
+
+    @property
+    def _gives_states(self) -> bool:
+        """Whether `call` is to give, and `compute_loss` gets, the states in place of the logits."""
+        return _GIVES_STATES.get() is self
 
     def _prepared(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The arguments by name, with data that Keras cuts into batches without loss."""
@@ -190,6 +231,8 @@ class TokenObjective(Configured, keras.Model):
             return Batch(y, weight, None if x is None else self._counted(x, None))
 
         kind = self._loss_kind
+        if self._gives_states:  # The checks below read only the shape.
+            y_pred = self.compute_output_spec(x)
         y = labels.shaped(ops.convert_to_tensor(y), y_pred, kind)
         counted = None if x is None else self._counted(x, self._classes(y, y_pred))
         if counted is not None:
@@ -249,7 +292,8 @@ class TokenObjective(Configured, keras.Model):
             # On JAX a model's own mask does not reach the loss.
             return keras_loss(x, batch.y, with_mask(outputs, batch.counted), batch.weight, training)
 
-        loss, is_valid = loss_of(y_pred), batch.is_valid
+        loss = self._chunked_loss(y_pred, batch, training) if self._gives_states else loss_of(y_pred)
+        is_valid = batch.is_valid
         if self._may_read_padding(batch, y_pred):
             is_valid = both(is_valid, losses.ignores_padding(loss_of, loss, y_pred, batch.counted))
         if is_valid is not None:
@@ -272,6 +316,37 @@ class TokenObjective(Configured, keras.Model):
             whole = ops.stop_gradient(loss) * replicas
             self._compiled.loss.note_batch(whole, ops.shape(y_pred)[0], average)
         return loss
+
+    def _chunked_loss(self, states: Tensor, batch: Batch, training: bool) -> Tensor:
+        """What Keras's `compute_loss` would give for the logits. It also updates the metrics."""
+        if batch.y is None or isinstance(batch.y, dict):
+            raise ValueError(f"y must hold a token [B, L] for each position. Received {batch.y}.")
+        assert self._compiled is not None
+        dtype, (head, is_trained) = wide_dtype(self.compute_dtype), self._head()
+        counted = ops.ones_like(batch.y, "bool") if batch.counted is None else batch.counted
+        weight = ones = ops.cast(counted, dtype)
+        if batch.weight is not None:
+            given = batch.weight[..., 0] if batch.weight.shape[2:] == (1,) else batch.weight
+            weight = fill(counted, ones * ops.cast(given, dtype))
+        labels = fill(batch.is_valid, ops.cast(batch.y, "int32"))
+        smoothing, needs_gradient = self.loss.label_smoothing, (training, training and is_trained)
+        sums = chunked_sums(states, head, labels, counted, weight, smoothing, needs_gradient)
+
+        if (metrics := self._compiled_metrics) is not None:
+            if not metrics.built:
+                metrics.build(batch.y, states)
+            for updater, metric in zip(self._compiled.updaters, metrics.metrics, strict=True):
+                right = sums.weighted_right if updater.is_weighted else sums.right
+                total = ops.sum(weight if updater.is_weighted else ones)
+                keras.metrics.Mean.update_state(metric, ops.divide_no_nan(right, total), total)
+
+        loss = sums.loss
+        if self._loss_kind.is_a_mean:
+            loss = ops.divide_no_nan(loss, self._divisor(states, batch, dtype))
+        penalty = sum(ops.sum(ops.cast(x, dtype)) for x in self.losses)
+        replicas = backend.replica_count()
+        loss = loss / replicas if self._loss_kind.is_a_mean else loss
+        return ops.cast(loss + penalty / replicas, self.loss.dtype)
 
     def _may_read_padding(self, batch: Batch, y_pred: Tensor) -> bool:
         if self._compiled is None or not self.loss or batch.counted is None or batch.y is None:
@@ -296,7 +371,7 @@ class TokenObjective(Configured, keras.Model):
     def compute_metrics(
         self, x: Any, y: Any, y_pred: Any, sample_weight: Tensor | None = None
     ) -> dict[str, Tensor]:
-        if self._compiled_metrics is not None:
+        if self._compiled_metrics is not None and not self._gives_states:
             self._update_metrics(x, y, y_pred, sample_weight)
         return self.get_metrics_result()
 

@@ -96,6 +96,7 @@ class Updater:
 
     def __init__(self, given: Any, is_weighted: bool) -> None:
         self.given, self.is_weighted, self.is_own = given, is_weighted, _is_users_own(given)
+        self.is_accuracy = given is token_accuracy or type(given) is TokenAccuracy
         self.ignores_weights = self.is_own and _ignores_weights(given)
 
     def __call__(

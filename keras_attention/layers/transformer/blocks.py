@@ -17,6 +17,7 @@ from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.token_wise import is_known_token_wise
 from keras_attention.layers.transformer import templates
 from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.layers.transformer.initial_values import scale_initial_values
 from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.overrides import Shortcut
@@ -90,6 +91,7 @@ class Block(TransformerBase):
         self.feed_forward = templates.new_feed_forward(self, feed_forward, feed_forward_size)
         self.feed_forward_norm = templates.new_norm(self, "feed_forward_norm", norm)
         self.feed_forward_output_norm = output_norm("feed_forward")
+        scale_initial_values(self, depth=1)
 
     def build(
         self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None

@@ -16,6 +16,7 @@ from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.token_wise import is_known_token_wise
 from keras_attention.layers.transformer import blocks, templates
 from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.layers.transformer.initial_values import scale_initial_values
 from keras_attention.positions import PositionScheme, Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import Shared, register
@@ -143,6 +144,8 @@ class Stack(TransformerBase):
 
         self.input_norm = optional_norm("input_norm", input_norm)
         self.blocks = [new_block(index) for index in range(self.layer_count)]
+        for block in self.blocks:
+            scale_initial_values(block, self.layer_count)
         final_norm = self.norm_first if final_norm is None else final_norm
         self.final_norm = optional_norm("final_norm", final_norm)
         self.has_cross_attention = self.blocks[0].has_cross_attention

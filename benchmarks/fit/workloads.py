@@ -1,0 +1,45 @@
+"""Rows of made-up tokens, with the lengths that real texts have."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+VOCABULARY_SIZE = 8000
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Log-normal lengths, cut at `longest`. `size` is the width of the model."""
+
+    title: str
+    median: int
+    spread: float
+    longest: int
+    batch_size: int
+    size: int
+    step_count: int
+
+    def rows(self) -> list[np.ndarray]:
+        random, count = np.random.default_rng(0), self.batch_size * self.step_count
+        lengths = np.round(self.median * np.exp(self.spread * random.normal(size=count)))
+        lengths = np.clip(lengths, 2, self.longest).astype(int)
+        return [random.integers(1, VOCABULARY_SIZE, length, "int32") for length in lengths]
+
+    def dataset(self) -> tf.data.Dataset:
+        """The rows one by one. Their length is unknown when tracing."""
+        rows = self.rows()
+        ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(rows), [*map(len, rows)])
+        return tf.data.Dataset.range(len(rows)).map(lambda index: ragged[index])
+
+    def batches(self) -> tf.data.Dataset:
+        """Tokens padded to each batch's longest row, and one of two classes for each row."""
+        labelled = self.dataset().map(lambda tokens: (tokens, tokens[0] % 2))
+        return labelled.padded_batch(self.batch_size).cache()
+
+
+WORKLOADS = {
+    "sentences": Workload("Sentences", 15, 0.55, 64, batch_size=64, size=128, step_count=30),
+    "reviews": Workload("Reviews", 74, 0.65, 256, batch_size=16, size=256, step_count=10),
+    "even": Workload("Even rows", 128, 0.0, 128, batch_size=16, size=256, step_count=10),
+}
