@@ -13,6 +13,7 @@ from keras_attention.decoding.progress import for_each_beam, map_tensors
 from keras_attention.generation.inputs import Input
 from keras_attention.generation.rows import Rows, array_library
 from keras_attention.generation.runtime import Runtime
+from keras_attention.support import checks
 from keras_attention.support.tensors import fill, with_axes
 
 
@@ -46,8 +47,8 @@ class Decoder(Protocol):
         vocabulary_size: the number of logits.
         start_token: the token with which every answer begins. None, the default, if the new
             tokens continue the prompt.
-        end_token: the token, or tokens, at which a row stops; by default none.
-        pad_token: fills a row after its end; by default the end token does.
+        end_token: the token, or tokens, at which a row stops; by default the model's, if any.
+        pad_token: fills a row after its end; by default the model's, or else the end token.
         max_length: the most tokens that the cache can hold, if positions are learned.
 
     Example:
@@ -89,9 +90,10 @@ class Decoder(Protocol):
                 return old if old is None else ops.where(with_axes(is_real, *axes), new, old)
 
             copy = map_tensors(lambda x: x, before)  # A step may change a dict in place.
-            after = self.step(context, copy, fill(is_real, tokens, 0))[1]
+            after = checked_step(self, context, copy, fill(is_real, tokens, 0))[1]
             return column + 1, keras.tree.map_structure(choose, after, before)
 
+        check_batch_axes(cache, chunk.values.shape[0])
         width, first = ops.shape(chunk.values)[1], ops.zeros((), "int32")
         return loop_while(lambda carried: carried[0] < width, read_column, (first, cache))[1]
 
@@ -111,6 +113,36 @@ class Decoder(Protocol):
     def _for_beams(self, context: Any, beam_size: int) -> Any:
         """The context as `step` takes it when each prompt has `beam_size` rows."""
         return for_each_beam(context, beam_size)
+
+
+def checked_step(decoder: Decoder, context: Any, cache: Any, tokens: Tensor) -> tuple[Tensor, Any]:
+    """`decoder.step`, with a clear error where a backend's loop would give an obscure one."""
+    before, name = _paths(cache), f"{type(decoder).__name__}.step"
+    result = decoder.step(context, cache, tokens)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ValueError(f"{name} must return the pair (logits, cache). Received {result!r}.")
+    sizes = None, decoder.vocabulary_size
+    checks.shape(f"{name}'s logits", ops.convert_to_tensor(result[0]), "B, vocabulary_size", sizes)
+    if (after := _paths(result[1])) != before:
+        raise ValueError(
+            f"{name} must return a cache that is nested like the one from start, whose tensors are "
+            f"at {before}. Received tensors at {after}."
+        )
+    return result[0], result[1]
+
+
+def _paths(cache: Any) -> list[str]:
+    leaves = keras.tree.flatten_with_path(cache)
+    return ["cache" + "".join(f"[{key!r}]" for key in path) for path, _ in leaves]
+
+
+def check_batch_axes(nest: Any, row_count: int | None) -> None:
+    for x in keras.tree.flatten(nest):
+        if x is not None and not checks.fits(x.shape[:1], (row_count,)):
+            raise ValueError(
+                "Each tensor of the context and of the cache needs the batch on axis 0. Received "
+                f"one of shape {tuple(x.shape)} for {row_count} rows."
+            )
 
 
 def text_of(decoder: Decoder, prompt: Rows, decoder_prompt: Rows | None) -> Rows:

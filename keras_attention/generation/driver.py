@@ -4,7 +4,6 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 from keras import ops
 
@@ -17,7 +16,7 @@ from keras_attention.decoding.progress import for_each_beam, map_tensors
 from keras_attention.decoding.search import Generation, Search
 from keras_attention.decoding.strategy import Progress, Prompt, Settings
 from keras_attention.generation import buckets
-from keras_attention.generation.decoder import Decoder, text_of
+from keras_attention.generation.decoder import Decoder, check_batch_axes, checked_step, text_of
 from keras_attention.generation.rows import Rows, padded
 from keras_attention.generation.runtime import Runtime
 from keras_attention.support.tensors import indices
@@ -86,7 +85,7 @@ class Driver:
 
         begun, found, self._batch = runtime.run(self._stages.begin, tokens, batch, plan=self._plan)
         if plan.strategy.beam_size > 1:
-            _check_batch_axes((context, cache), batch.limits.shape[0])
+            check_batch_axes((context, cache), batch.limits.shape[0])
         cache = runtime.hold(for_each_beam(cache, plan.strategy.beam_size))
         self._context, self.loop = context, Loop(cache, capacity, begun, found, True)
 
@@ -186,8 +185,13 @@ class Stages:
         decoder, text = self._decoder, text_of(self._decoder, *batch[:2])
         decoder_prompt = None if decoder.start_token is None else text
         prompt = decoder.prompt.prepared(batch.prompt)
-        context, cache, text = decoder.start(prompt, decoder_prompt, capacity)
-        return context, cache, Rows(*text)
+        result = decoder.start(prompt, decoder_prompt, capacity)
+        if not isinstance(result, tuple | list) or len(result) != 3 or result[2] is None:
+            raise ValueError(
+                f"{type(decoder).__name__}.start must return (context, cache, text). The text is "
+                "decoder_prompt if the decoder has a start_token, and otherwise prompt."
+            )
+        return result[0], result[1], Rows(*result[2])
 
     def choose(
         self, context: Any, cache: Any, text: Rows, batch: Batch, choices: tuple[int, ...]
@@ -212,7 +216,7 @@ class Stages:
         context = self._decoder._for_beams(context, plan.strategy.beam_size)
 
         def step(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-            return self._decoder.step(context, cache, tokens)
+            return checked_step(self._decoder, context, cache, tokens)
 
         cache, now = search.decode_until(step, cache, now, self._request(batch), plan, bounds[0])
         return cache, (now, search.candidates(now, plan), search.is_running(now, bounds[1]))
@@ -222,15 +226,6 @@ class Stages:
         prompt = Prompt(*decoder.prompt.as_tokens(batch.prompt), continues)
         text = Prompt(*text_of(decoder, *batch[:2]), continues or batch.decoder_prompt is not None)
         return search.Request(prompt, text, batch.limits, batch.settings)
-
-
-def _check_batch_axes(nest: Any, row_count: int | None) -> None:
-    for x in keras.tree.flatten(nest):
-        if x is not None and tuple(x.shape[:1]) not in ((row_count,), (None,)):
-            raise ValueError(
-                "Beam search repeats the rows of the context and of the cache, so each of their "
-                f"tensors needs the batch on axis 0. Received one of shape {tuple(x.shape)}."
-            )
 
 
 def _least(a: Tensor, b: Tensor) -> Tensor:

@@ -69,6 +69,7 @@ class Generative(HasGenerationDefaults):
         checks.count("The decoder's vocabulary_size", getattr(decoder, "vocabulary_size", None))
         if decoder.start_token is None and not decoder.prompt.is_text:
             raise ValueError(f"A decoder over {decoder.prompt.name} needs a start_token.")
+        self._share_special_tokens(decoder)
         for key, x in vars(decoder).items():
             if keras.ops.is_tensor(x) and not isinstance(x, keras.Variable):
                 raise ValueError(
@@ -76,6 +77,18 @@ class Generative(HasGenerationDefaults):
                     "program. Compute it in start or step."
                 )
         return decoder
+
+    def _share_special_tokens(self, decoder: Decoder) -> None:
+        """The model's `pad_token` and `end_token`, if it has them, hold for its decoder too."""
+        for name in ("pad_token", "end_token"):
+            if getattr(decoder, name) is None:
+                setattr(decoder, name, getattr(self, name, None))
+        theirs = getattr(decoder.prompt, "pad_token", None)
+        if decoder.prompt.is_text and (own := getattr(self, "pad_token", theirs)) != theirs:
+            raise ValueError(
+                f"The model has pad_token={own}, but its decoder's prompt has pad_token={theirs}. "
+                "Make that prompt as Tokens(vocabulary_size, pad_token=model.pad_token)."
+            )
 
     def _new_call(self, arguments: dict[str, Any]) -> Call:
         given = {name: x for name, x in arguments.items() if x is not None or name == "tokens"}

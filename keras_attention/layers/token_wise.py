@@ -57,9 +57,9 @@ def check_token_wise(layer: keras.Layer, function: Callable[[Tensor], Tensor], w
     with ThreadPoolExecutor(1) as pool:  # Another thread runs eagerly while this one is tracing.
         if pool.submit(_mixes_tokens, layer, function, width).result():
             raise ValueError(
-                f"{type(layer).__name__} {layer.name!r} mixes tokens outside attention, as a "
-                "convolution does, so decoding from a cache would differ from call. Call the model "
-                "on the whole text, or write a block whose new_cache and extend keep that state."
+                f"{type(layer).__name__} {layer.name!r} mixes tokens outside attention, or reads "
+                "their places, so decoding from a cache would differ from call. Call the model on "
+                "the whole text, or write a block whose new_cache and extend keep that state."
             )
     _passed.add(layer)
 

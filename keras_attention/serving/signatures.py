@@ -130,7 +130,8 @@ def _model_specs(model: keras.Model) -> Any:
     if not inputs:
         raise ValueError(
             f"A subclassed model such as this {type(model).__name__} needs input_signature, for "
-            "example tf.TensorSpec([None, None, 64], 'float32'). Received input_signature=None."
+            "example tf.TensorSpec([None, None, 64], 'float32'). One that generates may take "
+            "max_new_tokens instead. Received input_signature=None."
         )
     specs = _as_specs(inputs if isinstance(model, keras.Sequential) else model.input)
 

@@ -86,7 +86,7 @@ def _construct(template: Configured, arguments: dict[str, Any]) -> Any:
     except TypeError as error:
         raise ValueError(
             f"As a template, {type(template).__name__} is constructed again with the keywords "
-            f"{sorted(arguments)}, so it must take each of them: {error}"
+            f"{sorted(arguments)}, so it must take **kwargs and pass them on: {error}"
         ) from error
 
 

@@ -167,6 +167,18 @@ def test_a_prompt_and_its_answer_have_limits_of_their_own(tmp_path):
         ask(features=tf.ones((1, 17, 1)), lengths=[17])
 
 
+def test_a_decoder_has_the_special_tokens_of_its_model():
+    model = model_of(Brightness())
+    model.end_token, model.pad_token = 2, 8
+    found = model.generate(IMAGES, max_new_tokens=3, jit_compile=False)
+    assert to_numpy(found.tokens).tolist() == [[1, 2, 8], [5, 6, 7]]
+
+    model = model_of(Summing(types.SimpleNamespace(added=0)))
+    model.pad_token = None
+    with pytest.raises(ValueError, match="pad_token=None, but its decoder's prompt has pad_token=1"):
+        model.generate([[5, 1]], max_new_tokens=1)
+
+
 def test_mistakes_are_named():
     class Unstarted(Brightness):
         start_token = None
@@ -175,11 +187,21 @@ def test_mistakes_are_named():
         def start(self, *arguments):
             return ops.ones((5, 3)), *super().start(*arguments)[1:]
 
+    def changed(**methods):
+        return model_of(type("Changed", (Brightness,), methods)())
+
     holding = Brightness()
     holding.table = ops.ones((3,))
     mistakes = {
         "holds the tensor table": (model_of(holding), IMAGES),
         "the batch on axis 0": (model_of(Unbatched()), IMAGES),
+        "vocabulary_size.*12": (changed(vocabulary_size=12), IMAGES),
+        "and otherwise prompt": (changed(start=lambda *_: (None, None, None)), IMAGES),
+        r"the pair \(logits, cache\)": (changed(step=lambda *_: ops.ones((4, 9))), IMAGES),
+        r"tensors at \['cache\[0\]'\]": (
+            changed(step=lambda self, context, cache, tokens: (ops.ones((4, 9)), [cache])),
+            IMAGES,
+        ),
         "has no weights yet": (model_of(Brightness(), built=False), IMAGES),
         "must return a ka.generation.Decoder": (model_of(object()), IMAGES),
         "needs a start_token": (model_of(Unstarted()), IMAGES),
