@@ -131,7 +131,7 @@ def in_fresh_process(name: str, mode: str) -> dict[str, float]:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """Linux only. `ru_maxrss` would start at the peak of the process that started this one."""
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
@@ -140,15 +140,15 @@ def _measure(name: str, mode: str) -> dict[str, float]:
     step = step_for(case_named(name), mode)
     if step is None:
         return {}
-    before = _peak_bytes()
+    before = peak_bytes()
     compiling = seconds(step.compile)
     first = seconds(step.train)
     warm = first if first > 20 else seconds(step.train)  # Warming up is lost in a long step.
     return {
         "compile": compiling,
         "seconds": warm,
-        "added": _peak_bytes() - before,
-        "peak": _peak_bytes(),
+        "added": peak_bytes() - before,
+        "peak": peak_bytes(),
     }
 
 

@@ -49,7 +49,7 @@ class KerasEncoder(keras.Layer):
     def compute_output_shape(self, shape: Any) -> Any:
         return shape
 
-    def call(self, x: Any, mask: Any, training: bool | None = None) -> Any:
+    def call(self, x: Any, mask: Any = None, training: bool | None = None) -> Any:
         table = ops.convert_to_tensor(self.table, x.dtype)[: ops.shape(x)[1]]
         x = self.dropout(x * INPUT_SCALE + table, training=training)
         for attention, hidden, output, first_norm, second_norm in self.blocks:
@@ -74,6 +74,22 @@ def classifier(library: str, workload: Workload) -> keras.Model:
     model = keras.Model(tokens, layers.Dense(2)(x))
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
+
+
+def check_agreement(workload: Workload) -> None:
+    """Given the same weights, ours and Keras's must be one function."""
+    ours, peer = (classifier(library, workload) for library in ENCODERS)
+    for index in (1, -1):
+        peer.layers[index].set_weights(ours.layers[index].get_weights())
+    mine, theirs = (next(x for x in m.layers if hasattr(x, "blocks")) for m in (ours, peer))
+    for block, parts in zip(mine.blocks, theirs.blocks, strict=True):
+        dense = block.feed_forward.hidden_projection, block.feed_forward.output_projection
+        own = block.attention, *dense, block.attention_norm, block.feed_forward_norm
+        for layer, part in zip(own, parts, strict=True):
+            pairs = zip(layer.get_weights(), part.weights, strict=True)
+            part.set_weights([x.reshape(like.shape) for x, like in pairs])
+    tokens, _ = next(iter(workload.batches()))
+    np.testing.assert_allclose(ours(tokens), peer(tokens), atol=1e-4)
 
 
 def tagger(library: str, workload: Workload, class_count: int) -> keras.Model:

@@ -32,10 +32,6 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     """On JAX a host callback would stall an accelerator. On torch it would split a graph."""
 
 
-def take_rows(x: Tensor, rows: Tensor) -> Tensor:
-    return x[rows]
-
-
 def read_tiles(buffer: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return buffer
 

@@ -115,6 +115,14 @@ def fresh_zeros(shape: Sequence[Tensor], dtype: str) -> Tensor:
     return tf.raw_ops.Empty(shape=shape, dtype=dtype, init=True)
 
 
+def true_indices(flags: Tensor) -> Tensor:
+    return tf.reshape(tf.where(flags), [-1])
+
+
+def spread_rows(x: Tensor, rows: Tensor, count: Tensor) -> Tensor:
+    return tf.scatter_nd(tf.expand_dims(rows, 1), x, tf.cast([count, *x.shape[1:]], rows.dtype))
+
+
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
     if overwrite and x.dtype == tf.float32:  # Without XLA, a scatter copies all of `x`.
         flat = tf.reshape(updates, [-1, x.shape[-1]])

@@ -43,8 +43,16 @@ def switch(index: Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
     return branches[int(index)]()
 
 
+def true_indices(flags: Tensor) -> Tensor:
+    return flags.nonzero()[:, 0]
+
+
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.index_select(0, rows)
+
+
+def spread_rows(x: Tensor, rows: Tensor, count: int) -> Tensor:
+    return x.new_zeros((count, *x.shape[1:])).index_put_((rows,), x)
 
 
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:

@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention import backend
@@ -21,11 +22,11 @@ _LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
 
 def word(value: int) -> Tensor:
     """The low 32 bits of `value`."""
-    return ops.convert_to_tensor((value - _LOWEST) % 2**32 + _LOWEST, backend.HASH_DTYPE)
+    return ops.convert_to_tensor(np.array((value - _LOWEST) % 2**32 + _LOWEST, backend.HASH_DTYPE))
 
 
 def _fold(x: Tensor, bits: int) -> Tensor:
-    high = ops.right_shift(x, word(bits))
+    high = ops.right_shift(x, bits)
     if _LOWEST:  # A signed shift copies the sign bit.
         high = ops.bitwise_and(high, word(2 ** (32 - bits) - 1))
     return ops.bitwise_xor(x, high)
@@ -37,8 +38,8 @@ def mix(x: Tensor) -> Tensor:
     return _fold(_fold(x, 13) * word(0xC2B2AE35), 16)
 
 
-def draw_key(seed: Any) -> Tensor:
-    """One word for one use of dropout, different on each replica.
+def draw_key(seed: Any) -> tuple[Tensor, Tensor]:
+    """Two words for one use of dropout, different on each replica.
 
     Call this outside loops and custom gradients, which would draw again.
     """
@@ -48,21 +49,22 @@ def draw_key(seed: Any) -> Tensor:
             return seed.next()
         return keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
 
-    pair = ops.cast(same_when_recomputed(draw), backend.HASH_DTYPE)
-    replica = ops.cast(backend.replica_id(), backend.HASH_DTYPE)
-    return mix(mix(pair[0] + replica * word(0x9E3779B9)) + pair[1])
+    first, second = ops.unstack(ops.cast(same_when_recomputed(draw), backend.HASH_DTYPE), 2)
+    replica = backend.replica_id()
+    if not (isinstance(replica, int) and replica == 0):
+        first = first + ops.cast(replica, backend.HASH_DTYPE) * word(0x7F4A7C15)
+    return first * word(0x9E3779B9), second  # Near seeds must not give one sequence, shifted.
 
 
-def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+def hashed(key: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
+    return mix(mix(x + key[0]) + key[1])
+
+
+def hashes(key: tuple[Tensor, Tensor], shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     """The hashes of the rows `[..., 1]` and of the columns `[1, ..., L]` of a tensor of `shape`."""
-
-    def hashed(count: Tensor, salt: Tensor) -> Tensor:
-        # If the key were only added to the index, two keys would give one sequence, shifted.
-        return mix(mix(ops.cast(device_indices(count), backend.HASH_DTYPE) + salt) + key)
-
     *leading, length = shape
-    rows = hashed(math.prod(leading), key * word(3))
-    columns = ops.bitwise_or(hashed(length, key * word(5) + word(0x7F4A7C15)), word(1))
+    found = hashed(key, ops.cast(device_indices(length + math.prod(leading)), backend.HASH_DTYPE))
+    rows, columns = found[length:], ops.bitwise_or(found[:length], word(1))
     return ops.reshape(rows, (*leading, 1)), ops.reshape(columns, (*[1] * len(leading), length))
 
 

@@ -1,5 +1,8 @@
 """Taking the padding out of a batch, for the work that treats each token alone."""
 
+import math
+from collections.abc import Callable
+
 from keras import ops
 
 from keras_attention import backend
@@ -23,7 +26,7 @@ class Unpadding:
         padded_so_far = ops.cumsum(ops.cast(~flat, dtype))
         is_kept = flat | ops.equal(padded_so_far, 1)
         first_padded = ops.sum(ops.cast(ops.equal(padded_so_far, 0), dtype))
-        self._slots = ops.nonzero(is_kept)[0]
+        self._slots = backend.true_indices(is_kept)
         self._rows = ops.where(flat, ops.cumsum(ops.cast(is_kept, dtype)) - 1, first_padded)
         self.real = self.unpad(real)
 
@@ -45,15 +48,22 @@ class Unpadding:
         return self.unpad(ops.broadcast_to(mask, self._shape))
 
     def pad(self, x: Tensor) -> Tensor:
-        """`[1,R,...]` as `[B,L,...]`."""
+        """`[1,R,...]` as `[B,L,...]`, with the one padded token's values at all padding."""
+        return self._in_rows(x, lambda rows: backend.take_rows(rows, self._rows))
+
+    def spread(self, x: Tensor) -> Tensor:
+        """The same with zeros at the other padding, which has a cheaper gradient."""
+        count = self._shape[0] * self._shape[1]
+        return self._in_rows(x, lambda rows: backend.spread_rows(rows, self._slots, count))
+
+    def _in_rows(self, x: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
         sizes = tuple(x.shape[2:])
-        rows = backend.take_rows(ops.reshape(x, (-1, *sizes)), self._rows)
-        return ops.reshape(rows, (*self._shape, *sizes))
+        return ops.reshape(move(ops.reshape(x, (-1, math.prod(sizes)))), (*self._shape, *sizes))
 
 
 def unpadded(x: Tensor, unpadding: Unpadding | None) -> Tensor:
     return x if unpadding is None else unpadding.unpad(x)
 
 
-def padded(x: Tensor, unpadding: Unpadding | None) -> Tensor:
-    return x if unpadding is None else unpadding.pad(x)
+def spread(x: Tensor, unpadding: Unpadding | None) -> Tensor:
+    return x if unpadding is None else unpadding.spread(x)

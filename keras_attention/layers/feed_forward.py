@@ -14,7 +14,7 @@ from keras_attention.support.configured import register
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.target_device import is_portable
 from keras_attention.support.templates import checked_seed, clone
-from keras_attention.support.tensors import for_batch, zero_rows
+from keras_attention.support.tensors import for_batch, leading_sizes, zero_rows
 
 
 @register
@@ -104,7 +104,7 @@ class FeedForward(Layer):
             hidden = self._activate(self.gate_projection(rows)) * hidden
         if training and self.dropout:
             hidden = drop(hidden, self.dropout, self.seed_generator)
-        return ops.reshape(self.output_projection(hidden), ops.shape(x))
+        return ops.reshape(self.output_projection(hidden), (*leading_sizes(x, -1), self.model_size))
 
     def _activate(self, x: Tensor) -> Tensor:
         if self.activation is keras.activations.gelu and is_portable():

@@ -12,6 +12,7 @@ from keras_attention.layers.low_rank import LowRank
 from keras_attention.support.configured import register
 from keras_attention.support.recompute import Recomputable
 from keras_attention.support.templates import as_child, fresh_initializer
+from keras_attention.support.tensors import leading_sizes
 
 PARTS = ("query", "key", "value", "output")
 _HOLDS_AN_UPDATE = "holds_an_update"
@@ -131,9 +132,10 @@ def new_projection(
     size: int,
     weight_initializer: Any = None,
     bias_initializer: Any = None,
+    gain: float | None = None,
     **options: Any,
 ) -> keras.layers.Dense:
-    """A `Dense`, so that Keras's quantization and LoRA apply. Weights start as Swift's do."""
+    """A `Dense`, so that Keras's quantization and LoRA apply. Without a `gain`, it starts as Swift's."""
     if not options.get("use_bias", True) and bias_initializer not in (None, "zeros"):
         raise ValueError(f"With use_bias=False, {name} has no use for a bias initializer.")
     seed = getattr(parent, "seed", None)
@@ -142,7 +144,7 @@ def new_projection(
     bias = fresh_initializer(bias_initializer or "zeros", f"{name}/bias", seed)
     options |= as_child(parent, name)
     projection = Projection(size, kernel_initializer=weights, bias_initializer=bias, **options)
-    projection.has_default_initializer = not weight_initializer
+    projection.has_default_initializer, projection.gain = not weight_initializer, gain
     return projection
 
 
@@ -150,7 +152,7 @@ def project(projection: keras.layers.Dense, x: Tensor, *sizes: int) -> Tensor:
     """Apply `projection` to the last axis, and split the result into `sizes` if they are given."""
     # One matrix product is faster than a batch of them, above all in the backward pass.
     rows = projection(ops.reshape(x, (-1, x.shape[-1])))
-    return ops.reshape(rows, (*ops.shape(x)[:-1], *(sizes or (projection.units,))))
+    return ops.reshape(rows, (*leading_sizes(x, -1), *(sizes or (projection.units,))))
 
 
 class ProjectionVariable:

@@ -50,7 +50,8 @@ class NextTokenModel(Generative, TransformerModel):
         size = self._output_embedding.input_dim
         self.tie_embeddings = bool(tie_embeddings)
         self.logit_scale = checks.positive("logit_scale", logit_scale)
-        new_head = partial(new_projection, self, "output_projection", size, use_bias=False)
+        options = {"use_bias": False, "gain": 1.0}
+        new_head = partial(new_projection, self, "output_projection", size, **options)
         self.output_projection = None if tie_embeddings else new_head()
         self.end_token: EndToken = self._checked_attribute("end_token", end_token)
 

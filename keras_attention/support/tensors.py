@@ -88,6 +88,14 @@ def swap_heads(x: Tensor) -> Tensor:
     return transposed(x, (0, 2, 1, 3))
 
 
+def leading_sizes(x: Tensor, count: int) -> tuple[Tensor, ...]:
+    """The first sizes of `x`, for a reshape. A lone unknown one is -1, which adds no op to a graph."""
+    sizes = tuple(x.shape[:count])
+    if sum(size is None for size in sizes) == 1 and 0 not in sizes:
+        return tuple(-1 if size is None else size for size in sizes)
+    return ops.shape(x)[:count]
+
+
 def pad_to(x: Tensor, length: int, axis: int = 1) -> Tensor:
     """`x`, padded with zeros at the end of `axis` to `length`."""
     widths = [[0, length - size if index == axis else 0] for index, size in enumerate(x.shape)]

@@ -13,7 +13,7 @@ from keras_attention.core.paths.choose import IMPLEMENTATIONS
 from keras_attention.core.recording import attending, record
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Score
-from keras_attention.core.unpadding import padded, unpadded
+from keras_attention.core.unpadding import spread, unpadded
 from keras_attention.layers.multi_head.arguments import CheckedAttention
 from keras_attention.layers.multi_head.attention_input import AttentionInput, unbundled
 from keras_attention.layers.multi_head.caching import CachingAttention
@@ -279,7 +279,7 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
             positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
         source = self._prepare_input(source, scope.unpadded_in_use[0], positions)
         query = self._normalized(self._queries(source), self.query_norm)
-        return source, self._rotated(padded(query, scope.source_unpadding), positions, scope)
+        return source, self._rotated(spread(query, scope.source_unpadding), positions, scope)
 
     def _project_target(
         self, target: Tensor, value: Tensor | None, scope: Scope
@@ -289,8 +289,8 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         target = self._prepare_input(target, in_use, positions)
         value = target if value is None else self._prepare_input(value, in_use, positions)
         key, value = self._keys_and_values(target, value)
-        key = padded(self._normalized(key, self.key_norm), unpadding)
-        return self._rotated(key, positions, scope), padded(value, unpadding)
+        key = spread(self._normalized(key, self.key_norm), unpadding)
+        return self._rotated(key, positions, scope), spread(value, unpadding)
 
     def _prepare_input(self, x: Tensor, in_use: Tensor | None, positions: Tensor | None) -> Tensor:
         x = zero_rows(ops.cast(x, self.compute_dtype), in_use)  # Padding may hold NaN.

@@ -12,6 +12,7 @@ from keras_attention.layers.base import Attention
 from keras_attention.layers.projection import project
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
+from keras_attention.support.tensors import leading_sizes
 
 
 class HookedAttention(Attention):
@@ -40,7 +41,7 @@ class HookedAttention(Attention):
                 f"{type(self).__name__} passed combine_heads the shape {tuple(context.shape)}, but "
                 f"it takes [B, F, N, V] with N * V = context_size = {self.context_size}."
             )
-        output = ops.reshape(context, (*ops.shape(context)[:2], self.context_size))
+        output = ops.reshape(context, (*leading_sizes(context, 2), self.context_size))
         return output if self.output_size is None else project(self._projection("output"), output)
 
     def _projection(self, part: str) -> keras.layers.Dense:

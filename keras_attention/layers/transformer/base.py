@@ -12,7 +12,7 @@ from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.dropout import dropout as drop
 from keras_attention.core.masks import PairedDocuments
 from keras_attention.core.scope import Scope
-from keras_attention.core.unpadding import padded, unpadded
+from keras_attention.core.unpadding import unpadded
 from keras_attention.layers.base import Layer
 from keras_attention.layers.scopes import CROSS_NAMES, new_scope, refuse_unused_extras
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
@@ -119,7 +119,7 @@ class TransformerBase(Layer):
         if scope.cross and (unpadding := scope.cross.target_unpadding):
             others = zero_rows(unpadding.unpad(others), unpadding.real)
         output = transform(unpadded(x, scope.source_unpadding), others, scope)
-        return padded(output, scope.source_unpadding)
+        return scope.source_unpadding.pad(output) if scope.source_unpadding else output
 
     def _zero_padding(self, x: Tensor, mask: Tensor | None) -> Tensor:
         return zero_rows(ops.cast(x, self.compute_dtype), mask)  # Padding may hold NaN.

@@ -48,7 +48,7 @@ def context(call: AttentionCall) -> Tensor:
 def _kernel(
     call: AttentionCall, *inputs: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
-    seed = dropout.draw_key(call.seed) if call.dropout else None
+    seed = dropout.hashed(dropout.draw_key(call.seed), dropout.word(0)) if call.dropout else None
     options = {"scale": common.scale(call), "dropout": call.dropout, "seed": seed}
     heads = map(swap_heads, inputs)
     return swap_heads(backend.kernels.sdpa(*heads, mask=mask, causal=causal, **options))
