@@ -196,7 +196,8 @@ def with_gradient(
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
     # A trace under XLA keeps its loops in a form that runs half as fast without it.
-    graphs = [tf.function(function, autograph=False) for _ in range(2)]
+    attributes = {"_noinline": True}, None
+    graphs = [tf.function(function, autograph=False, experimental_attributes=x) for x in attributes]
 
     def run(*arguments: Any) -> Any:
         if tf.executing_eagerly():

@@ -187,10 +187,15 @@ class Scope(Layout):
         def of_side(in_use: Tensor | None, unpadding: Unpadding | None) -> Tensor | None:
             if unpadding is None:
                 return in_use
-            return None if self.pair_mask is None else unpadding.unpad_mask(in_use)
+            return None if self.pair_mask is None else unpadding.unpad_broadcast(in_use)
 
         unpaddings = self.source_unpadding, self.target_unpadding
         return tuple(map(of_side, self.tokens_in_use, unpaddings))
+
+    @property
+    def real_inputs(self) -> Tensor | None:
+        """`query_mask` for the source as the layers get it."""
+        return self.source_unpadding.real if self.source_unpadding else self.query_mask
 
     @property
     def is_unpadded(self) -> bool:

@@ -43,9 +43,9 @@ class Unpadding:
         rows = backend.take_rows(ops.reshape(x, (-1, *sizes)), self._slots)
         return ops.reshape(rows, (1, -1, *sizes))
 
-    def unpad_mask(self, mask: Tensor) -> Tensor:
-        """Flags that broadcast to `[B,L]`, as `[1,R]`."""
-        return self.unpad(ops.broadcast_to(mask, self._shape))
+    def unpad_broadcast(self, x: Tensor) -> Tensor:
+        """The same for a tensor in which B or L may be 1."""
+        return self.unpad(ops.broadcast_to(x, (*self._shape, *x.shape[2:])))
 
     def pad(self, x: Tensor) -> Tensor:
         """`[1,R,...]` as `[B,L,...]`, with the one padded token's values at all padding."""

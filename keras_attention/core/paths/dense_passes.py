@@ -9,10 +9,12 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.grouped_heads import grouped_matmul, stack_groups
+from keras_attention.core.masks import Padding
 from keras_attention.core.paths.dense import PairMask, softmax_with_sink
 from keras_attention.core.paths.passes import Passes
+from keras_attention.core.scores import Dot, NarrowDot
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.tensors import fill, widen
+from keras_attention.support.tensors import both, fill, widen
 
 
 class RowPasses(Passes):
@@ -65,6 +67,27 @@ def weighted_mean(upstream: Tensor, context: Tensor) -> Tensor:
 
 class DensePasses(RowPasses):
     """All scores at once. The forward pass keeps the weights, before and after dropout."""
+
+    @property
+    def _hides_only_padding(self) -> bool:
+        """Then all that is hidden is finite, and sums and products can stand in for a `where`."""
+        is_plain = type(self.config.score) in (Dot, NarrowDot) and not (self.tables or self.biases)
+        return is_plain and type(self.config.mask) is Padding
+
+    def _weights(self, operands: Any, scores: Tensor) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        if not self._hides_only_padding:
+            return super()._weights(operands, scores)
+        keys, *queries = operands["mask"]
+        mask = PairMask.of(keys, dtype_of(scores))
+        bias = mask.applied(ops.zeros((), dtype_of(scores)))
+        weights, sink_weights = softmax_with_sink(scores + bias, self.sinks)
+        return ops.cast(weights, self.dtype), both(mask.has_keys, *queries or [None]), sink_weights
+
+    def _finished(self, x: Tensor, has_keys: Tensor | None) -> Tensor:
+        if not self._hides_only_padding:
+            return super()._finished(x, has_keys)
+        x = widen(x)
+        return ops.cast(x * (ops.cast(has_keys, x.dtype) / (1 - self.config.dropout)), self.dtype)
 
     def forward(self) -> tuple[Tensor, dict[str, Tensor]]:
         inputs = self.query, self.key, *self.tables, *self.biases

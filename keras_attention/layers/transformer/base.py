@@ -1,6 +1,5 @@
 """What blocks and stacks share: their call arguments, leading axes, and dropout."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -100,8 +99,7 @@ class TransformerBase(Layer):
                 encoder_output_mask=encoder_output_mask,
                 max_width=max_width,
             )
-        x = self._zero_padding(x, None if scope.source_unpadding else scope.query_mask)
-        output = leading.unfold(self._transform(x, encoder_output, scope, training))
+        output = leading.unfold(self._on_real_tokens(x, encoder_output, scope, training))
         return output if mask is given_mask else with_mask(output, mask)
 
     @property
@@ -110,15 +108,17 @@ class TransformerBase(Layer):
         raise NotImplementedError
 
     def _on_real_tokens(
-        self, transform: Callable[..., Tensor], x: Tensor, others: Tensor | None, scope: Scope
+        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        """`transform(x, others, scope)`, if possible without padding in `x` and the encoder's."""
-        if scope.is_unpadded or not self._treats_tokens_alone:
-            return transform(x, others, scope)
-        scope = scope.unpadded(x, others)
-        if scope.cross and (unpadding := scope.cross.target_unpadding):
-            others = zero_rows(unpadding.unpad(others), unpadding.real)
-        output = transform(unpadded(x, scope.source_unpadding), others, scope)
+        """`_transform`, on sequences whose padding is taken out if it can be, and else is zero."""
+        if scope.source_unpadding:  # A stack has taken it out.
+            return self._transform(self._zero_padding(x, None), encoder_output, scope, training)
+        if not scope.is_unpadded and self._treats_tokens_alone:
+            scope = scope.unpadded(x, encoder_output)
+            if scope.cross and (other := scope.cross.target_unpadding):
+                encoder_output = zero_rows(other.unpad(encoder_output), other.real)
+        x = self._zero_padding(unpadded(x, scope.source_unpadding), scope.real_inputs)
+        output = self._transform(x, encoder_output, scope, training)
         return scope.source_unpadding.pad(output) if scope.source_unpadding else output
 
     def _zero_padding(self, x: Tensor, mask: Tensor | None) -> Tensor:

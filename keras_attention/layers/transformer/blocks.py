@@ -136,12 +136,9 @@ class Block(TransformerBase):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        def run(x: Tensor, others: Tensor | None, scope: Scope) -> Tensor:
-            if not self.recompute:
-                return self._in_scope(x, others, scope, training)
-            return self._recomputed(self._in_scope, x, others, scope=scope, training=training)
-
-        return self._on_real_tokens(run, x, encoder_output, scope)
+        if not self.recompute:
+            return self._in_scope(x, encoder_output, scope, training)
+        return self._recomputed(self._in_scope, x, encoder_output, scope=scope, training=training)
 
     @property
     def _treats_tokens_alone(self) -> bool:

@@ -1,6 +1,5 @@
 """Stacks of Transformer layers, after Shumai's."""
 
-import functools
 from typing import Any
 
 import keras
@@ -9,6 +8,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.cache.full import StackCache
+from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.scope import Scope
 from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
@@ -21,6 +21,7 @@ from keras_attention.positions import PositionScheme, Sinusoidal
 from keras_attention.support import checks
 from keras_attention.support.configured import Shared, register
 from keras_attention.support.overrides import Shortcut
+from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.templates import as_child, check_template, clone, derive_seed, stated
 from keras_attention.support.tensors import zero_rows
 
@@ -186,10 +187,17 @@ class Stack(TransformerBase):
         x = x if self.input_scale == 1 else x * self.input_scale
         if not self._adds_positions:
             return x
-        return self.position._add_in(x, self.position._places(scope, "key"), scope.key_mask)
+        places = self.position._places(scope, "key")
+        if unpadding := scope.source_unpadding:
+            is_placed = isinstance(places, Coordinates)
+            found = unpadding.unpad_broadcast(places.parts if is_placed else places)
+            places = Coordinates(found) if is_placed else found
+        return self.position._add_in(x, places, scope.real_inputs)
 
     @property
     def _treats_tokens_alone(self) -> bool:
+        if self._adds_positions and not is_from_this_package(type(self.position)):
+            return False
         return all(map(is_known_token_wise, (self.input_norm, self.final_norm))) and all(
             scopes.takes_scope(x) and x._treats_tokens_alone and not x.activity_regularizer
             for x in self.blocks
@@ -198,22 +206,16 @@ class Stack(TransformerBase):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
-        run = functools.partial(self._after_positions, training=training)
-        return self._on_real_tokens(run, self._add_positions(x, scope), encoder_output, scope)
-
-    def _after_positions(
-        self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
-    ) -> Tensor:
-        unpadding = scope.source_unpadding
-        real = unpadding.real if unpadding else scope.key_mask
-        x = self._drop(self._normalized(self.input_norm, x, real), training, self.input_dropout)
+        real = scope.real_inputs
+        x = self._normalized(self.input_norm, self._add_positions(x, scope), real)
+        x = self._drop(x, training, self.input_dropout)
         no_positions = scope if scope.positions is None else scope.replace(positions=None)
         others = () if encoder_output is None else (encoder_output,)
         # A user's block may change the length or the Keras mask for all the blocks after it.
         share_scope = all(map(scopes.takes_scope, self.blocks))
         for block in self.blocks:
             own = no_positions if self._withholds_positions(block) else scope
-            if unpadding and block is self.blocks[-1]:
+            if scope.source_unpadding and block is self.blocks[-1]:
                 x = zero_rows(x, real)  # Padded, each block does so. Only the last one's shows.
             if share_scope:
                 x = block(x, *others, training=training, scope=own)
