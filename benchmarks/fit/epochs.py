@@ -1,8 +1,8 @@
 """The time of an epoch, after one in which each model is traced."""
 
 import statistics
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
+from itertools import repeat
 from typing import Any
 
 import keras
@@ -12,7 +12,7 @@ import tensorflow as tf
 import keras_attention as ka
 from benchmarks.attention_steps import seconds
 from benchmarks.fit import models
-from benchmarks.fit.workloads import WORKLOADS, Workload
+from benchmarks.fit.workloads import WORKLOADS, Workload, cached
 from benchmarks.tables import header, row, two_digits
 
 CLASS_COUNT = 17
@@ -25,8 +25,10 @@ def take_turns(epochs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, f
     return {name: statistics.median(x[name] for x in times) for name in epochs}
 
 
-def epoch_of(model: keras.Model, batches: tf.data.Dataset) -> Callable[[], Any]:
-    return partial(model.fit, batches, shuffle=False, verbose=0)
+def epoch_of(model: keras.Model, epochs: Iterable[tf.data.Dataset]) -> Callable[[], Any]:
+    """Each call takes new batches, since a kernel is faster on a shape that it has met before."""
+    remaining = iter(epochs)
+    return lambda: model.fit(next(remaining), shuffle=False, verbose=0)
 
 
 def real_share(batches: Any) -> str:
@@ -34,27 +36,27 @@ def real_share(batches: Any) -> str:
     return f"{sum(map(np.count_nonzero, tokens)) / sum(x.size for x in tokens):.0%}"
 
 
-def torch_epoch(workload: Workload) -> Callable[[], Any]:
-    step, batches = models.torch_step(workload), [*workload.batches().as_numpy_iterator()]
-    return lambda: [step(*batch) for batch in batches]
+def torch_epoch(workload: Workload, epochs: Iterable[tf.data.Dataset]) -> Callable[[], Any]:
+    step, remaining = models.torch_step(workload), iter(epochs)
+    return lambda: [step(*batch) for batch in next(remaining).as_numpy_iterator()]
 
 
 def padded(rounds: int) -> None:
     header("Milliseconds a step", "Real", "Ours", "Keras", "torch", "Keras / ours", "torch / ours")
     for workload in WORKLOADS.values():
         models.check_agreement(workload)
-        batches = workload.batches()
+        batches = [*map(workload.batches, range(rounds + 1))]
         epochs = {x: epoch_of(models.classifier(x, workload), batches) for x in models.ENCODERS}
-        ours, *peers = take_turns(epochs | {"torch": torch_epoch(workload)}, rounds).values()
+        ours, *peers = take_turns(epochs | {"torch": torch_epoch(workload, batches)}, rounds).values()
         times = (1000 * x / workload.step_count for x in (ours, *peers))
         figures = map(two_digits, (*times, *(x / ours for x in peers)))
-        row([workload.title, real_share(batches), *figures])
+        row([workload.title, real_share(batches[0]), *figures])
 
 
 def in_bfloat16(rounds: int) -> None:
     header("Milliseconds a step", "Ours, float32", "Ours", "Keras", "float32 / ours", "Keras / ours")
     for workload in WORKLOADS.values():
-        batches = workload.batches()
+        batches = [*map(workload.batches, range(rounds + 1))]
         epochs = {"float32": epoch_of(models.classifier("ours", workload), batches)}
         keras.config.set_dtype_policy("mixed_bfloat16")
         epochs |= {x: epoch_of(models.classifier(x, workload), batches) for x in models.ENCODERS}
@@ -70,10 +72,10 @@ def packed(rounds: int) -> None:
     shape, token_count = [workload.longest], sum(map(len, workload.rows()))
     rows_in_a_step = round(token_count / workload.step_count / workload.longest)
     batches = {
-        "ours": ka.pack(examples, workload.longest).batch(rows_in_a_step).cache(),
-        "keras": examples.padded_batch(workload.batch_size, ({"tokens": shape}, shape)).cache(),
+        "ours": ka.pack(examples, workload.longest).batch(rows_in_a_step),
+        "keras": examples.padded_batch(workload.batch_size, ({"tokens": shape}, shape)),
     }
-    epochs = {k: epoch_of(models.tagger(k, workload, CLASS_COUNT), x) for k, x in batches.items()}
+    epochs = {k: epoch_of(models.tagger(k, workload, CLASS_COUNT), repeat(cached(x))) for k, x in batches.items()}
     times = take_turns(epochs, rounds)
     header("Sentences under XLA", "Real", "Real tokens a second", "Times Keras's")
     for name, title in ("ours", "Ours, packed"), ("keras", "Keras, padded to one shape"):

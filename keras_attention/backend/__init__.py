@@ -12,9 +12,10 @@ argmax(x)                          over the last axis, as int64 on TensorFlow, a
 true_select(condition)             the same flags, in a form that ONNX's converter selects by
 loop(start, stop, body, state)     `state = body(i, state)`; the bounds may be tensors
 switch(index, branches)            `branches[index]()`; the index may be a tensor
-true_indices(flags)                where `flags` is True; like the next two, for dynamic shapes
+true_indices(flags)                where `flags` is True; like the next three, for dynamic shapes
 take_rows(x, rows)                 `x[rows]`
 spread_rows(x, rows, count)        `count` rows of zeros, but for `x[n]` at `rows[n]`
+split_rows(x, sizes)               `x` cut along its first axis into parts of these sizes
 add_rows(x, rows, updates, ...)    `x` with `updates[n]` added to `x[rows[n]]`; it may `overwrite`
 fresh_zeros(shape, dtype)          zeros that nothing else shares, for `add_rows` to overwrite
 zero_tiles(shape, dtype)           a buffer of zeros that a loop can add to without copying it

@@ -20,6 +20,7 @@ _DRAW = re.compile(
 )
 
 softmax = tf.nn.softmax
+split_rows = tf.split
 take_rows = tf.gather
 untransformed = tf.autograph.experimental.do_not_convert
 

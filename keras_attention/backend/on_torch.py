@@ -55,6 +55,10 @@ def spread_rows(x: Tensor, rows: Tensor, count: int) -> Tensor:
     return x.new_zeros((count, *x.shape[1:])).index_put_((rows,), x)
 
 
+def split_rows(x: Tensor, sizes: Sequence[Tensor]) -> Sequence[Tensor]:
+    return x.split([*map(int, sizes)])
+
+
 def add_rows(x: Tensor, rows: Tensor, updates: Tensor, overwrite: bool = False) -> Tensor:
     add = x.index_add_ if overwrite else x.index_add
     return add(0, rows.flatten(), updates.flatten(0, rows.ndim - 1))

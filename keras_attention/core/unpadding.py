@@ -9,26 +9,30 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.target_device import device_integer, is_portable
 
+BUCKET = 32  # oneDNN generates a kernel for each new shape of a product, so R takes few values.
+
 
 class Unpadding:
     """Moves tensors between `[B,L,...]` and one row of R tokens, `[1,R,...]`.
 
-    That row holds the real tokens in order, and the first padded one if there is any. All padding
-    has the same output, so that one stands for the rest.
+    That row holds the real tokens in order, and a few padded ones if there are any. All padding
+    has the same output, so the first stands for the rest.
 
     Attributes:
-        real: `[1,R]`, False at the one padded token.
+        real: `[1,R]`, False at those padded tokens.
+        padding_mask: `[B,L]`, True at real tokens.
     """
 
     def __init__(self, real: Tensor) -> None:
         self._shape, flat = ops.shape(real), ops.reshape(real, (-1,))
         dtype = device_integer()
         padded_so_far = ops.cumsum(ops.cast(~flat, dtype))
-        is_kept = flat | ops.equal(padded_so_far, 1)
+        spare = BUCKET - ops.sum(ops.cast(flat, dtype)) % BUCKET
+        is_kept = flat | (padded_so_far <= spare)
         first_padded = ops.sum(ops.cast(ops.equal(padded_so_far, 0), dtype))
         self._slots = backend.true_indices(is_kept)
         self._rows = ops.where(flat, ops.cumsum(ops.cast(is_kept, dtype)) - 1, first_padded)
-        self.real = self.unpad(real)
+        self.real, self.padding_mask = self.unpad(real), real
 
     @classmethod
     def of(cls, x: Tensor, real: Tensor | None) -> "Unpadding | None":
@@ -48,7 +52,7 @@ class Unpadding:
         return self.unpad(ops.broadcast_to(x, (*self._shape, *x.shape[2:])))
 
     def pad(self, x: Tensor) -> Tensor:
-        """`[1,R,...]` as `[B,L,...]`, with the one padded token's values at all padding."""
+        """`[1,R,...]` as `[B,L,...]`, with the first padded token's values at all padding."""
         return self._in_rows(x, lambda rows: backend.take_rows(rows, self._rows))
 
     def spread(self, x: Tensor) -> Tensor:

@@ -92,7 +92,7 @@ class Rotary(PositionScheme):
     def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
         if not self._shares_angles:
             return super()._rotate_in(scope, heads, places)
-        name = "rotary", "keys" if places is self._places(scope, "key") else "queries"
+        name = "rotary", "keys" if places is self._input_places(scope, "key") else "queries"
         own = self.base, self.fraction, self.scaling, self.axis_count
         given = *own, heads.shape[-1], checks.dtype_of(heads)
         cos, sin = scope.shared(name, lambda: self._cos_and_sin(heads, places), given)

@@ -68,6 +68,20 @@ class PositionScheme(Configured):
         found = getattr(scope, f"{side}_coordinates") if self.takes_coordinates else None
         return getattr(scope, f"{side}_positions") if found is None else found
 
+    def _input_places(self, scope: Scope, side: str) -> Any:
+        """`_places` for the tokens as the layers get them, which may be without padding."""
+        places = self._places(scope, side)
+        unpadding = scope.source_unpadding if side == "query" else scope.target_unpadding
+        if unpadding is None:
+            return places
+
+        def unpad() -> Any:
+            if isinstance(places, Coordinates):
+                return Coordinates(unpadding.unpad_broadcast(places.parts))
+            return unpadding.unpad_broadcast(places)
+
+        return scope.shared(("unpadded places", id(places), id(unpadding)), unpad)
+
     def _add_in(self, x: Tensor, places: Any, real: Tensor | None) -> Tensor:
         places = places if isinstance(places, Coordinates) else zero_rows(places, real)
         return self.add(x, places if self._add_takes_exact else rounded(places))

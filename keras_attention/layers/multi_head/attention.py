@@ -1,5 +1,6 @@
 """`MultiHeadAttention`: its weights, and the mechanism that uses them."""
 
+from functools import partial
 from typing import Any
 
 import keras
@@ -8,9 +9,10 @@ from keras import ops
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.attend import checked_score, context_of, weights_of
 from keras_attention.core.call import AttentionCall
+from keras_attention.core.length_groups import LengthGroups
 from keras_attention.core.masks import Mask
 from keras_attention.core.paths.choose import IMPLEMENTATIONS
-from keras_attention.core.recording import attending, record
+from keras_attention.core.recording import attending, is_recording, record
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Score
 from keras_attention.core.unpadding import spread, unpadded
@@ -268,29 +270,27 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
 
         source, query = self._project_source(form.source, scope)  # [B, F, N, H]
         key, value = self._project_target(form.target, form.value, scope)  # [B, T, K, H]
-        context = self._attend(query, key, value, scope, training)  # [B, F, N, H]
-        output = self._output(unpadded(context, scope.source_unpadding), source)  # [B, F, N * H]
+        context = self._attend_in_form(query, key, value, scope, training)  # [B, F, N, H]
+        output = self._output(context, source)  # [B, F, N * H]
         return output if scope.source_unpadding else form.with_padding(output, scope.query_mask)
 
     def _project_source(self, source: Tensor, scope: Scope) -> tuple[Tensor, Tensor]:
         """The source as the hooks get it, and the queries."""
-        positions = self.position and self.position._places(scope, "query")
+        positions = self.position and self.position._input_places(scope, "query")
         if ops.is_tensor(positions) and self.position.is_absolute and not scope.same:
             positions = ops.maximum(positions, 0)  # A row may have fewer real keys than queries.
         source = self._prepare_input(source, scope.unpadded_in_use[0], positions)
-        query = self._normalized(self._queries(source), self.query_norm)
-        return source, self._rotated(spread(query, scope.source_unpadding), positions, scope)
+        return source, self._prepare_heads(self._queries(source), self.query_norm, positions, scope)
 
     def _project_target(
         self, target: Tensor, value: Tensor | None, scope: Scope
     ) -> tuple[Tensor, Tensor]:
-        positions = self.position and self.position._places(scope, "key")
-        in_use, unpadding = scope.unpadded_in_use[1], scope.target_unpadding
+        positions = self.position and self.position._input_places(scope, "key")
+        in_use = scope.unpadded_in_use[1]
         target = self._prepare_input(target, in_use, positions)
         value = target if value is None else self._prepare_input(value, in_use, positions)
         key, value = self._keys_and_values(target, value)
-        key = spread(self._normalized(key, self.key_norm), unpadding)
-        return self._rotated(key, positions, scope), spread(value, unpadding)
+        return self._prepare_heads(key, self.key_norm, positions, scope), value
 
     def _prepare_input(self, x: Tensor, in_use: Tensor | None, positions: Tensor | None) -> Tensor:
         x = zero_rows(ops.cast(x, self.compute_dtype), in_use)  # Padding may hold NaN.
@@ -298,11 +298,23 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
             return x
         return self.position._add_in(x, positions, in_use)
 
-    def _normalized(self, heads: Tensor, norm: keras.Layer | None) -> Tensor:
-        return heads if norm is None else ops.cast(norm(heads), self.compute_dtype)
-
-    def _rotated(self, heads: Tensor, positions: Any, scope: Scope) -> Tensor:
+    def _prepare_heads(
+        self, heads: Tensor, norm: keras.Layer | None, positions: Tensor | None, scope: Scope
+    ) -> Tensor:
+        heads = heads if norm is None else ops.cast(norm(heads), self.compute_dtype)
         return heads if self.position is None else self.position._rotate_in(scope, heads, positions)
+
+    def _attend_in_form(
+        self, query: Tensor, key: Tensor, value: Tensor, scope: Scope, training: bool | None
+    ) -> Tensor:
+        """`_attend` for heads whose padding a block may have taken out."""
+        attend = partial(self._attend, training=training)
+        may_split = training and not is_recording() and (scope.same or self.position is None)
+        if may_split and (groups := scope.shared("groups", lambda: LengthGroups.of(scope))):
+            return groups.context(attend, query, key, value)
+        key, value = (spread(x, scope.target_unpadding) for x in (key, value))
+        context = attend(spread(query, scope.source_unpadding), key, value, scope)
+        return unpadded(context, scope.source_unpadding)
 
     def _attend(
         self,

@@ -8,7 +8,6 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.cache.full import StackCache
-from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.scope import Scope
 from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
@@ -187,11 +186,7 @@ class Stack(TransformerBase):
         x = x if self.input_scale == 1 else x * self.input_scale
         if not self._adds_positions:
             return x
-        places = self.position._places(scope, "key")
-        if unpadding := scope.source_unpadding:
-            is_placed = isinstance(places, Coordinates)
-            found = unpadding.unpad_broadcast(places.parts if is_placed else places)
-            places = Coordinates(found) if is_placed else found
+        places = self.position._input_places(scope, "key")
         return self.position._add_in(x, places, scope.real_inputs)
 
     @property

@@ -16,6 +16,7 @@ from keras_attention.layers.projection import PARTS
 from keras_attention.layers.scopes import takes_scope
 from keras_attention.layers.token_wise import check_token_wise, is_known_token_wise
 from keras_attention.support import checks
+from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.templates import as_child, check_template, clone, stated
 from keras_attention.support.tensors import both, for_batch, zero_rows
 
@@ -156,9 +157,10 @@ def _has_mask_argument(call: Any) -> bool:
 
 def projects_tokens_alone(attention: MultiHeadAttention) -> bool:
     """Whether `attention` can take its inputs without their padding."""
-    if not (takes_scope(attention) and attention._has_builtin_hooks):
+    if not (takes_scope(attention) and attention._has_builtin_hooks) or attention.activity_regularizer:
         return False
-    if attention.activity_regularizer or (attention.position and attention.position.is_absolute):
+    scheme = attention.position
+    if scheme and (scheme.is_absolute or not is_from_this_package(type(scheme))):
         return False
     projections = (getattr(attention, f"{part}_projection") for part in PARTS)
     return all(map(is_known_token_wise, (*projections, attention.query_norm, attention.key_norm)))
