@@ -47,22 +47,33 @@ def padded(rounds: int) -> None:
         models.check_agreement(workload)
         batches = [*map(workload.batches, range(rounds + 1))]
         epochs = {x: epoch_of(models.classifier(x, workload), batches) for x in models.ENCODERS}
-        ours, *peers = take_turns(epochs | {"torch": torch_epoch(workload, batches)}, rounds).values()
+        ours, *peers = take_turns(
+            epochs | {"torch": torch_epoch(workload, batches)}, rounds
+        ).values()
         times = (1000 * x / workload.step_count for x in (ours, *peers))
         figures = map(two_digits, (*times, *(x / ours for x in peers)))
         row([workload.title, real_share(batches[0]), *figures])
 
 
 def in_bfloat16(rounds: int) -> None:
-    header("Milliseconds a step", "Ours, float32", "Ours", "Keras", "float32 / ours", "Keras / ours")
+    header(
+        "Milliseconds a step", "Ours, float32", "Ours", "Keras", "float32 / ours", "Keras / ours"
+    )
     for workload in WORKLOADS.values():
         batches = [*map(workload.batches, range(rounds + 1))]
         epochs = {"float32": epoch_of(models.classifier("ours", workload), batches)}
         keras.config.set_dtype_policy("mixed_bfloat16")
         epochs |= {x: epoch_of(models.classifier(x, workload), batches) for x in models.ENCODERS}
         keras.config.set_dtype_policy("float32")
-        wide, ours, peer = (1000 * x / workload.step_count for x in take_turns(epochs, rounds).values())
-        row([f"{workload.title}, bfloat16", *map(two_digits, (wide, ours, peer, wide / ours, peer / ours))])
+        wide, ours, peer = (
+            1000 * x / workload.step_count for x in take_turns(epochs, rounds).values()
+        )
+        row(
+            [
+                f"{workload.title}, bfloat16",
+                *map(two_digits, (wide, ours, peer, wide / ours, peer / ours)),
+            ]
+        )
 
 
 def packed(rounds: int) -> None:
@@ -75,7 +86,10 @@ def packed(rounds: int) -> None:
         "ours": ka.pack(examples, workload.longest).batch(rows_in_a_step),
         "keras": examples.padded_batch(workload.batch_size, ({"tokens": shape}, shape)),
     }
-    epochs = {k: epoch_of(models.tagger(k, workload, CLASS_COUNT), repeat(cached(x))) for k, x in batches.items()}
+    epochs = {
+        k: epoch_of(models.tagger(k, workload, CLASS_COUNT), repeat(cached(x)))
+        for k, x in batches.items()
+    }
     times = take_turns(epochs, rounds)
     header("Sentences under XLA", "Real", "Real tokens a second", "Times Keras's")
     for name, title in ("ours", "Ours, packed"), ("keras", "Keras, padded to one shape"):

@@ -30,7 +30,11 @@ def new_model(kind: str, depth: int) -> keras.Model:
         x = ka.TransformerEncoder(*sizes, input_scale=INPUT_SCALE)(x)
         return keras.Model(tokens, keras.layers.Dense(count)(x))
     is_language = kind == "language"
-    model = ka.LanguageModel(count, *sizes) if is_language else ka.Seq2SeqTransformer(count, count, *sizes)
+    model = (
+        ka.LanguageModel(count, *sizes)
+        if is_language
+        else ka.Seq2SeqTransformer(count, count, *sizes)
+    )
     model.build()
     return model
 

@@ -196,7 +196,8 @@ def with_gradient(
 
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
-    # A trace under XLA keeps its loops in a form that runs half as fast without it.
+    # Without XLA, the function is not inlined, so that it is optimized once and not for each call.
+    # XLA gets a trace of its own, which keeps its loops in a form that is slow without XLA.
     attributes = {"_noinline": True}, None
     graphs = [tf.function(function, autograph=False, experimental_attributes=x) for x in attributes]
 

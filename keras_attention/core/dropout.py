@@ -15,7 +15,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.remat_draws import same_when_recomputed
-from keras_attention.support.tensors import device_indices, fill
+from keras_attention.support.tensors import device_indices
 
 _LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
 
@@ -38,7 +38,7 @@ def mix(x: Tensor) -> Tensor:
     return _fold(_fold(x, 13) * word(0xC2B2AE35), 16)
 
 
-def draw_key(seed: Any) -> tuple[Tensor, Tensor]:
+def draw_key(seed: Any) -> Tensor:
     """Two words for one use of dropout, different on each replica.
 
     Call this outside loops and custom gradients, which would draw again.
@@ -49,21 +49,22 @@ def draw_key(seed: Any) -> tuple[Tensor, Tensor]:
             return seed.next()
         return keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
 
-    first, second = ops.unstack(ops.cast(same_when_recomputed(draw), backend.HASH_DTYPE), 2)
-    replica = backend.replica_id()
-    if not (isinstance(replica, int) and replica == 0):
-        first = first + ops.cast(replica, backend.HASH_DTYPE) * word(0x7F4A7C15)
-    return first * word(0x9E3779B9), second  # Near seeds must not give one sequence, shifted.
+    pair, replica = ops.cast(same_when_recomputed(draw), backend.HASH_DTYPE), backend.replica_id()
+    if isinstance(replica, int) and replica == 0:
+        return pair
+    return pair + mix(ops.cast(replica, backend.HASH_DTYPE))
 
 
-def hashed(key: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
-    return mix(mix(x + key[0]) + key[1])
+@backend.traced_once
+def hashed(key: Tensor, numbers: Tensor) -> Tensor:
+    """A word for each integer. Near seeds must not give one sequence, shifted: hence the product."""
+    return mix(mix(ops.cast(numbers, backend.HASH_DTYPE) + key[0] * word(0x9E3779B9)) + key[1])
 
 
-def hashes(key: tuple[Tensor, Tensor], shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+def hashes(key: Tensor, shape: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     """The hashes of the rows `[..., 1]` and of the columns `[1, ..., L]` of a tensor of `shape`."""
     *leading, length = shape
-    found = hashed(key, ops.cast(device_indices(length + math.prod(leading)), backend.HASH_DTYPE))
+    found = hashed(key, device_indices(length + math.prod(leading)))
     rows, columns = found[length:], ops.bitwise_or(found[:length], word(1))
     return ops.reshape(rows, (*leading, 1)), ops.reshape(columns, (*[1] * len(leading), length))
 
@@ -76,4 +77,4 @@ def kept(rows: Tensor, columns: Tensor, rate: float) -> Tensor:
 def dropout(x: Tensor, rate: float, seed: Any) -> Tensor:
     """Zero the share `rate` of `x`, and scale the rest to keep the mean."""
     keep = kept(*hashes(draw_key(seed), ops.shape(x)), rate)
-    return fill(keep, x * (1 / (1 - rate)))
+    return x * (ops.cast(keep, x.dtype) * (1 / (1 - rate)))  # On a CPU, `where` is slower.

@@ -58,13 +58,21 @@ class _Side:
         count, size = heads.shape[2:]
         sizes = [x * count for x in (*self._sizes, 1)]
         rows = ops.reshape(heads, (-1, size))
-        parts = backend.split_rows(backend.spread_rows(rows, self._places_for(count), sum(sizes)), sizes)
-        return [ops.reshape(x, (rows, count, width, size)) for x, (rows, width) in zip(parts, self._shapes, strict=False)]
+        parts = backend.split_rows(
+            backend.spread_rows(rows, self._places_for(count), sum(sizes)), sizes
+        )
+        return [
+            ops.reshape(x, (rows, count, width, size))
+            for x, (rows, width) in zip(parts, self._shapes, strict=False)
+        ]
 
     def join(self, groups: Sequence[Tensor]) -> Tensor:
         """The inverse of `split`, with zeros for padded tokens."""
         count, size = groups[0].shape[1], groups[0].shape[3]
-        parts = [*(ops.reshape(x, (-1, size)) for x in groups), ops.zeros((count, size), groups[0].dtype)]
+        parts = [
+            *(ops.reshape(x, (-1, size)) for x in groups),
+            ops.zeros((count, size), groups[0].dtype),
+        ]
         rows = backend.take_rows(ops.concatenate(parts), self._places_for(count))
         return ops.reshape(rows, (1, -1, count, size))
 
@@ -100,18 +108,25 @@ class LengthGroups:
         floats = (ops.cast(x, "float32") for x in lengths)
         shares = ops.maximum(*(x / ops.max(x, initial=1.0) for x in floats))
         is_within = shares <= ops.convert_to_tensor(_SHARES[:, None])
-        saved = ops.sum(ops.cast(is_within, "float32"), axis=1) * ops.convert_to_tensor(1 - _SHARES**2)
+        saved = ops.sum(ops.cast(is_within, "float32"), axis=1) * ops.convert_to_tensor(
+            1 - _SHARES**2
+        )
         if backend.is_concrete(saved):
             pair_count = masks[0].shape[1] * masks[1].shape[1]
             if float(ops.max(saved)) * pair_count < LEAST_SAVED_PAIRS:
                 return None
         return cls(scope, lengths, is_within[backend.argmax(saved)])
 
-    def context(self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def context(
+        self, attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
         """`[1,R,N,V]`, from `attend(query, key, value, scope)` on each group."""
         heads = self._queries.split(query), self._keys.split(key), self._keys.split(value)
         # The paths swap the heads back. A graph then drops both, and torch has copied nothing.
-        contexts = [attend(*map(swap_heads, own), scope) for *own, scope in zip(*heads, self._scopes, strict=True)]
+        contexts = [
+            attend(*map(swap_heads, own), scope)
+            for *own, scope in zip(*heads, self._scopes, strict=True)
+        ]
         return self._queries.join([*map(swap_heads, contexts)])
 
 
@@ -131,12 +146,23 @@ def _scopes_of(scope: Scope, queries: _Side, keys: _Side) -> list[Scope]:
         if isinstance(mask, Padding):
             return map(Padding, keys.masks, queries.masks)
         if isinstance(mask, PairedDocuments):
-            return map(PairedDocuments, queries.of_padded(mask.query_ids), keys.of_padded(mask.key_ids))
-        return map(Documents, keys.of_padded(mask.ids)) if isinstance(mask, Documents) else [mask] * 2
+            return map(
+                PairedDocuments, queries.of_padded(mask.query_ids), keys.of_padded(mask.key_ids)
+            )
+        return (
+            map(Documents, keys.of_padded(mask.ids)) if isinstance(mask, Documents) else [mask] * 2
+        )
 
-    masks = [functools.reduce(both, x) for x in zip(*map(moved, conjuncts(scope.mask)), strict=True)]
+    masks = [
+        functools.reduce(both, x) for x in zip(*map(moved, conjuncts(scope.mask)), strict=True)
+    ]
     positions = [None] * 2 if scope.positions is None else keys.of_padded(scope.positions)
     return [
-        Scope(*(ops.shape(x.masks[i])[1] for x in (queries, keys)), masks[i], positions=positions[i], same=scope.same)
+        Scope(
+            *(ops.shape(x.masks[i])[1] for x in (queries, keys)),
+            masks[i],
+            positions=positions[i],
+            same=scope.same,
+        )
         for i in range(2)
     ]

@@ -46,7 +46,9 @@ def is_known_token_wise(layer: keras.Layer | None) -> bool:
         (is_layer or getattr(activation, "__module__", "").startswith("keras."))
         and keras.tree.flatten(getattr(layer, "axis", -1)) in ([-1], [2], [3])
         and getattr(layer, "noise_shape", None) is None
-        and all(map(is_known_token_wise, layer.layers if type(layer) is keras.Sequential else parts))
+        and all(
+            map(is_known_token_wise, layer.layers if type(layer) is keras.Sequential else parts)
+        )
     )
 
 

@@ -71,7 +71,10 @@ class NextTokenModel(Generative, TransformerModel):
         return self._has_builtin_objective and is_plain and not self.activity_regularizer
 
     def _head(self) -> tuple[Head, bool]:
-        layer, is_table = self.output_projection or self._output_embedding, not self.output_projection
+        layer, is_table = (
+            self.output_projection or self._output_embedding,
+            not self.output_projection,
+        )
         kernel = ops.convert_to_tensor(layer.embeddings if is_table else layer.kernel)
         return Head(kernel, is_table, layer.compute_dtype), bool(layer.trainable_weights)
 

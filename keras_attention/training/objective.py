@@ -292,7 +292,9 @@ class TokenObjective(Configured, keras.Model):
             # On JAX a model's own mask does not reach the loss.
             return keras_loss(x, batch.y, with_mask(outputs, batch.counted), batch.weight, training)
 
-        loss = self._chunked_loss(y_pred, batch, training) if self._gives_states else loss_of(y_pred)
+        loss = (
+            self._chunked_loss(y_pred, batch, training) if self._gives_states else loss_of(y_pred)
+        )
         is_valid = batch.is_valid
         if self._may_read_padding(batch, y_pred):
             is_valid = both(is_valid, losses.ignores_padding(loss_of, loss, y_pred, batch.counted))

@@ -66,12 +66,16 @@ def _rows(lengths: dict[str, int], sides: Sides) -> tuple[Any, ...]:
         tokens = side[f"{prefix}tokens"]
         example = tokens.value_rowids()
         shift = tf.gather(starts[:, index] - tokens.row_starts(), example)
-        slots = tf.stack([tf.gather(rows, example), tf.range(tf.size(example, tf.int64)) + shift], 1)
+        slots = tf.stack(
+            [tf.gather(rows, example), tf.range(tf.size(example, tf.int64)) + shift], 1
+        )
         values = {name: x.values for name, x in side.items()}
         values[f"{prefix}document_ids"] = tf.cast(example + 1, tf.int32)
         for name, x in values.items():
             empty = tf.cast(NO_LABEL if name == _LABELS else 0, x.dtype)
-            filled = tf.tensor_scatter_nd_update(tf.fill([row_count, lengths[prefix]], empty), slots, x)
+            filled = tf.tensor_scatter_nd_update(
+                tf.fill([row_count, lengths[prefix]], empty), slots, x
+            )
             found[name] = tf.ensure_shape(filled, [None, lengths[prefix]])
     others = [found.pop(name) for name in (_LABELS, _WEIGHT) if name in found]
     return found, *others

@@ -66,7 +66,9 @@ def _lengths(inputs: Any, length: int, encoder_length: int | None) -> dict[str, 
     names, length = list(_by_name(inputs)), checks.count("length", length)
     encoder_length = checks.optional_count("encoder_length", encoder_length)
     is_pair = {"encoder_tokens", "decoder_tokens"} <= set(names)
-    lengths = {"encoder_": encoder_length or length, "decoder_": length} if is_pair else {"": length}
+    lengths = (
+        {"encoder_": encoder_length or length, "decoder_": length} if is_pair else {"": length}
+    )
     if not (is_pair or "tokens" in names) or not all(x.startswith(tuple(lengths)) for x in names):
         raise ValueError(
             "The inputs must have tokens, or else encoder_tokens and decoder_tokens and only names "
@@ -75,5 +77,7 @@ def _lengths(inputs: Any, length: int, encoder_length: int | None) -> dict[str, 
     if any(name.endswith("document_ids") for name in names):
         raise ValueError("pack makes the document ids, but the inputs have some already.")
     if encoder_length and not is_pair:
-        raise ValueError(f"encoder_length needs encoder_tokens and decoder_tokens. Received {names}.")
+        raise ValueError(
+            f"encoder_length needs encoder_tokens and decoder_tokens. Received {names}."
+        )
     return lengths

@@ -175,7 +175,9 @@ def test_a_decoder_has_the_special_tokens_of_its_model():
 
     model = model_of(Summing(types.SimpleNamespace(added=0)))
     model.pad_token = None
-    with pytest.raises(ValueError, match="pad_token=None, but its decoder's prompt has pad_token=1"):
+    with pytest.raises(
+        ValueError, match="pad_token=None, but its decoder's prompt has pad_token=1"
+    ):
         model.generate([[5, 1]], max_new_tokens=1)
 
 

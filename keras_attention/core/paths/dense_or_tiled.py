@@ -5,7 +5,6 @@ lengths, and keeps only one branch.
 """
 
 import dataclasses
-import math
 from typing import Any
 
 from keras import ops
@@ -18,7 +17,6 @@ from keras_attention.core.paths.dense_passes import DensePasses
 from keras_attention.core.paths.passes import PassConfig, run
 from keras_attention.core.paths.tiled.loops import TilePasses
 from keras_attention.core.paths.tiling import Tiling
-from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import swap_heads, wide_dtype, widen
 
 
@@ -85,10 +83,14 @@ class _Passes:
 
     def _tiled_forward(self) -> Any:
         tiling, arguments = self._tiling()
-        _, (context, *statistics) = TilePasses(*arguments(self._tiles(tiling, *self.inputs))).forward()
+        _, (context, *statistics) = TilePasses(
+            *arguments(self._tiles(tiling, *self.inputs))
+        ).forward()
         rows, (height, width) = self._saved_rows(), self._lengths()
         weights = {
-            name: ops.zeros((rows, self.inputs[0].shape[1], height, width if has_keys else 1), dtype)
+            name: ops.zeros(
+                (rows, self.inputs[0].shape[1], height, width if has_keys else 1), dtype
+            )
             for name, (has_keys, dtype) in self.dense.saved_layout().items()
         }
         context = swap_heads(tiling.queries.join(context))
@@ -97,7 +99,9 @@ class _Passes:
     def _tiled_backward(self, context: Tensor, statistics: Any, upstream: Tensor) -> list[Tensor]:
         tiling, arguments = self._tiling()
         tiles, pull_back = backend.vjp(lambda *x: self._tiles(tiling, *x), self.inputs)
-        context, upstream = (tiling.queries.split(swap_heads(widen(x))) for x in (context, upstream))
+        context, upstream = (
+            tiling.queries.split(swap_heads(widen(x))) for x in (context, upstream)
+        )
         return pull_back(TilePasses(*arguments(tiles)).backward((context, *statistics), upstream))
 
     def _tiling(self) -> tuple[Tiling, Any]:
@@ -109,7 +113,9 @@ class _Passes:
         config = dataclasses.replace(config, mask=tiling.mask)
         return tiling, lambda tiles: (config, tiles, constants)
 
-    def _tiles(self, tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> list[Tensor]:
+    def _tiles(
+        self, tiling: Tiling, query: Tensor, key: Tensor, value: Tensor, *others: Tensor
+    ) -> list[Tensor]:
         """The inputs as `TilePasses` takes them."""
         query = tiling.queries.split(self.dense.config.score.prepare(swap_heads(widen(query))))
         key, value = (tiling.keys.split(swap_heads(widen(x))) for x in (key, value))

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core import dropout
 from keras_attention.core.grouped_heads import grouped_matmul, stack_groups
 from keras_attention.core.masks import Padding
 from keras_attention.core.paths.dense import PairMask, softmax_with_sink
@@ -93,7 +94,9 @@ class DensePasses(RowPasses):
         inputs = self.query, self.key, *self.tables, *self.biases
         scores = self._scores(self.constants, *inputs)
         weights, has_keys, sink_weights = self._weights(self.constants, scores)
-        (kept,) = self._dropped(self.constants.get("hashes", ()), weights)
+        kept = weights
+        if rate := self.config.dropout:  # On a CPU, `where` is slower than this product.
+            kept = weights * ops.cast(dropout.kept(*self.constants["hashes"], rate), self.dtype)
         context = self._finished(grouped_matmul(kept, self.value), has_keys)
         saved = {"weights": weights, **{"sink": x for x in sink_weights}}
         if self.config.dropout:

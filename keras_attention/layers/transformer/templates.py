@@ -157,7 +157,10 @@ def _has_mask_argument(call: Any) -> bool:
 
 def projects_tokens_alone(attention: MultiHeadAttention) -> bool:
     """Whether `attention` can take its inputs without their padding."""
-    if not (takes_scope(attention) and attention._has_builtin_hooks) or attention.activity_regularizer:
+    if (
+        not (takes_scope(attention) and attention._has_builtin_hooks)
+        or attention.activity_regularizer
+    ):
         return False
     scheme = attention.position
     if scheme and (scheme.is_absolute or not is_from_this_package(type(scheme))):
