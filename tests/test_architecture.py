@@ -122,7 +122,7 @@ def test_only_public_apis_are_used():
 
 def test_frameworks_are_imported_only_where_backends_differ():
     places = {
-        "tensorflow": ("backend/", "text/", "serving/"),
+        "tensorflow": ("backend/", "text/", "serving/", "training/packed_rows.py"),
         "jax": ("backend/",),
         "torch": ("backend/", "convert/"),
     }

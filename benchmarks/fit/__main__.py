@@ -1,4 +1,4 @@
-"""Whole epochs of `fit` with default arguments, beside the same model from Keras's and torch's layers.
+"""Whole epochs of `fit` with default arguments, beside the same model in Keras and in torch.
 
     pip install torch
     python -m benchmarks.fit [--only epochs first_step packing bfloat16 logits after_xla learning]

@@ -1,9 +1,9 @@
 """Single steps, for which a process must be fresh. As a script, it prints one figure as JSON."""
 
 import json
-import statistics
 import subprocess
 import sys
+import time
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_attention as ka
-from benchmarks.attention_steps import peak_bytes, seconds
+from benchmarks.attention_steps import peak_bytes
 from benchmarks.fit import models
 from benchmarks.fit.epochs import take_turns
 from benchmarks.fit.workloads import WORKLOADS
@@ -29,22 +29,28 @@ def in_a_fresh_process(function: Any, *arguments: Any) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def _first_step(library: str, name: str) -> float:
-    """From making the model to the end of its first step."""
-    batch = WORKLOADS[name].batches().take(1)
-    [*batch]
-    return seconds(lambda: models.classifier(library, WORKLOADS[name]).fit(batch, verbose=0))
+def _first_step(library: str, name: str) -> list[float]:
+    """From making the model to the end of its first step, and of its fifth.
+
+    Keras traces the first batch's shape, and then again for any length.
+    """
+    batches, ends, start = WORKLOADS[name].batches().take(5), [], time.perf_counter()
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_: ends.append(time.perf_counter() - start)
+    )
+    models.classifier(library, WORKLOADS[name]).fit(batches, callbacks=[note], shuffle=False, verbose=0)
+    return [ends[0], ends[-1]]
 
 
 def first_step(rounds: int) -> None:
-    header("Seconds to the first step", "Ours", "Keras", "Ours / Keras")
+    header("Seconds to", "Step 1, ours", "Keras", "Ratio", "Step 5, ours", "Keras", "Ratio")
     for name, workload in WORKLOADS.items():
         turns = [
             [in_a_fresh_process(_first_step, library, name) for library in models.ENCODERS]
             for _ in range(rounds)
         ]
-        ours, peer = map(statistics.median, zip(*turns, strict=True))
-        row([workload.title, *map(two_digits, (ours, peer, ours / peer))])
+        figures = (x for ours, peer in np.median(turns, axis=0).T for x in (ours, peer, ours / peer))
+        row([workload.title, *map(two_digits, figures)])
 
 
 def _language_model_step(loss: str, jit_compile: bool) -> Any:
@@ -71,7 +77,7 @@ def logits(rounds: int) -> None:
 
 
 def _after_xla(rounds: int) -> float:
-    """A step's time if it is traced after one under XLA, over that of one that was traced before."""
+    """A step's time if it is traced after one under XLA, over that of one traced before."""
     x = tf.random.normal((1, 2048, 256))
 
     def new_step(jit_compile: bool, soft_cap: float) -> Any:

@@ -1,6 +1,7 @@
 """The backend functions on TensorFlow. None emits an op that only XLA can run."""
 
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
@@ -19,6 +20,8 @@ _DRAW = re.compile(
     "|Multinomial|.*CandidateSampler"
 )
 
+_is_for_xla: weakref.WeakKeyDictionary[tf.Graph, bool] = weakref.WeakKeyDictionary()
+
 softmax = tf.nn.softmax
 split_rows = tf.split
 take_rows = tf.gather
@@ -30,7 +33,19 @@ def is_concrete(x: Tensor) -> bool:
 
 
 def _is_under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
+    """Whether the graph that is being traced is for XLA.
+
+    TensorFlow has no public way to ask. But it marks each `cond` that its own executor is to run,
+    so this traces one apart from the graph. Without that mark, only what suits XLA is done.
+    """
+    if tf.executing_eagerly():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    if graph not in _is_for_xla:
+        probe = tf.function(lambda x: tf.cond(x, lambda: x, lambda: ~x), autograph=False)
+        nodes = probe.get_concrete_function(tf.TensorSpec((), tf.bool)).graph.get_operations()
+        _is_for_xla[graph] = not any("_lower_using_switch_merge" in x.node_def.attr for x in nodes)
+    return _is_for_xla[graph]
 
 
 def has_dynamic_shapes(x: Tensor) -> bool:
@@ -40,7 +55,7 @@ def has_dynamic_shapes(x: Tensor) -> bool:
 def densify(x: Tensor) -> tuple[Tensor, Tensor | None]:
     if not isinstance(x, tf.RaggedTensor):
         return x, None
-    # A graph cannot ask whether XLA will compile it, but XLA's error names the op that it lacks.
+    # XLA's error names the op that it lacks.
     dense = x.to_tensor(name="pad_ragged_rows_first_or_pass_jit_compile_False")
     return dense, tf.sequence_mask(x.row_lengths(), tf.shape(dense)[1])
 
@@ -54,7 +69,7 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
 
 
 def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
-    """Only XLA has a product from 16 bits into float32, and a graph cannot ask whether it has XLA.
+    """Only XLA has a product from 16 bits into float32, and a saved graph may run without it.
 
     So the factors are widened. TF32, on a GPU from Ampere on, multiplies them exactly on its tensor
     cores.
@@ -192,7 +207,7 @@ def with_gradient(
 
         return tf.identity(output), gradient
 
-    return function(*inputs)
+    return function(*map(tf.convert_to_tensor, inputs))
 
 
 def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:

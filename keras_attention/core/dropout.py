@@ -57,7 +57,7 @@ def draw_key(seed: Any) -> Tensor:
 
 @backend.traced_once
 def hashed(key: Tensor, numbers: Tensor) -> Tensor:
-    """A word for each integer. Near seeds must not give one sequence, shifted: hence the product."""
+    """A word for each integer. Without the product, near seeds would give one sequence."""
     return mix(mix(ops.cast(numbers, backend.HASH_DTYPE) + key[0] * word(0x9E3779B9)) + key[1])
 
 

@@ -135,7 +135,7 @@ def new_projection(
     gain: float | None = None,
     **options: Any,
 ) -> keras.layers.Dense:
-    """A `Dense`, so that Keras's quantization and LoRA apply. Without a `gain`, it starts as Swift's."""
+    """A `Dense`, so that Keras's quantization and LoRA apply. `gain` is as in `Projection`."""
     if not options.get("use_bias", True) and bias_initializer not in (None, "zeros"):
         raise ValueError(f"With use_bias=False, {name} has no use for a bias initializer.")
     seed = getattr(parent, "seed", None)

@@ -89,7 +89,7 @@ def swap_heads(x: Tensor) -> Tensor:
 
 
 def leading_sizes(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    """The first sizes of `x`, for a reshape. A lone unknown one is -1, which adds no op to a graph."""
+    """The first sizes of `x`, for a reshape. A lone unknown one is -1, which needs no op."""
     sizes = tuple(x.shape[:count])
     if sum(size is None for size in sizes) == 1 and 0 not in sizes:
         return tuple(-1 if size is None else size for size in sizes)

@@ -26,7 +26,7 @@ _SHARPNESS = 20.0  # Cosines lie in ±1, which is too narrow for a softmax to be
 
 @register
 class TokenCrossentropy(keras.Loss):
-    """Cross-entropy of logits `[B,L,V]` and integer labels `[B,L]`. A negative label does not count.
+    """Cross-entropy of logits `[B,L,V]` and integer labels `[B,L]`. Negative labels do not count.
 
     It is the default of the models that predict the next token. Their `fit` and `evaluate` then
     compute the logits in chunks, only at the positions that count, and never hold them all.

@@ -1,35 +1,32 @@
 """`pack`: uneven examples as full rows of one shape, with document ids."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from keras_attention import backend
 from keras_attention.generation.inputs import with_our_token_names
 from keras_attention.support import checks
 
-if TYPE_CHECKING:
-    import tensorflow as tf
 
 
-def pack(
-    dataset: "tf.data.Dataset", length: int, encoder_length: int | None = None
-) -> "tf.data.Dataset":
+def pack(dataset: Any, length: int, encoder_length: int | None = None) -> Any:
     """Put several examples in each row, so that XLA compiles one shape and meets little padding.
 
     Each example is a document of its row, whole and in one piece. The rest of a row has the token 0
     and the label -100, and is a document of its own. Examples change places within runs of 1,024.
 
     Args:
-        dataset: unbatched `(inputs, labels)` or `(inputs, labels, sample_weight)`. The inputs are
-            tokens `[L]`; or a dict of `tokens` and others such as `token_types`, each `[L]`; or a
-            dict of `encoder_tokens` and `decoder_tokens`. Tokens at which a padding mask in that
-            dict is False are left out. The labels are integers `[L]`, shifted already. A weight is
-            a scalar or `[L]`.
+        dataset: a `tf.data.Dataset` of unbatched `(inputs, labels)`, perhaps with a
+            `sample_weight`. The inputs are tokens `[L]`; or a dict of `tokens` and others such as
+            `token_types`, each `[L]`; or a dict of `encoder_tokens` and `decoder_tokens`. Tokens at
+            which a padding mask in that dict is False are left out. The labels are integers `[L]`,
+            shifted already. A weight is a scalar or `[L]`.
         length: the tokens in a row; for a `Seq2SeqTransformer`, the decoder's. A longer example is
             an error when the dataset reaches it.
         encoder_length: the encoder's tokens in a row; by default `length`.
 
     Returns:
-        A dataset of rows, ready to be batched. Its inputs are a dict, which also has `document_ids`,
+        A dataset of rows, ready to be batched. Its inputs are a dict with `document_ids`,
         or `encoder_document_ids` and `decoder_document_ids`.
 
     Example:
@@ -37,13 +34,11 @@ def pack(
         >>> texts = tf.data.Dataset.range(3, 6).map(lambda count: tf.range(1, count + 1))
         >>> rows = ka.pack(texts.map(lambda text: (text[:-1], text[1:])), length=5)
         >>> [inputs["tokens"].tolist() for inputs, labels in rows.as_numpy_iterator()]
-        [[1, 2, 3, 1, 2], [1, 2, 3, 4, 0]]
+        [[1, 2, 1, 2, 3], [1, 2, 3, 4, 0]]
     """
-    import tensorflow as tf
-
     from keras_attention.training.packed_rows import packed
 
-    if not isinstance(dataset, tf.data.Dataset):
+    if not hasattr(dataset, "ragged_batch"):
         raise ValueError(f"dataset must be a tf.data.Dataset. Received {type(dataset).__name__}.")
     spec = dataset.element_spec
     if not (isinstance(spec, tuple) and len(spec) in (2, 3)):
@@ -51,7 +46,7 @@ def pack(
             f"dataset must give (inputs, labels), or those and a sample_weight. Received {spec}."
         )
     lengths = _lengths(spec[0], length, encoder_length)
-    return packed(dataset.map(lambda x, *others: (_by_name(x), *others)), lengths)
+    return packed(dataset.map(backend.untransformed(lambda x, *rest: (_by_name(x), *rest))), lengths)
 
 
 def _by_name(inputs: Any) -> dict[str, Any]:

@@ -62,7 +62,7 @@ class RowPasses(Passes):
 
 
 def weighted_mean(upstream: Tensor, context: Tensor) -> Tensor:
-    """Each row's weighted mean of the weights' gradients, which the softmax's gradient subtracts."""
+    """Each row's weighted mean of the weights' gradients, for the softmax's gradient."""
     return ops.sum(widen(upstream) * widen(context), axis=-1, keepdims=True)
 
 
@@ -98,7 +98,9 @@ class DensePasses(RowPasses):
         if rate := self.config.dropout:  # On a CPU, `where` is slower than this product.
             kept = weights * ops.cast(dropout.kept(*self.constants["hashes"], rate), self.dtype)
         context = self._finished(grouped_matmul(kept, self.value), has_keys)
-        saved = {"weights": weights, **{"sink": x for x in sink_weights}}
+        saved = {"weights": weights}
+        if self.sinks:
+            saved["sink"] = sink_weights[0]
         if self.config.dropout:
             saved["kept"] = kept
         if has_keys is not None:

@@ -261,18 +261,24 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         training: bool | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
+        if scope is not None and (scope.source_unpadding or scope.target_unpadding):
+            return self._in_scope(source, target, value, scope, training)
         form = InputForm(self, (source, target, value), batch_size)  # [B, F, D], [B, T, D]
         if scope is None:
             masks = mask, target_mask, value_mask, attention_mask, flat_mask
             places = document_ids, positions, coordinates, source_coordinates, prefix_lengths
             scope = self._new_scope(form, masks, places, attention_bias)
-        scope = scope.under(self.pattern)
+        output = self._in_scope(form.source, form.target, form.value, scope, training)
+        return form.with_padding(output, scope.query_mask)
 
-        source, query = self._project_source(form.source, scope)  # [B, F, N, H]
-        key, value = self._project_target(form.target, form.value, scope)  # [B, T, K, H]
+    def _in_scope(
+        self, source: Tensor, target: Tensor, value: Tensor, scope: Scope, training: bool | None
+    ) -> Tensor:
+        scope, target = scope.under(self.pattern), source if target is None else target
+        source, query = self._project_source(source, scope)  # [B, F, N, H]
+        key, value = self._project_target(target, value, scope)  # [B, T, K, H]
         context = self._attend_in_form(query, key, value, scope, training)  # [B, F, N, H]
-        output = self._output(context, source)  # [B, F, N * H]
-        return output if scope.source_unpadding else form.with_padding(output, scope.query_mask)
+        return self._output(context, source)  # [B, F, N * H]
 
     def _project_source(self, source: Tensor, scope: Scope) -> tuple[Tensor, Tensor]:
         """The source as the hooks get it, and the queries."""
