@@ -38,7 +38,9 @@ def _first_step(library: str, name: str) -> list[float]:
     note = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_: ends.append(time.perf_counter() - start)
     )
-    models.classifier(library, WORKLOADS[name]).fit(batches, callbacks=[note], shuffle=False, verbose=0)
+    models.classifier(library, WORKLOADS[name]).fit(
+        batches, callbacks=[note], shuffle=False, verbose=0
+    )
     return [ends[0], ends[-1]]
 
 
@@ -49,7 +51,9 @@ def first_step(rounds: int) -> None:
             [in_a_fresh_process(_first_step, library, name) for library in models.ENCODERS]
             for _ in range(rounds)
         ]
-        figures = (x for ours, peer in np.median(turns, axis=0).T for x in (ours, peer, ours / peer))
+        figures = (
+            x for ours, peer in np.median(turns, axis=0).T for x in (ours, peer, ours / peer)
+        )
         row([workload.title, *map(two_digits, figures)])
 
 

@@ -157,12 +157,8 @@ def _scopes_of(scope: Scope, queries: _Side, keys: _Side) -> list[Scope]:
         functools.reduce(both, x) for x in zip(*map(moved, conjuncts(scope.mask)), strict=True)
     ]
     positions = [None] * 2 if scope.positions is None else keys.of_padded(scope.positions)
+    heights, widths = ([ops.shape(x)[1] for x in side.masks] for side in (queries, keys))
     return [
-        Scope(
-            *(ops.shape(x.masks[i])[1] for x in (queries, keys)),
-            masks[i],
-            positions=positions[i],
-            same=scope.same,
-        )
+        Scope(heights[i], widths[i], masks[i], positions=positions[i], same=scope.same)
         for i in range(2)
     ]

@@ -35,8 +35,8 @@ class Projection(Recomputable, keras.layers.Dense):
     holds_an_update = False  # Whether an earlier one has been added into the kernel.
 
     def build(self, input_shape: Shape) -> None:
-        if self.has_default_initializer and self.gain is not None:
-            self.kernel_initializer.stddev = self.gain / input_shape[-1] ** 0.5
+        if self.has_default_initializer and self.gain and (fan_in := input_shape[-1]):
+            self.kernel_initializer.stddev = self.gain / fan_in**0.5
         super().build(input_shape)
 
     def save_own_variables(self, store: Any) -> None:

@@ -8,7 +8,6 @@ from keras_attention.generation.inputs import with_our_token_names
 from keras_attention.support import checks
 
 
-
 def pack(dataset: Any, length: int, encoder_length: int | None = None) -> Any:
     """Put several examples in each row, so that XLA compiles one shape and meets little padding.
 
@@ -46,7 +45,9 @@ def pack(dataset: Any, length: int, encoder_length: int | None = None) -> Any:
             f"dataset must give (inputs, labels), or those and a sample_weight. Received {spec}."
         )
     lengths = _lengths(spec[0], length, encoder_length)
-    return packed(dataset.map(backend.untransformed(lambda x, *rest: (_by_name(x), *rest))), lengths)
+    return packed(
+        dataset.map(backend.untransformed(lambda x, *rest: (_by_name(x), *rest))), lengths
+    )
 
 
 def _by_name(inputs: Any) -> dict[str, Any]:

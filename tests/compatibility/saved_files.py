@@ -250,6 +250,8 @@ CASES = {
     "lora_apart": language,
     "int8_lora_apart": language,
     "accumulating": language,
+    "input_scale": lambda: wired(ka.TransformerEncoder(D, 2, 1, input_scale=3.0), 0),
+    "token_crossentropy": language,
 }
 # What is done to a model once it has its weights.
 CHANGES = {
@@ -258,6 +260,7 @@ CHANGES = {
     "lora_apart": with_lora,
     "int8_lora_apart": with_int8_and_lora,
     "accumulating": with_accumulation,
+    "token_crossentropy": lambda model: model.compile("sgd", ka.losses.TokenCrossentropy(0.1)),
     "lora_feed_forward": with_feed_forward_lora,
     "int8": lambda model: model.quantize("int8"),
     "int8_tied": lambda model: model.quantize("int8"),

@@ -53,6 +53,8 @@ def test_saved_files_give_their_outputs(name, tmp_path):
         assert all(np.any(to_numpy(weight)) for weight in loaded.trainable_weights)
     if name == "compiled":
         assert loaded.optimizer.iterations.numpy() == 1
+    if name == "token_crossentropy":
+        assert loaded.loss.label_smoothing == 0.1
 
 
 @pytest.mark.parametrize(("name", "config"), STRATEGIES.items())

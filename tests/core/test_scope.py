@@ -55,7 +55,9 @@ def test_a_llama_block_adds_at_most_200_ops_to_a_graph():
 
     one, two = operations(1), operations(2)
     assert len(two) - len(one) <= 200
-    assert two.count("Cos") == two.count("Cumsum") == 1
+    assert two.count("Cos") == 1
+    # One counts the positions and two take the padding out, however many layers there are.
+    assert one.count("Cumsum") == two.count("Cumsum") == 3
 
 
 def test_a_stack_gathers_its_relative_bias_once(monkeypatch):

@@ -158,7 +158,11 @@ def test_a_models_signature_has_the_options_of_its_stack(kind):
     stack = inspect.signature(ka.TransformerEncoder.__init__).parameters
     own = inspect.signature(kind.__init__).parameters
     for name, parameter in stack.items():
-        if parameter.kind == parameter.KEYWORD_ONLY and name != "cross_attention":
+        # A model scales its own embeddings, with `scale_embeddings`.
+        if parameter.kind == parameter.KEYWORD_ONLY and name not in (
+            "cross_attention",
+            "input_scale",
+        ):
             assert own[name].default == parameter.default
 
 

@@ -41,6 +41,16 @@ def tokenizer(tmp_path):
     return load(write_wordpiece(tmp_path))
 
 
+@pytest.mark.parametrize("unit", [1, 3, 8])
+def test_pad_to_multiple_of_is_like_transformers(unit, tokenizer, tmp_path):
+    texts, peer = ["a good film", "a"], transformers.AutoTokenizer.from_pretrained(tmp_path)
+    found = tokenizer(texts, texts, pad_to_multiple_of=unit)
+    expected = peer(texts, texts, padding=True, pad_to_multiple_of=unit)
+    assert found["tokens"].numpy().tolist() == expected["input_ids"]
+    assert found["padding_mask"].numpy().tolist() == expected["attention_mask"]
+    assert found["token_types"].numpy().tolist() == expected["token_type_ids"]
+
+
 @pytest.mark.parametrize("class_name", SENTENCEPIECE)
 def test_sentencepiece_from_its_own_file_and_from_tokenizer_json(class_name, tmp_path):
     for folder in (write_sentencepiece(tmp_path, class_name), resaved(tmp_path)):

@@ -69,7 +69,7 @@ class _Passes:
         context, weights, statistics = saved
         return ops.cond(
             self._is_short(),
-            lambda: self.dense.backward(weights, context, upstream),
+            lambda: self._dense_backward(context, weights, upstream),
             lambda: self._tiled_backward(context, statistics, upstream),
         )
 
@@ -80,6 +80,12 @@ class _Passes:
         statistics = [ops.zeros(shape, wide_dtype(self.dense.dtype))] * 2
         rows = self._saved_rows()
         return context, {name: x[:rows] for name, x in saved.items()}, statistics
+
+    def _dense_backward(self, context: Tensor, weights: Any, upstream: Tensor) -> list[Tensor]:
+        # No row is missing when this runs, but XLA checks a branch's shapes before it drops it.
+        missing = [[0, ops.shape(context)[0] - self._saved_rows()], *[[0, 0]] * 3]
+        weights = {name: ops.pad(x, missing) for name, x in weights.items()}
+        return self.dense.backward(weights, context, upstream)
 
     def _tiled_forward(self) -> Any:
         tiling, arguments = self._tiling()
@@ -102,7 +108,8 @@ class _Passes:
         context, upstream = (
             tiling.queries.split(swap_heads(widen(x))) for x in (context, upstream)
         )
-        return pull_back(TilePasses(*arguments(tiles)).backward((context, *statistics), upstream))
+        gradients = TilePasses(*arguments(tiles)).backward((context, *statistics), upstream)
+        return list(pull_back(gradients))
 
     def _tiling(self) -> tuple[Tiling, Any]:
         config, given = self.dense.config, self.dense.constants
@@ -120,5 +127,5 @@ class _Passes:
         query = tiling.queries.split(self.dense.config.score.prepare(swap_heads(widen(query))))
         key, value = (tiling.keys.split(swap_heads(widen(x))) for x in (key, value))
         bias_index = len(self.dense.tables) if self.dense.biases else None
-        others = [tiling.split(x) if i == bias_index else x for i, x in enumerate(others)]
-        return [query, key, value, *others]
+        rest = (tiling.split(x) if i == bias_index else x for i, x in enumerate(others))
+        return [query, key, value, *rest]

@@ -96,7 +96,8 @@ class DensePasses(RowPasses):
         weights, has_keys, sink_weights = self._weights(self.constants, scores)
         kept = weights
         if rate := self.config.dropout:  # On a CPU, `where` is slower than this product.
-            kept = weights * ops.cast(dropout.kept(*self.constants["hashes"], rate), self.dtype)
+            rows, columns = self.constants["hashes"]
+            kept = weights * ops.cast(dropout.kept(rows, columns, rate), self.dtype)
         context = self._finished(grouped_matmul(kept, self.value), has_keys)
         saved = {"weights": weights}
         if self.sinks:

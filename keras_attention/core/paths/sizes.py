@@ -31,9 +31,8 @@ class DenseLimit(NamedTuple):
         """For so many `numbers` in each head's scores; by default as many as suit the device."""
         if numbers is None and call.on_accelerator:
             numbers = ACCELERATOR_DENSE_PAIRS
-        elif (
-            numbers is None
-        ):  # Under a pattern or documents some tiles are skipped, and win sooner.
+        elif numbers is None:
+            # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
             numbers = DENSE_PAIRS // 2 if reads_positions(call.scope.mask) else DENSE_PAIRS
         width = call.score.width(call.query.shape[-1])
         return cls(numbers // width, max(DENSE_SIDE // width, 1))

@@ -150,7 +150,32 @@ def test_a_stack_has_its_layer_count_and_each_layer_starts_differently():
     stack(X, MEMORY)
     kernels = [to_numpy(v) for v in stack.weights if v.ndim == 2]
     assert len({kernel.flat[0] for kernel in kernels}) == len(kernels) == 3 * 10
-    assert np.concatenate(kernels, axis=None).std() == pytest.approx(0.02 * 0.8796, rel=0.05)
+
+
+def test_initial_values_follow_width_and_depth_unless_the_template_names_an_initializer():
+    keras.utils.set_random_seed(0)
+    named = ka.FeedForward(64, weight_initializer=keras.initializers.TruncatedNormal(stddev=0.5))
+    stack = ka.TransformerEncoder(64, 2, 4, None, 256)
+    block, lone = (
+        ka.TransformerEncoderLayer(64, 2, feed_forward=named),
+        ka.MultiHeadAttention(2, 32),
+    )
+    for layer in (stack, block, lone):
+        layer.build((None, None, 64))
+    for projection, stddev in [
+        (stack.blocks[0].attention.query_projection, 1 / 8),
+        (stack.blocks[0].attention.output_projection, 1 / 8 / 4),
+        (stack.blocks[3].feed_forward.output_projection, 1 / 16 / 4),
+        (block.attention.output_projection, 1 / 8 / 2),
+        (block.feed_forward.hidden_projection, 0.5),
+        (lone.query_projection, 0.02),
+    ]:  # Cutting a normal distribution at two deviations leaves 0.8796 of one.
+        assert to_numpy(projection.kernel).std() == pytest.approx(0.8796 * stddev, rel=0.05)
+
+
+def test_input_scale_multiplies_the_input_before_the_positions_are_added():
+    stack = ka.TransformerEncoder(D, N, 1, H, input_scale=3.0)
+    assert_matches(stack, lambda w, x: Stack(ENCODER)(w, 3 * x), X / 3)
 
 
 @pytest.mark.parametrize("name", ["encoder layer", "decoder"])
