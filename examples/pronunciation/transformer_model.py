@@ -8,7 +8,6 @@ import keras_attention as ka
 
 HEAD_COUNT = 4
 WAVELENGTH_BASE = 100  # Words are short, so they need no long wavelengths.
-INITIALIZER = "glorot_uniform"  # The layers' own default is too small for so narrow a model.
 
 
 def new_transformer(
@@ -21,17 +20,11 @@ def new_transformer(
 ) -> ka.Seq2SeqTransformer:
     """It has no biases: each would be one more update for the optimizer to trace and compile."""
     attention = ka.MultiHeadAttention(
-        query_weight_initializer=INITIALIZER,
-        key_weight_initializer=INITIALIZER,
-        value_weight_initializer=INITIALIZER,
         use_bias=False,
         # A letter's sound depends on its neighbours, which relative positions find soonest.
         position=ka.positions.Rotary(base=WAVELENGTH_BASE),
-        implementation="dense",  # A word needs no tiles.
     )
-    feed_forward = ka.FeedForward(
-        size, 2 * size, gated=True, use_bias=False, weight_initializer=INITIALIZER
-    )
+    feed_forward = ka.FeedForward(size, 2 * size, gated=True, use_bias=False)
     return ka.Seq2SeqTransformer(
         letter_count,
         phoneme_count,

@@ -24,7 +24,8 @@ def attention_paths(
 
     Returns:
         `{name: (path, reason)}`, named as in `attention_maps`. A path is `"cudnn"`, `"sdpa"`,
-        `"flex"`, `"strips"`, `"tiled"` or `"dense"`. The reason is for people, and may change.
+        `"flex"`, `"strips"`, `"tiled"`, `"dense"` or, for lengths that are unknown when tracing,
+        `"dense_or_tiled"`. The reason is for people, and may change.
 
     Example:
         >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)

@@ -30,7 +30,8 @@ class FeedForward(Layer):
         gated: use the second form (https://arxiv.org/abs/2002.05202); with `"silu"`, SwiGLU.
         use_bias: whether the projections have biases.
         dropout: the share of hidden units to drop in training.
-        weight_initializer: by default truncated normal with stddev 0.02.
+        weight_initializer: by default truncated normal, with stddev 0.02 or, in a block, one that
+            follows the width and the depth.
         bias_initializer: by default zeros.
         weight_regularizer: for every weight, never a bias.
         seed: for the initial weights and for dropout.

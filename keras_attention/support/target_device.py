@@ -21,7 +21,7 @@ def tuned_for(device: str) -> Iterator[None]:
     """Compute attention as suits `device`, in all that this thread runs or traces in the block.
 
     Outside such a block, the backend's default device decides. The choice moves no work to the
-    device, and changes results by rounding only; on torch, dropout's masks may differ too.
+    device, and changes results by rounding only, though dropout may draw other masks.
 
     Args:
         device: `"cpu"`, `"gpu"`, `"tpu"`, or `"portable"`, which uses only ops that LiteRT and ONNX

@@ -31,7 +31,9 @@ OPTIONS = {"max_new_tokens": 4, "stop_tokens": ()}
 def captioner():
     model = Captioner(11)
     model({"features": FEATURES[0][None], "tokens": np.ones((1, 1), "int32")})
-    return randomize(model)
+    table = randomize(model).embedding.embeddings
+    table.assign(table / 30)  # As small as the recipe's `input_scale` expects.
+    return model
 
 
 def assert_likeliest(model, tokens, scores, begun=((), ()), is_greedy=True):
@@ -39,7 +41,7 @@ def assert_likeliest(model, tokens, scores, begun=((), ()), is_greedy=True):
     causal = MultiHead(2, window=CAUSAL)
     stack = Stack(Block(causal, MultiHead(2)))
     for features, start, new, score in zip(FEATURES, begun, tokens, scores, strict=True):
-        x = weights_of(model.embedding)["embeddings"][[1, *start, *new[:-1]]]
+        x = 30 * weights_of(model.embedding)["embeddings"][[1, *start, *new[:-1]]]
         logits = dense(weights_of(model.head), stack(weights_of(model.stack), x, features))
         table = np.log(softmax(logits))[len(start) :]
         assert not is_greedy or table.argmax(axis=1).tolist() == list(new)

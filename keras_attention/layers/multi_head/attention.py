@@ -50,7 +50,8 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         attention_dropout_probability: the share of weights to drop in training.
         matrix_result: return `[B*F, ·]` instead of `[B, F, ·]`.
         query_weight_initializer, query_bias_initializer: by default truncated normal with stddev
-            0.02, and zeros. Likewise for `key_`, `value_` and `output_`.
+            0.02, and zeros. In a block the stddev follows the width and the depth. Likewise for
+            `key_`, `value_` and `output_`.
         weight_regularizer: for every projection weight, never a bias.
         use_bias: whether the projections have biases.
         use_output_bias: the same for the output projection alone; by default `use_bias`.
