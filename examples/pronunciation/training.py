@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -42,7 +41,7 @@ def train(
     optimizer.exclude_from_weight_decay(var_list=ka.unregularized_weights(model))
     model.compile(  # The model keeps padding out of any loss and metric.
         optimizer,
-        smoothed_cross_entropy,
+        ka.losses.TokenCrossentropy(LABEL_SMOOTHING),
         metrics=[keras.metrics.SparseCategoricalAccuracy(name="phoneme_accuracy")],
         jit_compile=jit_compile,
     )
@@ -56,13 +55,6 @@ def train(
         callbacks=[backup] if backup else None,
         shuffle=False,
         verbose=verbose,
-    )
-
-
-def smoothed_cross_entropy(labels: Any, logits: Any) -> Any:
-    targets = keras.ops.one_hot(keras.ops.cast(labels, "int32"), logits.shape[-1])
-    return keras.losses.categorical_crossentropy(
-        targets, logits, from_logits=True, label_smoothing=LABEL_SMOOTHING
     )
 
 

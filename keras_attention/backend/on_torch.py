@@ -22,7 +22,8 @@ def is_concrete(x: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or (isinstance(x, torch.Tensor) and x.is_meta))
 
 
-has_dynamic_shapes = is_concrete
+def has_dynamic_shapes(x: Tensor) -> bool:
+    return is_concrete(x) and torch.func.debug_unwrap(x) is x  # `vmap` wraps its tensors.
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:

@@ -13,6 +13,7 @@ from keras_attention.core.masks import Causal, Documents, Mask, Padding, PairedD
 from keras_attention.core.masks.analysis import conjuncts
 from keras_attention.core.scope import Scope
 from keras_attention.core.unpadding import Unpadding
+from keras_attention.support.target_device import device_for
 from keras_attention.support.tensors import both, fill, indices, swap_heads, with_axes
 
 _SHARES = np.arange(1, 16, dtype="float32") / 16  # Of the longest row: where to split the batch.
@@ -62,8 +63,8 @@ class _Side:
             backend.spread_rows(rows, self._places_for(count), sum(sizes)), sizes
         )
         return [
-            ops.reshape(x, (rows, count, width, size))
-            for x, (rows, width) in zip(parts, self._shapes, strict=False)
+            ops.reshape(x, (row_count, count, width, size))
+            for x, (row_count, width) in zip(parts, self._shapes, strict=False)
         ]
 
     def join(self, groups: Sequence[Tensor]) -> Tensor:
@@ -99,6 +100,8 @@ class LengthGroups:
         if not (source and target and _can_be_split(scope)):
             return None
         masks = source.padding_mask, target.padding_mask
+        if device_for(masks[0]) != "cpu":  # An accelerator would wait for the groups' sizes.
+            return None
         if backend.is_concrete(masks[0]):
             if math.prod(masks[0].shape) * masks[1].shape[1] < LEAST_SAVED_PAIRS:
                 return None

@@ -37,8 +37,10 @@ class Unpadding:
     @classmethod
     def of(cls, x: Tensor, real: Tensor | None) -> "Unpadding | None":
         """For the sequences `x`; None if they have no padding mask, or need a static shape."""
-        if real is None or is_portable() or not backend.has_dynamic_shapes(x):
+        if real is None or is_portable() or not all(map(backend.has_dynamic_shapes, (x, real))):
             return None
+        if x.shape[0] == 1 and not backend.is_concrete(x):
+            return None  # It may be one example under `tf.vectorized_map`, which cannot be seen.
         return cls(ops.broadcast_to(real, ops.shape(x)[:2]))
 
     def unpad(self, x: Tensor) -> Tensor:

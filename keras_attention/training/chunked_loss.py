@@ -119,7 +119,7 @@ def _crossentropy(logits: Tensor, labels: Tensor, smoothing: float) -> tuple[Ten
     if smoothing:
         expected = (1 - smoothing) * expected + smoothing * ops.mean(logits, axis=1)
         shares = shares - smoothing / size
-    gradient = backend.add_rows(shares, own, ops.zeros_like(log_total * 0) + (smoothing - 1))
+    gradient = backend.add_rows(shares, own, ops.full_like(log_total, smoothing - 1))
     return log_total - expected, ops.equal(own, best), ops.reshape(gradient, (count, size))
 
 

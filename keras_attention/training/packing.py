@@ -1,6 +1,6 @@
 """`pack`: uneven examples as full rows of one shape, with document ids."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from keras_attention import backend
@@ -45,16 +45,23 @@ def pack(dataset: Any, length: int, encoder_length: int | None = None) -> Any:
             f"dataset must give (inputs, labels), or those and a sample_weight. Received {spec}."
         )
     lengths = _lengths(spec[0], length, encoder_length)
-    return packed(
-        dataset.map(backend.untransformed(lambda x, *rest: (_by_name(x), *rest))), lengths
-    )
+    rows = packed(dataset.map(_on_inputs(_by_name)), lengths)
+    if len(lengths) > 1 or not isinstance(spec[0], Mapping):
+        return rows
+    # A model drops the types that it has no use for only under Hugging Face's names.
+    given = dict(zip(_by_name(spec[0]), spec[0], strict=True))
+    return rows.map(_on_inputs(lambda inputs: {given.get(k, k): x for k, x in inputs.items()}))
+
+
+def _on_inputs(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    return backend.untransformed(lambda inputs, *others: (function(inputs), *others))
 
 
 def _by_name(inputs: Any) -> dict[str, Any]:
     if not isinstance(inputs, Mapping):
         return {"tokens": inputs}
     is_pair = any(name.startswith(("encoder_", "decoder_")) for name in inputs)
-    return with_our_token_names(inputs, "encoder_" if is_pair else "", True)
+    return with_our_token_names(inputs, "encoder_" if is_pair else "", has_types=not is_pair)
 
 
 def _lengths(inputs: Any, length: int, encoder_length: int | None) -> dict[str, int]:

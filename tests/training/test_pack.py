@@ -109,3 +109,15 @@ def test_an_example_that_is_too_long_or_has_too_few_labels_is_an_error():
 def test_a_dataset_that_cannot_be_packed_is_refused(change, message):
     with pytest.raises(ValueError, match=message):
         ka.pack(change(dataset_of(texts(2, 8)).map(shifted)), 8)
+
+
+@pytest.mark.parametrize("make", [language_model, translator])
+def test_a_hugging_face_dict_with_types_that_the_model_lacks_is_packed(make):
+    def example(text):
+        inputs = {"input_ids": text, "attention_mask": text * 0 + 1, "token_type_ids": text * 0}
+        return inputs | ({"decoder_input_ids": text} if make is translator else {}), text
+
+    examples, model = dataset_of(texts(3, 8)).map(example), make()
+    model.compile(run_eagerly=keras.backend.backend() != "jax")
+    expected = model.evaluate(examples.padded_batch(3), verbose=0)
+    assert model.evaluate(ka.pack(examples, 8).batch(3), verbose=0) == pytest.approx(expected)

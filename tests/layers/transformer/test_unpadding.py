@@ -192,3 +192,14 @@ def running_sum(x):
 def test_a_template_that_may_mix_tokens_keeps_the_padded_form(template, made):
     assert ka.TransformerEncoder(D, N, 1, H, **template())(X, mask=REAL).shape == X.shape
     assert not made
+
+
+@on_torch_too
+def test_a_stack_can_be_vectorized_over_examples():
+    stack = built(ka.TransformerEncoder(D, N, 1, H), X)
+
+    def alone(example):
+        return stack(example[0][None], mask=example[1][None])[0]
+
+    found = ops.vectorized_map(alone, [*map(ops.convert_to_tensor, (X, REAL))])
+    assert_close(found, stack(X, mask=REAL))
