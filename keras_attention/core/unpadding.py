@@ -7,7 +7,8 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.support.target_device import device_integer, is_portable
+from keras_attention.support.checks import dtype_of
+from keras_attention.support.target_device import device_for, device_integer, is_portable, on_device
 
 BUCKET = 32  # oneDNN generates a kernel for each new shape of a product, so R takes few values.
 
@@ -51,14 +52,17 @@ class Unpadding:
 
     def unpad_broadcast(self, x: Tensor) -> Tensor:
         """The same for a tensor in which B or L may be 1."""
-        return self.unpad(ops.broadcast_to(x, (*self._shape, *x.shape[2:])))
+        whole = ops.broadcast_to(on_device(x), (*self._shape, *x.shape[2:]))
+        return ops.cast(self.unpad(whole), dtype_of(x))
 
     def pad(self, x: Tensor) -> Tensor:
         """`[1,R,...]` as `[B,L,...]`, with the first padded token's values at all padding."""
         return self._in_rows(x, lambda rows: backend.take_rows(rows, self._rows))
 
     def spread(self, x: Tensor) -> Tensor:
-        """The same with zeros at the other padding, which has a cheaper gradient."""
+        """The same with any finite values at padding. On a CPU, zeros have a cheaper gradient."""
+        if device_for(x) != "cpu":  # On a GPU, TensorFlow lacks that gradient's op for bfloat16.
+            return self.pad(x)
         count = self._shape[0] * self._shape[1]
         return self._in_rows(x, lambda rows: backend.spread_rows(rows, self._slots, count))
 

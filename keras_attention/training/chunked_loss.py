@@ -11,9 +11,8 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.paths.tiling import Axis
-from keras_attention.core.token_positions import real_first, token_positions
 from keras_attention.support.checks import dtype_of
-from keras_attention.support.target_device import device_for, device_integer
+from keras_attention.support.target_device import device_for, device_integer, on_device
 from keras_attention.support.tensors import device_indices, widen, zero_rows
 
 # The logits in a chunk, and its fewest and most tokens. Each iteration reads the whole kernel, and
@@ -57,13 +56,14 @@ def chunked_sums(
     length = ops.shape(counted)[1]
     numbers, fewest, most = CPU_CHUNK if device_for(states) == "cpu" else ACCELERATOR_CHUNK
     chunks = Axis.cut(length, min(max(numbers // head.size, fewest), most))
-    order = ops.pad(real_first(counted)[0], [[0, chunks.width - length]])
-    order = ops.reshape(order, (chunks.count, chunks.size))
-    count = ops.sum(ops.cast(counted, "int32"))
-    is_used = ops.reshape(ops.arange(chunks.width, dtype="int32") < count, ops.shape(order))
+    flags = ops.cast(counted[0], device_integer())
+    places, count = ops.maximum(ops.cumsum(flags) - 1, 0), ops.sum(flags)
+    empty, grid = ops.zeros((chunks.width,), device_integer()), (chunks.count, chunks.size)
+    order = ops.reshape(backend.add_rows(empty, places, flags * device_indices(length)), grid)
+    is_used = ops.reshape(device_indices(chunks.width) < count, grid)
 
     def in_chunks(x: Tensor) -> Tensor:
-        flat = ops.reshape(ops.stop_gradient(x), (-1, *x.shape[2:]))
+        flat = ops.reshape(ops.stop_gradient(on_device(x)), (-1, *x.shape[2:]))
         return zero_rows(ops.take(flat, order, axis=0), is_used)
 
     rows, labels, weights = map(in_chunks, (ops.cast(states, head.compute_dtype), labels, weights))
@@ -92,12 +92,13 @@ def chunked_sums(
         state["states"] = backend.zero_tiles(shape, wide)
     if needs_gradient[1]:
         state["kernel"] = ops.zeros((width, head.size), wide)
-    state = backend.loop(0, (count + chunks.size - 1) // chunks.size, add_chunk, state)
+    used_count = ops.cast((count + chunks.size - 1) // chunks.size, "int32")
+    state = backend.loop(0, used_count, add_chunk, state)
 
     inputs, gradients = [], []
     if "states" in state:
         found = ops.reshape(backend.read_tiles(state["states"], shape, wide), (-1, width))
-        found = ops.take(found, ops.maximum(token_positions(length, counted), 0), axis=0)
+        found = ops.take(found, places[None], axis=0)
         inputs.append(states)
         gradients.append(ops.reshape(zero_rows(found, counted), ops.shape(states)))
     if "kernel" in state:

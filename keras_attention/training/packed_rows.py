@@ -1,5 +1,6 @@
 """The TensorFlow ops behind `pack`. A side is the encoder's or the decoder's part of an example."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,19 @@ from keras_attention import backend
 RUN = 1024  # The examples that are packed together. Each run leaves about one row partly empty.
 NO_LABEL = -100
 _LABELS, _WEIGHT = "the labels", "sample_weight"
+_FOR_A_WHOLE_ROW = "With one for a whole example, use bucket_by_sequence_length instead."
 
 Sides = dict[str, dict[str, Any]]  # For each prefix of the inputs' names, its tensors by name.
 
 
 def packed(dataset: tf.data.Dataset, lengths: dict[str, int]) -> tf.data.Dataset:
     """`dataset` gives `(dict of inputs, labels)`, and perhaps weights."""
-    examples = dataset.map(backend.untransformed(partial(_sides, lengths)))
-    rows = examples.ragged_batch(RUN).map(backend.untransformed(partial(_rows, lengths)))
-    return rows.unbatch()
+    examples = mapped(dataset, partial(_sides, lengths))
+    return mapped(examples.ragged_batch(RUN), partial(_rows, lengths)).unbatch()
+
+
+def mapped(dataset: tf.data.Dataset, function: Callable[..., Any]) -> tf.data.Dataset:
+    return dataset.map(backend.untransformed(function))
 
 
 def _sides(
@@ -40,9 +45,11 @@ def _real_tokens(prefix: str, side: dict[str, Any], length: int) -> dict[str, tf
     name = f"{prefix}tokens"
     for key, x in side.items():
         if not isinstance(x, tf.Tensor) or x.shape.rank not in (1, None):
+            is_scalar = isinstance(x, tf.Tensor) and x.shape.rank == 0
+            advice = _FOR_A_WHOLE_ROW if is_scalar else "Pack before you batch."
             raise ValueError(
                 f"pack takes single examples, in which {key} must have an entry for each token, "
-                f"[L]. Pack before you batch. Received shape {getattr(x, 'shape', None)}."
+                f"[L]. {advice} Received {getattr(x, 'shape', type(x).__name__)}."
             )
     side = {key: tf.ensure_shape(x, [None]) for key, x in side.items()}
     count = tf.size(side[name])
@@ -52,8 +59,9 @@ def _real_tokens(prefix: str, side: dict[str, Any], length: int) -> dict[str, tf
     mask = side.get(f"{prefix}padding_mask", tf.ones([count], tf.bool))
     slots = tf.where(tf.cast(mask, tf.bool))[:, 0]
     argument = "encoder_length" if prefix == "encoder_" else "length"
-    message = f"An example does not fit in {argument}={length}. Cut or split it. Its {name}:"
-    tf.debugging.Assert(tf.size(slots) <= length, [message, tf.size(slots)])
+    message = f"An example does not fit in {argument}={length}. Cut or split it. Its length:"
+    start = f"Its {name} begin:", side[name][:8]
+    tf.debugging.Assert(tf.size(slots) <= length, [message, tf.size(slots), *start], summarize=8)
     return {key: tf.gather(x, slots) for key, x in side.items()}
 
 

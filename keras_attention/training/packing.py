@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras_attention import backend
 from keras_attention.generation.inputs import with_our_token_names
 from keras_attention.support import checks
 
@@ -35,7 +34,7 @@ def pack(dataset: Any, length: int, encoder_length: int | None = None) -> Any:
         >>> [inputs["tokens"].tolist() for inputs, labels in rows.as_numpy_iterator()]
         [[1, 2, 1, 2, 3], [1, 2, 3, 4, 0]]
     """
-    from keras_attention.training.packed_rows import packed
+    from keras_attention.training.packed_rows import mapped, packed
 
     if not hasattr(dataset, "ragged_batch"):
         raise ValueError(f"dataset must be a tf.data.Dataset. Received {type(dataset).__name__}.")
@@ -45,16 +44,16 @@ def pack(dataset: Any, length: int, encoder_length: int | None = None) -> Any:
             f"dataset must give (inputs, labels), or those and a sample_weight. Received {spec}."
         )
     lengths = _lengths(spec[0], length, encoder_length)
-    rows = packed(dataset.map(_on_inputs(_by_name)), lengths)
+    rows = packed(mapped(dataset, _on_inputs(_by_name)), lengths)
     if len(lengths) > 1 or not isinstance(spec[0], Mapping):
         return rows
     # A model drops the types that it has no use for only under Hugging Face's names.
     given = dict(zip(_by_name(spec[0]), spec[0], strict=True))
-    return rows.map(_on_inputs(lambda inputs: {given.get(k, k): x for k, x in inputs.items()}))
+    return mapped(rows, _on_inputs(lambda inputs: {given.get(k, k): x for k, x in inputs.items()}))
 
 
 def _on_inputs(function: Callable[[Any], Any]) -> Callable[..., Any]:
-    return backend.untransformed(lambda inputs, *others: (function(inputs), *others))
+    return lambda inputs, *others: (function(inputs), *others)
 
 
 def _by_name(inputs: Any) -> dict[str, Any]:
@@ -76,6 +75,10 @@ def _lengths(inputs: Any, length: int, encoder_length: int | None) -> dict[str, 
         raise ValueError(
             "The inputs must have tokens, or else encoder_tokens and decoder_tokens and only names "
             f"with those prefixes. Received {names}."
+        )
+    if "attention_mask" in names:
+        raise ValueError(
+            "Beside tokens, the padding mask is named padding_mask, not attention_mask."
         )
     if any(name.endswith("document_ids") for name in names):
         raise ValueError("pack makes the document ids, but the inputs have some already.")

@@ -56,7 +56,7 @@ def lowered(name, device, length):
     ("name", "device", "length", "path"),
     [
         *((name, "gpu", LENGTH, "strips") for name in GIVEN),
-        ("document_ids", "gpu", None, "tiled"),
+        ("document_ids", "gpu", None, "dense_or_tiled"),
         ("attention_mask", "cpu", LENGTH, "tiled"),
     ],
 )

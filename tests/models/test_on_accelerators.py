@@ -134,12 +134,16 @@ def large_host_ops(function):
                 return op.op_def.output_arg[0].name not in kernel.host_memory_arg
         return False
 
+    def may_be_large(x):  # Small integers of unknown size are shapes.
+        count = x.shape.num_elements()
+        return x.dtype.is_floating if count is None else count >= 30_000
+
     found, graphs = [], [function.graph]
     for graph in graphs:
         graphs += [x.graph for x in graph._functions.values() if x.graph not in graphs]
         for op in graph.get_operations():
             is_work = op.outputs and op.type not in ("Const", "Identity", "Placeholder")
-            if is_work and (op.outputs[0].shape.num_elements() or 0) >= 30_000:
+            if is_work and may_be_large(op.outputs[0]):
                 is_call = "PartitionedCall" in op.type or op.type.endswith(("While", "Case", "If"))
                 found += [] if is_call or stays_on_gpu(op) else [f"{op.type} {op.outputs[0].shape}"]
     return found

@@ -100,9 +100,10 @@ def test_an_example_that_is_too_long_or_has_too_few_labels_is_an_error():
         (list, "must be a tf.data.Dataset"),
         (lambda x: x.padded_batch(2), "Pack before you batch"),
         (lambda x: x.map(lambda x, y: x), r"must give \(inputs, labels\)"),
-        (lambda x: x.map(lambda x, y: (x, y[0])), "the labels must have an entry for each token"),
+        (lambda x: x.map(lambda x, y: (x, y[0])), "the labels must have an entry .*bucket_by"),
         (lambda x: x.map(lambda x, y: (x, y / 2)), "labels must be integers"),
         (lambda x: x.map(lambda x, y: ({"words": x}, y)), "must have tokens"),
+        (lambda x: x.map(lambda x, y: ({"tokens": x, "attention_mask": x}, y)), "padding_mask"),
         (lambda x: ka.pack(x, 8), "have some already"),
     ],
 )

@@ -26,8 +26,18 @@ def _chunks_of_three_tokens(monkeypatch):
 
 @pytest.fixture
 def logits_made(monkeypatch):
+    """Whether a step computes logits. Before it, JAX and torch trace the model for its shapes."""
     made, logits = [], NextTokenModel._logits
-    monkeypatch.setattr(NextTokenModel, "_logits", lambda *x: made.append(True) or logits(*x))
+
+    def in_a_step(step):
+        def watched(*arguments):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(NextTokenModel, "_logits", lambda *x: made.append(1) or logits(*x))
+                return step(*arguments)
+
+        return watched
+
+    monkeypatch.setattr(NextTokenModel, "_step", in_a_step(NextTokenModel._step))
     return made
 
 
@@ -90,6 +100,7 @@ def test_a_step_in_chunks_is_the_step_of_keras_loss(name, logits_made):
     logs, weights = trained(CASES[name], is_chunked=True)
     assert not logits_made
     expected_logs, expected_weights = trained(CASES[name], is_chunked=False)
+    assert logits_made
     assert logs == pytest.approx(expected_logs, rel=1e-5)
     for actual, expected in zip(weights, expected_weights, strict=True):
         assert_close(actual, expected, 2e-5)

@@ -2,7 +2,7 @@ import pytest
 
 import keras_attention as ka
 from keras_attention import backend
-from keras_attention.core.paths import dense, sizes, strips, tiled
+from keras_attention.core.paths import dense, dense_or_tiled, sizes, strips, tiled
 from keras_attention.core.paths.kernels import cudnn, flex, sdpa
 from keras_attention.core.paths.strips import partitions
 from keras_attention.core.paths.tiled import filled
@@ -35,6 +35,6 @@ def paths_run(monkeypatch):
     def watch(path, name, context):
         monkeypatch.setattr(path, "context", lambda call: names.append(name) or context(call))
 
-    for path in (cudnn, dense, filled, flex, sdpa, strips, tiled):
+    for path in (cudnn, dense, dense_or_tiled, filled, flex, sdpa, strips, tiled):
         watch(path, path.__name__.rpartition(".")[2], path.context)
     return names

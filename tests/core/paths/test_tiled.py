@@ -4,6 +4,7 @@ import pytest
 from keras import ops
 
 import keras_attention as ka
+from keras_attention.core.paths import tiled
 from keras_attention.core.paths.tiling import Axis, Tiling
 from keras_attention.core.scope import Scope
 from tests.core.random_calls import assert_like_dense, draw, normal, reference
@@ -183,13 +184,16 @@ def test_a_scalar_weight_of_a_score_gets_its_gradient():
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-def test_on_an_accelerator_an_unknown_length_that_fits_one_tile_compiles_to_no_loop():
+def test_on_an_accelerator_an_unknown_length_within_the_dense_limit_compiles_to_no_loop(
+    monkeypatch,
+):
     import tensorflow as tf
 
+    monkeypatch.setattr(tiled, "ACCELERATOR_TILE_SIZE", 512)
     signature = [tf.TensorSpec((1, None, 1, 2), tf.bfloat16)]
     attend = tf.function(lambda x: ka.attend(x, x, x), signature, False, jit_compile=True)
     with ka.tuned_for("gpu"):
         attend.get_concrete_function()
-    inputs = (tf.ones((1, length, 1, 2), tf.bfloat16) for length in (4, 12))
+    inputs = (tf.ones((1, length, 1, 2), tf.bfloat16) for length in (1024, 1025))
     programs = (attend.experimental_get_compiler_ir(x)("optimized_hlo") for x in inputs)
     assert [" while(" in program for program in programs] == [False, True]
