@@ -36,7 +36,7 @@ def _first_step(library: str, name: str) -> list[float]:
     """
     batches, ends, start = WORKLOADS[name].batches().take(5), [], time.perf_counter()
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter() - start)
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter() - start)
     )
     models.classifier(library, WORKLOADS[name]).fit(
         batches, callbacks=[note], shuffle=False, verbose=0
