@@ -15,6 +15,7 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.remat_draws import same_when_recomputed
+from keras_attention.support.target_device import device_integer
 from keras_attention.support.tensors import device_indices
 
 _LOWEST = -(2**31) if backend.HASH_DTYPE == "int32" else 0
@@ -76,5 +77,11 @@ def kept(rows: Tensor, columns: Tensor, rate: float) -> Tensor:
 
 def dropout(x: Tensor, rate: float, seed: Any) -> Tensor:
     """Zero the share `rate` of `x`, and scale the rest to keep the mean."""
-    keep = kept(*hashes(draw_key(seed), ops.shape(x)), rate)
-    return x * (ops.cast(keep, x.dtype) * (1 / (1 - rate)))  # On a CPU, `where` is slower.
+    # On a CPU, `where` is slower than this product.
+    return x * _factors(draw_key(seed), ops.stop_gradient(x), rate, device_integer())
+
+
+@backend.traced_once
+def _factors(key: Tensor, like: Tensor, rate: float, index_dtype: str) -> Tensor:
+    """`index_dtype` only keeps the traces for different devices apart."""
+    return ops.cast(kept(*hashes(key, ops.shape(like)), rate), like.dtype) * (1 / (1 - rate))

@@ -15,9 +15,9 @@ from keras_attention.support.checks import dtype_of
 from keras_attention.support.target_device import device_for, device_integer, on_device
 from keras_attention.support.tensors import device_indices, widen, zero_rows
 
-# The logits in a chunk, and its fewest and most tokens. Each iteration reads the whole kernel, and
-# on an accelerator it also waits for the host.
-CPU_CHUNK = 2**23, 128, 512
+# The logits in a chunk, and its fewest and most tokens. On an accelerator each turn waits for the
+# host.
+CPU_CHUNK = 2**21, 1, 512
 ACCELERATOR_CHUNK = 2**27, 1024, 8192
 
 
@@ -55,7 +55,8 @@ def chunked_sums(
     counted, width = ops.reshape(counted, (1, -1)), states.shape[-1]
     length = ops.shape(counted)[1]
     numbers, fewest, most = CPU_CHUNK if device_for(states) == "cpu" else ACCELERATOR_CHUNK
-    chunks = Axis.cut(length, min(max(numbers // head.size, fewest), most))
+    # Each turn reads the whole kernel, so a chunk's logits may as well be half as large.
+    chunks = Axis.cut(length, min(max(numbers // head.size, width // 2, fewest), most))
     flags = ops.cast(counted[0], device_integer())
     places, count = ops.maximum(ops.cumsum(flags) - 1, 0), ops.sum(flags)
     empty, grid = ops.zeros((chunks.width,), device_integer()), (chunks.count, chunks.size)
