@@ -93,7 +93,7 @@ def chunked_sums(
         state["states"] = backend.zero_tiles(shape, wide)
     if needs_gradient[1]:
         state["kernel"] = ops.zeros((width, head.size), wide)
-    used_count = ops.cast((count + chunks.size - 1) // chunks.size, "int32")
+    used_count = (ops.cast(count, "int32") + chunks.size - 1) // chunks.size
     state = backend.loop(0, used_count, add_chunk, state)
 
     inputs, gradients = [], []

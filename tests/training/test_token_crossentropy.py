@@ -142,3 +142,21 @@ def test_another_metric_gets_the_logits():
     is_among = (np.argsort(-logits)[..., :3] == Y[..., None]).any(-1)
     expected = [x[COUNTED].mean() for x in (expected_loss(logits, 0), is_among)]
     assert model.evaluate(X, Y, verbose=0) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_step_for_a_gpu_at_unknown_shapes_is_the_step_of_keras_loss(jit_compile):
+    import tensorflow as tf
+
+    model = language_model()
+    model.compile(keras.optimizers.SGD(0.5))
+    specs = [(tf.TensorSpec((None, None), tf.int64),) * 2]
+    step = tf.function(
+        lambda x: model.train_step(x), specs, autograph=False, jit_compile=jit_compile
+    )
+    with ka.tuned_for("gpu"):
+        step((X, Y))
+    for actual, expected in zip(model.get_weights(), trained({}, False)[1], strict=True):
+        assert_close(actual, expected, 2e-5)
