@@ -5,7 +5,9 @@ the high bits of a random number times a random odd number are uniform, and near
 between rows and between columns (multiply-shift hashing).
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -78,10 +80,14 @@ def kept(rows: Tensor, columns: Tensor, rate: float) -> Tensor:
 def dropout(x: Tensor, rate: float, seed: Any) -> Tensor:
     """Zero the share `rate` of `x`, and scale the rest to keep the mean."""
     # On a CPU, `where` is slower than this product.
-    return x * _factors(draw_key(seed), ops.stop_gradient(x), rate, device_integer())
+    return x * _factors(rate, device_integer())(draw_key(seed), ops.stop_gradient(x))
 
 
-@backend.traced_once
-def _factors(key: Tensor, like: Tensor, rate: float, index_dtype: str) -> Tensor:
-    """`index_dtype` only keeps the traces for different devices apart."""
-    return ops.cast(kept(*hashes(key, ops.shape(like)), rate), like.dtype) * (1 / (1 - rate))
+@functools.lru_cache(maxsize=64)
+def _factors(rate: float, index_dtype: str) -> Callable[[Tensor, Tensor], Tensor]:
+    """From a key and a tensor to its mask. `index_dtype` keeps two devices' traces apart."""
+
+    def factors(key: Tensor, like: Tensor) -> Tensor:
+        return ops.cast(kept(*hashes(key, ops.shape(like)), rate), like.dtype) * (1 / (1 - rate))
+
+    return backend.traced_once(factors)
