@@ -120,6 +120,11 @@ def test_only_public_apis_are_used():
         assert not [name for name in imported | chains if name.startswith(private)], path
 
 
+def test_only_the_cudnn_kernel_imports_from_tensorflows_compiler():
+    found = {path.as_posix() for path, name in IMPORTS if name.startswith("tensorflow.compiler")}
+    assert found == {"backend/on_tensorflow_cudnn.py"}
+
+
 def test_frameworks_are_imported_only_where_backends_differ():
     places = {
         "tensorflow": ("backend/", "text/", "serving/", "training/packed_rows.py"),

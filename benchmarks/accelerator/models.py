@@ -13,13 +13,13 @@ from benchmarks.tables import header, row
 VOCABULARY_SIZE = 8192
 
 
-def _ours(sizes: Sizes, policy: str) -> keras.Model:
+def our_model(sizes: Sizes, policy: str) -> keras.Model:
     width = sizes.head_count * sizes.head_size
     shape = VOCABULARY_SIZE, width, sizes.head_count, sizes.layer_count
     return ka.LanguageModel(*shape, feed_forward_size=4 * width, dtype=policy)
 
 
-def _from_keras_layers(sizes: Sizes, policy: str, length: int) -> keras.Model:
+def from_keras_layers(sizes: Sizes, policy: str, length: int) -> keras.Model:
     width = sizes.head_count * sizes.head_size
 
     def add_and_norm(x: Any, change: Any) -> Any:
@@ -43,7 +43,7 @@ def time_training(sizes: Sizes) -> None:
     tokens, policy = _tokens(sizes.batch_size, sizes.length + 1), f"mixed_{sizes.dtype}"
     lengths = np.linspace(sizes.length, sizes.length // 2, sizes.batch_size)
     tokens *= np.arange(sizes.length + 1) <= lengths[:, None]
-    ours, peer = _ours(sizes, policy), _from_keras_layers(sizes, policy, sizes.length)
+    ours, peer = our_model(sizes, policy), from_keras_layers(sizes, policy, sizes.length)
     ours.build()
     for model in (ours, peer):
         model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -61,8 +61,8 @@ def time_training(sizes: Sizes) -> None:
 def time_decoding(sizes: Sizes) -> None:
     """Keras's layers have no cache, so they read the whole text again for each token."""
     prompt_length, new_count = sizes.length // 32, sizes.length // 64
-    prompts, ours = _tokens(sizes.batch_size, prompt_length), _ours(sizes, sizes.dtype)
-    logits = _from_keras_layers(sizes, sizes.dtype, prompt_length + new_count)
+    prompts, ours = _tokens(sizes.batch_size, prompt_length), our_model(sizes, sizes.dtype)
+    logits = from_keras_layers(sizes, sizes.dtype, prompt_length + new_count)
     peer = keras.Model(logits.input, ops.argmax(logits.output, axis=-1))
     peer.compile()
 

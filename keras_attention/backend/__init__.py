@@ -25,12 +25,13 @@ vjp(function, inputs)              the result, and a function from its gradient 
 with_gradient(forward, backward, inputs, constants)   a function with a gradient of its own
 after(previous, tensors)           the same tensors, which a compiler has only after `previous`
 traces_apart(key)                  a context whose traces the backend does not reuse in another
-trace(function, training)          run `function()` for its Python effects, computing the least
+trace(function, training, ...)     run `function()` for its Python effects, computing the least
+run_apart(function)                `function()`, computed now, outside any trace or gradient
 traced_once(function)              a function that is traced once for all calls with like shapes
 recompute(function, inputs)        `function(*inputs)`, a pair, which the gradient computes again
 recomputation_of(frame)            which call of `keras.remat` a Python frame is running, if any
 read_variable(variable)            a variable's value of the moment, as a tensor
-device_of(x)                       where an operation on `x` runs: "cpu", "gpu", or else "tpu"
+device_of(x)                       where work on `x` runs: "cpu", "gpu" or "tpu"; `x` may be None
 may_be_replica_thread()            whether this may be a thread that a strategy has started
 replica_id(), replica_count()      this replica's index, and how many there are
 replica_sum(x)                     the sum of `x` over all replicas
@@ -39,7 +40,7 @@ HASH_DTYPE                         a 32-bit integer type whose products wrap aro
 GPU_INTEGER                        a signed integer type whose arithmetic stays on a GPU
 
 Each is defined in `on_<backend>.py`, or else in `defaults.py`.
-The vendors' kernels are in `kernels`, a module that differs by backend. TensorFlow has none.
+The vendors' kernels are in `kernels`, which is `on_<backend>_kernels.py`.
 """
 
 # ruff: noqa: E402, F403, F405
@@ -71,7 +72,7 @@ EXPORTS_SAVED_MODELS = TAKES_TF_TENSORS = NAME == "tensorflow"
 KEEPS_64_BITS = NAME == "tensorflow"  # Elsewhere Keras cuts int64 and float64 to 32 bits.
 TENSORS_TAKE_ATTRIBUTES = NAME != "jax"
 TRAINS_STATELESSLY = NAME == "jax"  # A training step can assign only the variables passed to it.
-KERNEL_NAMES = {"jax": ("cudnn",), "torch": ("sdpa", "flex")}.get(NAME, ())
+KERNEL_NAMES = ("sdpa", "flex") if NAME == "torch" else ("cudnn",)
 
 from keras_attention.backend.defaults import *
 
@@ -82,7 +83,7 @@ elif NAME == "jax":
 else:
     from keras_attention.backend.on_torch import *  # type: ignore[assignment]
 
-kernels: Any = importlib.import_module(f"{__name__}.on_{NAME}_kernels") if KERNEL_NAMES else None
+kernels: Any = importlib.import_module(f"{__name__}.on_{NAME}_kernels")
 
 
 def check(condition: Tensor, message: str) -> None:

@@ -1,6 +1,7 @@
 """The backend functions that have nothing to do unless a backend defines its own."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -22,6 +23,11 @@ untransformed = traced_once = true_select = replica_sum = strategy_for_keras = _
 
 def has_dynamic_shapes(x: Tensor) -> bool:
     return False  # JAX compiles even an eager operation for each shape.
+
+
+def run_apart(function: Callable[[], Any]) -> Any:
+    with ThreadPoolExecutor(1) as pool:  # Tracing and recording hold for one thread alone.
+        return pool.submit(function).result()
 
 
 def densify(x: Tensor) -> tuple[Tensor, None]:

@@ -102,7 +102,7 @@ def _trace_context() -> Any:
     return jax.make_user_context(None)
 
 
-def trace(function: Callable[[], None], training: bool) -> None:
+def trace(function: Callable[[], None], training: bool, on_accelerator: bool) -> None:
     jax.eval_shape(function)
 
 

@@ -1,7 +1,7 @@
 """cuDNN's attention, through JAX."""
 
 import math
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,57 +18,29 @@ def take_tokens(x: Tensor, slots: Tensor) -> Tensor:
     return jnp.take_along_axis(x, slots[:, :, None, None], axis=1, mode="promise_in_bounds")
 
 
-def cudnn_objection(
-    query: Tensor, key: Tensor, *others: Tensor | None, causal: bool, left: int | None
-) -> str | None:
-    """Why cuDNN cannot take these tensors here. Most of its own errors would come too late."""
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"{query.dtype}; use mixed_bfloat16"
-    generation, head_size = _compute_capability(), query.shape[-1]
-    if generation < 8:
-        return "needs an NVIDIA card from Ampere on"
-    if head_size % 8 or (head_size > 128 and (head_size, generation) != (256, 9)):
-        return f"a head size of {head_size}; use a multiple of 8 up to 128"
-    if not isinstance(query.shape[0], int):
-        return "a symbolic batch size"  # It marks an export, which may run on any device.
-    if any(map(_is_transformed, (query, key, *others))):
-        return "vmap, or a derivative other than the first in reverse mode"
-    failure = _remembered_failure if _has_gpu() else _sample_failure
-    return failure(query.dtype, head_size, key.shape[2] < query.shape[2], causal, left is not None)
-
-
-def _sample_failure(
-    dtype: Any, head_size: int, has_groups: bool, causal: bool, has_window: bool
-) -> str | None:
-    """Only JAX knows whether cuDNN is installed, and only cuDNN what its version can compile."""
-
-    def total(*inputs: Tensor) -> Tensor:
-        return _kernel(*inputs, scale=1.0, causal=causal, left=100 if has_window else None).sum()
-
-    query, key = (jax.ShapeDtypeStruct((1, 256, n, head_size), dtype) for n in (1 + has_groups, 1))
-    lengths = jax.ShapeDtypeStruct((1,), "int32")
-    try:
-        traced = jax.jit(jax.grad(total, (0, 1, 2))).trace(query, key, key, lengths, lengths)
-        if _has_gpu():
-            traced.lower().compile()
-    except (NotImplementedError, RuntimeError) as error:
-        return str(error)[:200].rstrip(".")
-    return None
-
-
-_remembered_failure = cache(_sample_failure)
-
-
-def _has_gpu() -> bool:
+def has_card(x: Tensor) -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _compute_capability() -> float:
-    """That of the GPU; Ampere's if there is none, so that a step can be traced anywhere."""
-    if not _has_gpu():
-        return 8.0
+def compute_capability() -> float:
+    """That of the GPU; 0 if it is not NVIDIA's."""
     device = jax.local_devices()[0]
     return float(device.compute_capability) if "cuda" in device.client.platform_version else 0.0
+
+
+def cudnn_objection(query: Tensor, *others: Tensor | None) -> str | None:
+    if not isinstance(query.shape[0], int):
+        return "a symbolic batch size"  # It marks an export, which may run on any device.
+    if any(map(_is_transformed, (query, *others))):
+        return "vmap, or a derivative other than the first in reverse mode"
+    if has_card(query):
+        return None
+    x = jax.ShapeDtypeStruct((1, 128, 1, query.shape[-1]), query.dtype)
+    try:  # No trial can be run, and only JAX knows whether cuDNN is installed.
+        jax.eval_shape(partial(_kernel, scale=1.0, causal=False, left=None), x, x, x)
+    except (NotImplementedError, RuntimeError) as error:
+        return str(error)[:200].rstrip(".")
+    return None
 
 
 def _is_transformed(x: Tensor, is_differentiated: bool = False) -> bool:

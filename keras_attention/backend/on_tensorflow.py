@@ -32,7 +32,7 @@ def is_concrete(x: Tensor) -> bool:
     return not tf.is_symbolic_tensor(x)
 
 
-def _is_under_xla() -> bool:
+def is_under_xla() -> bool:
     """Whether the graph that is being traced is for XLA.
 
     TensorFlow has no public way to ask. But it marks each `cond` that its own executor is to run,
@@ -49,7 +49,7 @@ def _is_under_xla() -> bool:
 
 
 def has_dynamic_shapes(x: Tensor) -> bool:
-    return not _is_under_xla()
+    return not is_under_xla()
 
 
 def densify(x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -220,7 +220,7 @@ def traced_once(function: Callable[..., Any]) -> Callable[..., Any]:
         if tf.executing_eagerly():
             return function(*arguments)
         # Calling the function itself would warn of retracing once it had seen a few shapes.
-        return graphs[_is_under_xla()].get_concrete_function(*arguments)(*arguments)
+        return graphs[is_under_xla()].get_concrete_function(*arguments)(*arguments)
 
     return run
 
@@ -314,8 +314,8 @@ def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     return [x | never if x.dtype.is_bool else x + tf.cast(never, x.dtype) for x in tensors]
 
 
-def trace(function: Callable[[], None], training: bool) -> None:
-    tf.function(function).get_concrete_function()
+def trace(function: Callable[[], None], training: bool, on_accelerator: bool) -> None:
+    tf.function(function, jit_compile=on_accelerator).get_concrete_function()  # As `fit` does.
 
 
 def device_of(x: Tensor) -> str:

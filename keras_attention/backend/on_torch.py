@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import torch
 import torch.utils.checkpoint
+from keras import ops
 
 from keras_attention.backend.types import Tensor
 
@@ -31,7 +32,35 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
 
 
 def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
-    return matmul(a.float(), b.float(), transpose_b=transpose_b)  # The kernels have the fast ones.
+    if not has_wide_product(a):
+        return matmul(a.float(), b.float(), transpose_b=transpose_b)
+    a, b = (x.to(getattr(torch, dtype)) for x in (a, b.mT if transpose_b else b))
+    return _WideProduct.apply(a, b)
+
+
+def has_wide_product(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+class _WideProduct(torch.autograd.Function):
+    """From 16 bits into float32. Factors in float32 would miss the tensor cores, without TF32."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor) -> Tensor:
+        product = torch.bmm(a.flatten(0, -3), b.flatten(0, -3), out_dtype=torch.float32)
+        return product.unflatten(0, a.shape[:-2])
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = context.saved_tensors
+        upstream = upstream.to(a.dtype)
+        return upstream @ b.mT, a.mT @ upstream
 
 
 def loop(start: Tensor, stop: Tensor, body: Callable[[int, Any], Any], state: Any) -> Any:
@@ -122,13 +151,23 @@ def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def trace(function: Callable[[], None], training: bool) -> None:
+@torch.compiler.disable
+def run_apart(function: Callable[[], Any]) -> Any:
+    """In this thread, which has chosen the device. Its hooks hide it from a recomputed block."""
+    is_on = torch.is_grad_enabled()
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
+    with torch.inference_mode(False), torch.set_grad_enabled(is_on), hooks:
+        return function()
+
+
+def trace(function: Callable[[], None], training: bool, on_accelerator: bool) -> None:
     with torch.set_grad_enabled(bool(training)):  # The choice of a kernel depends on it.
         function()
 
 
 def device_of(x: Tensor) -> str:
-    return {"cpu": "cpu", "cuda": "gpu"}.get(x.device.type, "tpu")
+    kind = x.device.type if x is not None else ops.zeros(()).device.type
+    return {"cpu": "cpu", "meta": "cpu", "xla": "tpu"}.get(kind, "gpu")
 
 
 def replica_id() -> int:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import importlib.util
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +20,21 @@ def take_tokens(x: Tensor, slots: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, slots.shape)
 
 
+def has_card(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def _device_objection(x: Tensor) -> str | None:
+    """On Apple's and other GPUs, SDPA builds all scores for a gradient, and Flex has no kernel."""
+    return None if x.device.type in ("cpu", "cuda", "meta") else f"no kernel for {x.device.type}"
+
+
 # SDPA. Queries, keys and values are [B, heads, L, H].
 
 
 def sdpa_objection(query: Tensor, key: Tensor, has_mask: bool, dropout: float) -> str | None:
     if not query.is_cuda:
-        return None
+        return _device_objection(query)
     if query.shape[0] >= 2**16:
         return "more rows than a CUDA grid has"
     query, key = _aligned(query), _aligned(key)
@@ -60,44 +69,58 @@ def sdpa(
     causal: bool,
     scale: float,
     dropout: float,
-    seed: Tensor | None,
+    seed: int | None,
 ) -> Tensor:
-    """`mask` is added to the scores. `seed`, an integer, decides which weights are dropped."""
+    """`mask` is added to the scores. `seed` decides which weights are dropped."""
     query, key, value = map(_aligned, (query, key, value))
     mask = None if mask is None else _aligned(mask, unit=1)  # torch pads its rows itself.
-    with contextlib.ExitStack() as stack:
-        if query.is_cuda and not _fits_flash(query, key, mask is not None, dropout):
-            # Left to itself torch may take cuDNN, in which a mask has given NaN (pytorch 196678).
-            stack.enter_context(sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION))
-            if (copies := query.shape[1] // key.shape[1]) > 1:  # This kernel has no groups.
-                key, value = (x.repeat_interleave(copies, 1) for x in (key, value))
-        attend = functools.partial(
-            torch.nn.functional.scaled_dot_product_attention,
-            *(query, key, value, mask, dropout, causal),
-            scale=scale,
-            enable_gqa=query.shape[1] != key.shape[1],
-        )
-        return attend() if seed is None else _seeded(attend, seed, query.device)
+    # Left to itself torch may take cuDNN, which builds a plan for each new length, and in which a
+    # mask has given NaN (pytorch 196678).
+    kernel = SDPBackend.FLASH_ATTENTION if has_card(query) else None
+    if kernel and not _fits_flash(query, key, mask is not None, dropout):
+        kernel = SDPBackend.EFFICIENT_ATTENTION
+        if (copies := query.shape[1] // key.shape[1]) > 1:  # This kernel has no groups.
+            key, value = (x.repeat_interleave(copies, 1) for x in (key, value))
+    attend = functools.partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        *(query, key, value, mask, dropout, causal),
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
+    if kernel is None and seed is None:
+        return attend()
+    return _with_settings(attend, kernel, seed, query.device)
+
+
+_SETTINGS_LOCK = threading.Lock()
 
 
 @torch.compiler.disable
-def _seeded(function: Callable[[], Tensor], seed: Tensor, device: Any) -> Tensor:
-    """SDPA takes no generator, so seed the device's own, and then put its state back."""
-    is_cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(int(seed) % 2**32)
-    try:
+def _with_settings(
+    function: Callable[[], Tensor], kernel: SDPBackend | None, seed: int | None, device: Any
+) -> Tensor:
+    """SDPA reads its kernel and its generator from the state of the whole process.
+
+    Two threads that set and restored that at once could leave each other's settings behind.
+    """
+    with _SETTINGS_LOCK, contextlib.ExitStack() as stack:
+        if kernel is not None:
+            stack.enter_context(sdpa_kernel(kernel))
+        if seed is not None:
+            generators = torch.cuda.default_generators
+            generator = (
+                generators[device.index] if device.type == "cuda" else torch.default_generator
+            )
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed % 2**32)
         return function()
-    finally:
-        generator.set_state(state)
 
 
 # FlexAttention. It compiles functions of (row, head, query, key) into its kernel.
 
 # Past the number of kernels that torch keeps, FlexAttention would build all scores. It may compile
 # more than once for what is one kernel to us, so we stop well before.
-_KEPT_KERNEL_COUNT, _TRIED_KERNEL_COUNT = 256, 128
+_KEPT_KERNEL_COUNT, TRIED_KERNEL_COUNT = 256, 128
 
 
 def flex_objection(query: Tensor, *others: Tensor) -> str | None:
@@ -106,8 +129,8 @@ def flex_objection(query: Tensor, *others: Tensor) -> str | None:
     if query.dtype == torch.float64:
         return "float64"
     if not query.is_cuda:
-        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (query, *others))
-        return "it has no backward pass on a CPU" if needs_gradient else None
+        no_gradient = "it has no backward pass on a CPU" if differentiated(query, *others) else None
+        return _device_objection(query) or no_gradient
     if query.shape[-1] not in (16, 32, 64, 128):
         return f"a head size of {query.shape[-1]}; use 16, 32, 64 or 128"
     if torch.cuda.get_device_capability(query.device) < (8, 0):
@@ -115,29 +138,9 @@ def flex_objection(query: Tensor, *others: Tensor) -> str | None:
     return None if importlib.util.find_spec("triton") else "needs the triton package"
 
 
-_FAILURES: dict[Hashable, str | None] = {}
-
-
-@torch.compiler.disable
-def trial_failure(kernel: Hashable, run: Callable[..., Tensor], *inputs: Tensor) -> str | None:
-    """The error of `run` or of its gradient, if any. It is tried once for each `kernel`."""
-    leaves = [x.detach().requires_grad_(x.requires_grad) for x in inputs]
-    sources = [x for x in leaves if x.requires_grad and torch.is_grad_enabled()]
-    kernel = kernel, len(sources)
-    if kernel not in _FAILURES:
-        if len(_FAILURES) >= _TRIED_KERNEL_COUNT:
-            return f"{_TRIED_KERNEL_COUNT} kernels are compiled already; pad to fewer shapes"
-        try:
-            # Hooks of its own hide the trial from a recomputed block, which counts what is saved.
-            with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
-                output = run(*leaves)
-                if sources:
-                    torch.autograd.grad(output, sources, torch.ones_like(output))
-            _FAILURES[kernel] = None
-        except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have theirs.
-            _FAILURES[kernel] = f"its kernel failed with {str(error)[:200]!r}"
-            warnings.warn(f"FlexAttention is passed over: {_FAILURES[kernel]}.", stacklevel=2)
-    return _FAILURES[kernel]
+def differentiated(*tensors: Tensor) -> tuple[int, ...]:
+    """The indices of the tensors that will get a gradient."""
+    return tuple(i for i, x in enumerate(tensors) if x.requires_grad and torch.is_grad_enabled())
 
 
 def pair_reader(x: Tensor) -> Callable[..., Tensor]:

@@ -27,10 +27,11 @@ StackCache: TypeAlias = list[dict[str, Cache]]  # For each block, the caches of 
 
 
 class CacheMode(NamedTuple):
-    """What the program that holds a cache allows. Only generation allows either."""
+    """What the program that holds a cache allows. Only generation allows any of it."""
 
     in_place: bool = False  # Nothing else refers to the cache, so an append may overwrite it.
     dynamic_shapes: bool = False  # It is a TensorFlow graph without XLA.
+    is_empty: bool = False  # The cache holds no token yet, so new ones need only see each other.
 
 
 SAFE_MODE = CacheMode()
@@ -113,6 +114,11 @@ class Append:
         """The scope of the new tokens alone."""
         positions = self.slots if self.positions is None else self.positions
         return Scope.of_tokens(self._count, self.real, positions, self.coordinates)
+
+    @cached_property
+    def first_scope(self) -> Scope | None:
+        """If the cache is known to be empty, the scope of an ordinary call on the new tokens."""
+        return Scope.of_tokens(self._count, self.real) if self._mode.is_empty else None
 
     @cached_property
     def scope(self) -> Scope:

@@ -42,17 +42,19 @@ def mix(x: Tensor) -> Tensor:
 
 
 def draw_key(seed: Any) -> Tensor:
-    """Two words for one use of dropout, different on each replica.
+    """Two words for one use of dropout, different on each replica, and the same when recomputed.
 
     Call this outside loops and custom gradients, which would draw again.
     """
+    return same_when_recomputed(lambda: new_key(seed))
 
-    def draw() -> Tensor:
-        if isinstance(seed, keras.random.SeedGenerator):
-            return seed.next()
-        return keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
 
-    pair, replica = ops.cast(same_when_recomputed(draw), backend.HASH_DTYPE), backend.replica_id()
+def new_key(seed: Any) -> Tensor:
+    if isinstance(seed, keras.random.SeedGenerator):
+        pair = seed.next()
+    else:
+        pair = keras.random.randint((2,), 0, 2**31 - 1, dtype="int32", seed=seed)
+    pair, replica = ops.cast(pair, backend.HASH_DTYPE), backend.replica_id()
     if isinstance(replica, int) and replica == 0:
         return pair
     return pair + mix(ops.cast(replica, backend.HASH_DTYPE))

@@ -8,6 +8,7 @@ from keras_attention.generation.rows import array_library
 
 # 1, 2, 4, 8, 12, 16, 24, 32, 48, …
 BUCKETS = np.array(sorted([1 << i for i in range(31)] + [12 << i for i in range(27)]), "int32")
+FIRST_CHUNK_TOKENS = 32768  # over all rows
 
 
 def bucket(size: Any, least: int = 1, powers_of_two_up_to: int = 0) -> Any:
@@ -31,3 +32,9 @@ def capacity_bucket(capacity: int, row_count: int) -> int:
 def chunk_width(remaining: int, row_count: int) -> int:
     """How many tokens of each row one call of `prefill` reads."""
     return 256 if remaining > 128 else 32 if row_count < 4 else 16
+
+
+def first_chunk_width(length: int, row_count: int) -> int:
+    """The same for an empty cache on an accelerator: the whole text, if memory allows."""
+    width = bucket(length, 128, powers_of_two_up_to=8192)
+    return min(width, max(FIRST_CHUNK_TOKENS // row_count // 256, 1) * 256)

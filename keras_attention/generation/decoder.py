@@ -1,7 +1,7 @@
 """`Decoder`: all that generation knows of a model."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import keras
@@ -104,6 +104,7 @@ class Decoder(Protocol):
     # The rest lets this package's own decoders go faster. The defaults suit any other.
 
     _resizing: Resizing | None = None
+    _prefill_empty: Callable[[Any, Any, Rows], Any] | None = None  # For a cache without tokens.
     _compiles_itself: bool = False  # `start` and `prefill` go through `Runtime.run` themselves.
     _max_default_length: int | None = None  # If a default length must stop short of `max_length`.
 

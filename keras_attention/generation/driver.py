@@ -19,6 +19,7 @@ from keras_attention.generation import buckets
 from keras_attention.generation.decoder import Decoder, check_batch_axes, checked_step, text_of
 from keras_attention.generation.rows import Rows, padded
 from keras_attention.generation.runtime import Runtime
+from keras_attention.support.target_device import device_for
 from keras_attention.support.tensors import indices
 
 # A cache that can grow starts with capacity for this many new tokens. From Python it has at least
@@ -79,9 +80,12 @@ class Driver:
         if first_choices:
             arguments = context, cache, text, batch
             cache, text, batch = runtime.run(self._stages.choose, *arguments, choices=first_choices)
-        tokens, chunks = runtime.split(text, in_chunks=decoder._resizing is not None)
-        for chunk in chunks:
-            cache = run(decoder.prefill, context, cache, chunk)
+        # On an accelerator, an empty cache's first chunk is long, and goes to a fused kernel.
+        is_empty = not (reused or first_choices) and device_for(None) in ("gpu", "tpu")
+        first = decoder._prefill_empty if is_empty else None
+        tokens, chunks = runtime.split(text, decoder._resizing is not None, first is not None)
+        for index, chunk in enumerate(chunks):
+            cache = run(first if first and not index else decoder.prefill, context, cache, chunk)
 
         begun, found, self._batch = runtime.run(self._stages.begin, tokens, batch, plan=self._plan)
         if plan.strategy.beam_size > 1:

@@ -51,7 +51,7 @@ class Runtime:
     def repeat(self, condition: Callable[[Any], Tensor], body: Stage, carried: Any) -> Any:
         return loop_while(condition, body, carried)
 
-    def split(self, text: Rows, in_chunks: bool) -> tuple[Tensor, Iterator[Rows]]:
+    def split(self, text: Rows, in_chunks: bool, long_first: bool) -> tuple[Tensor, Iterator[Rows]]:
         """Each row's last token `[B]`, and the chunks of the text before it."""
         last, before = split_last(text)
         return last, iter([] if text.values.shape[1] == 1 else [before])
@@ -93,7 +93,7 @@ class CompiledRuntime(Runtime):
             carried = body(carried)
         return carried
 
-    def split(self, text: Rows, in_chunks: bool) -> tuple[Tensor, Iterator[Rows]]:
+    def split(self, text: Rows, in_chunks: bool, long_first: bool) -> tuple[Tensor, Iterator[Rows]]:
         tokens, mask = left_aligned(Rows(*map(on_host, text)))
         row_count, ends = len(tokens), mask.sum(axis=1) - 1
 
@@ -102,6 +102,8 @@ class CompiledRuntime(Runtime):
             while (remaining := int(ends.max()) - done) > 0:
                 width = buckets.chunk_width(remaining, row_count)
                 width = text.values.shape[1] if not in_chunks else width if TRACES else 256
+                if long_first and not done:
+                    width = buckets.first_chunk_width(remaining, row_count)
                 columns = np.arange(done, done + min(width, remaining))
                 chunk = Rows(tokens[:, columns], columns < ends[:, None])
                 yield padded(chunk, row_count, width if TRACES else len(columns))

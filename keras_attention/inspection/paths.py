@@ -7,6 +7,7 @@ import keras
 from keras_attention import backend
 from keras_attention.core.recording import listing_paths
 from keras_attention.inspection.calls import by_name, prepare
+from keras_attention.support.target_device import device_for
 
 
 def attention_paths(
@@ -15,6 +16,7 @@ def attention_paths(
     """For each attention layer of `model`: the path that computes it, and why no faster one does.
 
     It follows `tuned_for`. TensorFlow and JAX only trace the model, so the device may be absent.
+    For a GPU or a TPU, TensorFlow traces it under XLA, as `fit` does by default.
 
     Args:
         model: any Keras model or layer that holds layers of this package. It is not changed.
@@ -40,5 +42,5 @@ def attention_paths(
             model(inputs, training=training, **kwargs)
 
     with listing_paths() as paths:
-        backend.trace(call, training)
+        backend.trace(call, training, device_for(None) in ("gpu", "tpu"))
     return by_name(model, [(layer, path) for layer, path in paths if layer is not None])

@@ -1,6 +1,7 @@
 """The two `Decoder`s of this package's models: the fast one, and the one that runs overrides."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from keras import ops
@@ -80,22 +81,27 @@ class StackDecoder(_ModelDecoder):
     def __init__(self, model: StackModel, prompt: Input, start_token: int | None) -> None:
         super().__init__(model, prompt, start_token)
         self._stack, self._resizing = model.decoder, self
+        self._prefill_empty = partial(self.prefill, is_empty=True)
 
     def start(self, prompt: Rows, decoder_prompt: Any, capacity: Tensor) -> tuple[Any, Any, Rows]:
         context = None if decoder_prompt is None else self._runtime.run(self._encode, prompt)
         return context, self._empty(ops.shape(prompt.values)[0], capacity), decoder_prompt or prompt
 
-    def prefill(self, context: Caches | None, cache: Caches, chunk: Rows) -> Caches:
+    def prefill(
+        self, context: Caches | None, cache: Caches, chunk: Rows, is_empty: bool = False
+    ) -> Caches:
         run, blocks = self._runtime.run, self._stack.blocks
         if (representatives := self._representatives()) is None:
-            return run(self._prefill_stack, context, cache, chunk)
+            return run(self._prefill_stack, context, cache, chunk, is_empty=is_empty)
         x = run(self._embed, cache[0]["length"], chunk)
         for index, block in enumerate(blocks):
             weights, keys = shared_traces.weights_of(block), context and context[index]
             own = weights, x, chunk.mask, cache[index], keys
             # In a deep stack, a program for the last block would cost more than it saves.
             options = {"like": representatives[index], "is_last": index == len(blocks) - 1 < 12}
-            x, cache[index] = run(self._extend_block, own, reads_model=False, **options)
+            x, cache[index] = run(
+                self._extend_block, own, reads_model=False, **options, is_empty=is_empty
+            )
         return cache
 
     def step(self, context: Caches | None, cache: Caches, tokens: Tensor) -> tuple[Tensor, Caches]:
@@ -109,7 +115,9 @@ class StackDecoder(_ModelDecoder):
         beam_size = getattr(context and context[0], "beam_size", 1)
 
         def trace(like: int) -> Callable[..., Any]:
-            return backend.traced_once(lambda own: self._extend_block(own, like, False, beam_size))
+            return backend.traced_once(
+                lambda own: self._extend_block(own, like, beam_size=beam_size)
+            )
 
         traces = {index: trace(index) for index in set(representatives)}
         length, extended = cache[0]["length"], []
@@ -162,24 +170,33 @@ class StackDecoder(_ModelDecoder):
         return self._stack._before_blocks(x, full.Append({"length": length}, x, chunk.mask, None))
 
     def _extend_stack(
-        self, context: Caches | None, cache: Caches, chunk: Rows
+        self, context: Caches | None, cache: Caches, chunk: Rows, is_empty: bool = False
     ) -> tuple[Tensor, Caches]:
         joined: StackCache = [_block_cache(x, context and context[i]) for i, x in enumerate(cache)]
         x, joined = self._model._embed_new(*chunk), self._stack._with_one_length(joined)
-        states, joined = self._stack._extend(x, joined, chunk.mask, None, {}, self._runtime.mode)
+        mode = self._runtime.mode._replace(is_empty=is_empty)
+        states, joined = self._stack._extend(x, joined, chunk.mask, None, {}, mode)
         return states, [own["attention"] for own in joined]
 
-    def _prefill_stack(self, context: Caches | None, cache: Caches, chunk: Rows) -> Caches:
-        return self._extend_stack(context, cache, chunk)[1]
+    def _prefill_stack(
+        self, context: Caches | None, cache: Caches, chunk: Rows, is_empty: bool
+    ) -> Caches:
+        return self._extend_stack(context, cache, chunk, is_empty)[1]
 
     def _extend_block(
-        self, arguments: tuple[Any, ...], like: int, is_last: bool, beam_size: int = 1
+        self,
+        arguments: tuple[Any, ...],
+        like: int,
+        is_last: bool = False,
+        is_empty: bool = False,
+        beam_size: int = 1,
     ) -> tuple[Tensor | None, Cache]:
         """Run the block that has these weights, through the code of block number `like`."""
         weights, x, mask, cache, keys = arguments
         block, keys = self._stack.blocks[like], keys and _shared_by(beam_size, keys)
         cache = _block_cache(cache, keys)
-        x, cache = shared_traces.extend_as(block, self._runtime.mode, weights, x, mask, cache)
+        mode = self._runtime.mode._replace(is_empty=is_empty)
+        x, cache = shared_traces.extend_as(block, mode, weights, x, mask, cache)
         # Without the last block's output, a compiler drops all of its work but the keys and values.
         return None if is_last else x, cache
 

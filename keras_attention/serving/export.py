@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import keras
 
 from keras_attention import backend
+from keras_attention.core.paths.kernels.trial import only_proven
 from keras_attention.decoding.plan import Rules, StopSequences, StopTokens
 from keras_attention.decoding.strategy import Strategy
 from keras_attention.generation.defaults import checked_defaults
@@ -110,7 +111,8 @@ def export_saved_model(
         version: The version's number, which must be free. By default, the highest so far plus one.
         jit_compile: Whether to compile the model with XLA, which the server must then have enabled.
         device: Where the server runs, as in `ka.tuned_for`. The export is fastest there, and runs
-            anywhere. Neither this machine's devices nor an enclosing `tuned_for` count.
+            anywhere. The exception is a 16-bit model with `"gpu"` and `jit_compile`, which holds
+            cuDNN's attention if that passes a trial on this machine's GPU, and then needs a GPU.
 
     Returns:
         The new version's folder. It appears whole or not at all.
@@ -176,7 +178,8 @@ def export_saved_model(
     processing = input_signature, preprocess, postprocess, tokenizer, pairs
     tracer = signatures.Tracer(model, signature, generates, limits, *processing, jit_compile)
     with tuned_for(device), new_version(base_path, version) as draft, FloatWeights() as floats:
-        functions = tracer.trace(floats)
+        with only_proven():
+            functions = tracer.trace(floats)
         saved_model.check_operations(functions, allow_xla=jit_compile)
         least_size = max((x.example_size for x in inputs.values()), default=1)
         warmup.write(functions, warmup_requests, draft.path, least_size)

@@ -196,10 +196,12 @@ def test_a_long_causal_call_takes_a_path_in_linear_memory():
 
 
 @pytest.mark.jax
+@pytest.mark.tensorflow
 def test_a_padded_causal_model_reaches_cudnn(monkeypatch):
-    from tests.core.paths import cudnn_on_cpu
+    if keras.backend.backend() == "jax":
+        from tests.core.paths import cudnn_on_cpu
 
-    cudnn_on_cpu.install(monkeypatch.setattr)
+        cudnn_on_cpu.install(monkeypatch.setattr)
     tokens = keras.Input((None,), dtype="int32")
     x = keras.layers.Embedding(9, 6, mask_zero=True)(tokens)
     layer = ka.drop_in.MultiHeadAttention(2, 8, dtype="mixed_bfloat16", name="layer")

@@ -10,7 +10,8 @@ from keras import ops
 
 import keras_attention as ka
 from tests.core.paths.conftest import on_gpu, paths_run  # noqa: F401
-from tests.helpers import gradients
+from tests.helpers import gradients, to_numpy
+from tests.models.tiny import shaken
 
 TOKENS = np.array([[3, 4, 5, 6, 0, 0, 0], [0, 0, 7, 8, 9, 3, 4], [5, 0, 6, 0, 7, 8, 0], [0] * 7])
 DEFAULT_MODELS = {
@@ -198,3 +199,17 @@ def test_a_users_mask_gets_int32_on_every_device():
     with ka.tuned_for("gpu"):
         ka.attend(x, x, x, mask=Watched() & ka.masks.Window(1, 0))
     assert dtypes == ["int32"]
+
+
+@pytest.mark.slow
+@pytest.mark.every_backend
+def test_prefill_reaches_a_kernel_and_fills_the_same_cache(on_gpu, paths_run):  # noqa: F811
+    is_torch = keras.backend.backend() == "torch"
+    model = shaken(ka.LanguageModel(13, 16, 2, 2, dtype="float32" if is_torch else "mixed_float16"))
+    prompts = [[3 + x % 9 for x in range(150)], [5], [7, 8, 9]]
+    found = model.generate(prompts, max_new_tokens=2)
+    assert paths_run[0] == ("sdpa" if is_torch else "cudnn")
+    with ka.tuned_for("cpu"):
+        expected = model.generate(prompts, max_new_tokens=2)
+    np.testing.assert_array_equal(to_numpy(found.tokens), to_numpy(expected.tokens))
+    np.testing.assert_allclose(to_numpy(found.scores), to_numpy(expected.scores), atol=0.02)

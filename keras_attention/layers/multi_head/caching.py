@@ -77,6 +77,9 @@ class CachingAttention(Attention):
         self._check_positions(append.positions)
         key, value = self._project_target(x, None, append.tokens)
         cache, keys = append.write(cache, key, value, self._has_causal_pattern)
+        if self._has_builtin_read and append.first_scope:  # The vendors' kernels take no cache.
+            own = {"key": key, "value": value}
+            return self._read(x, own, append.tokens, append.first_scope, heads_first=False), cache
         if self._has_builtin_read:
             return self._read(x, keys, append.tokens, append.scope), cache
         if extras := extras_for(self, append.extras):
@@ -121,9 +124,11 @@ class CachingAttention(Attention):
         tokens = Scope.of_tokens(ops.shape(x)[1], mask, positions)
         return self._read(x, prepared, tokens, cross.scope_of(prepared, tokens))
 
-    def _read(self, x: Tensor, cache: Cache, tokens: Scope, scope: Scope) -> Tensor:
+    def _read(
+        self, x: Tensor, cache: Cache, tokens: Scope, scope: Scope, heads_first: bool = True
+    ) -> Tensor:
         if not self._has_builtin_hooks:
             check_token_wise(self, self._run_hooks, self._widest_input)
         (x, query), scope = self._project_source(x, tokens), scope.under(self.pattern)
-        context = self._attend(query, cache["key"], cache["value"], scope, heads_first=True)
+        context = self._attend(query, cache["key"], cache["value"], scope, heads_first=heads_first)
         return self._output(context, x)

@@ -1,9 +1,11 @@
+import traceback
+
 import pytest
 
 import keras_attention as ka
 from keras_attention import backend
 from keras_attention.core.paths import dense, dense_or_tiled, sizes, strips, tiled
-from keras_attention.core.paths.kernels import cudnn, flex, sdpa
+from keras_attention.core.paths.kernels import cudnn, flex, sdpa, trial
 from keras_attention.core.paths.strips import partitions
 from keras_attention.core.paths.tiled import filled
 
@@ -18,22 +20,31 @@ def small_blocks(monkeypatch):
 
 @pytest.fixture
 def on_gpu(monkeypatch):
-    """Choose as on a GPU; on JAX, one that has cuDNN."""
+    """Choose as on a GPU; on TensorFlow and JAX, one that has cuDNN."""
     if backend.NAME == "jax":
         from tests.core.paths import cudnn_on_cpu
 
         cudnn_on_cpu.install(monkeypatch.setattr)
+    elif backend.NAME == "tensorflow":
+        from tests.core.paths import cudnn_for_tensorflow
+
+        cudnn_for_tensorflow.install(monkeypatch.setattr)
     with ka.tuned_for("gpu"):
         yield
 
 
 @pytest.fixture
 def paths_run(monkeypatch):
-    """The name of each path whose `context` is called."""
+    """The name of each path whose `context` is called, other than in a kernel's trial."""
     names = []
 
     def watch(path, name, context):
-        monkeypatch.setattr(path, "context", lambda call: names.append(name) or context(call))
+        def noted(call):
+            callers = (x.f_globals for x, _ in traceback.walk_stack(None))
+            names.extend([] if any(x is vars(trial) for x in callers) else [name])
+            return context(call)
+
+        monkeypatch.setattr(path, "context", noted)
 
     for path in (cudnn, dense, dense_or_tiled, filled, flex, sdpa, strips, tiled):
         watch(path, path.__name__.rpartition(".")[2], path.context)

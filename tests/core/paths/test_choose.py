@@ -47,11 +47,11 @@ ROWS = [  # backends, device, length, the layer's options, its path, part of the
     ("torch", "cpu", 600, {}, "sdpa", "first choice"),
     ("torch", "cpu", 600, DROPOUT, "tiled", "sdpa: dropout"),
     ("tensorflow jax", "cpu", 600, {}, "tiled", "first choice"),
-    ("jax", "gpu", 9, HALF | WINDOW, "cudnn", "first choice"),
-    ("jax", "gpu", 9, {}, "dense", "cudnn: float32; use mixed_bfloat16"),
+    ("tensorflow jax", "gpu", 9, HALF | WINDOW, "cudnn", "first choice"),
+    ("tensorflow jax", "gpu", 9, {}, "dense", "cudnn: float32; use mixed_bfloat16"),
     ("jax", "gpu", 1100, HALF | DROPOUT, "strips", "cudnn: dropout"),
     ("tensorflow", "gpu", 1024, {}, "dense", "strips: short"),
-    ("tensorflow", "gpu", 1025, {}, "strips", "cudnn: needs the jax backend"),
+    ("tensorflow", "gpu", 1025, {}, "strips", "cudnn: float32"),
     ("torch", "gpu", 9, DROPOUT, "sdpa", "first choice"),
     ("torch", "gpu", 130, WINDOW, "flex", "sdpa: a mask over all pairs"),
     ("torch", "gpu", 130, WINDOW | DROPOUT, "sdpa", "flex: dropout"),
@@ -95,8 +95,7 @@ def test_those_cases_cover_the_table():
     rows = {
         (device, path.__name__.rpartition(".")[2]) for device in TABLE for path, _ in TABLE[device]
     }
-    never = {("gpu", "cudnn")} if backend.NAME == "tensorflow" else set()
-    assert rows - {(row[0], row[3]) for row in ROWS} == never
+    assert rows <= {(row[0], row[3]) for row in ROWS}
 
 
 def path_here():

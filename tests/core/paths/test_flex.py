@@ -8,6 +8,7 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention import backend
+from keras_attention.core.paths.kernels import trial
 from keras_attention.core.paths import choose
 from keras_attention.core.paths.kernels import flex
 from tests.core.random_calls import draw, normal, reference
@@ -123,9 +124,8 @@ def test_new_data_compiles_nothing_new():
 
 
 def test_past_the_kernels_that_are_kept_a_new_shape_takes_another_path(monkeypatch, paths_run):
-    monkeypatch.setattr(backend.kernels, "_FAILURES", {})
-    monkeypatch.setattr(backend.kernels, "_TRIED_KERNEL_COUNT", 1)
-    monkeypatch.setattr(backend.kernels, "flex", lambda query, *_, **__: query)
+    monkeypatch.setattr(trial, "verdicts", {})
+    monkeypatch.setattr(backend.kernels, "TRIED_KERNEL_COUNT", 1)
     for length in (6, 8, 6):
         ka.attend(*normal(5, *[(1, length, 1, 4)] * 3), mask=Every(2))
     assert paths_run == ["flex", "dense", "flex"]
@@ -154,4 +154,13 @@ def test_a_kernel_whose_gradient_fails_is_passed_over_even_in_a_recomputed_block
     with pytest.warns(UserWarning, match="shared memory") as warned:
         (gradient,) = gradients(lambda x: ops.sum(block(x) ** 3), normal(6, (1, 7, 6)))
     assert gradient.any() and set(paths_run) == {"dense"}
-    assert sum("FlexAttention" in str(x.message) for x in warned) == 1
+    assert sum("The flex path" in str(x.message) for x in warned) == 1
+
+
+def test_a_kernel_that_ignores_its_mask_is_passed_over(monkeypatch, paths_run):
+    flex = backend.kernels.flex
+    monkeypatch.setattr(trial, "verdicts", {})
+    monkeypatch.setattr(backend.kernels, "flex", lambda *x, **k: flex(*x, **k | {"blocks": None}))
+    with pytest.warns(UserWarning, match="its output was off"):
+        ka.attend(*normal(5, *[(1, 6, 1, 4)] * 3), mask=Every(2))
+    assert paths_run == ["dense"]

@@ -1,11 +1,18 @@
 """cuDNN and SDPA take a call only where they compute the same function, and then do."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from keras import ops
 
 import keras_attention as ka
 from keras_attention import backend
+from keras_attention.core import dropout
+from keras_attention.core.paths.kernels import trial
+from keras_attention.core.recording import listing_paths
 from tests.core.random_calls import compiled, draw_padded, normal, reference
 from tests.helpers import gradients, to_numpy
 
@@ -115,8 +122,25 @@ def test_a_missing_cudnn_is_passed_over(monkeypatch, paths_run):
     assert paths_run == ["dense"]
 
 
+@pytest.fixture
+def with_a_card(monkeypatch):
+    """Kernels are then tried before their first use."""
+    monkeypatch.setattr(trial, "verdicts", {})
+    monkeypatch.setattr(backend.kernels, "has_card", lambda x: True)
+    if backend.NAME == "jax":
+        monkeypatch.setattr(backend.kernels, "compute_capability", lambda: 8.0)
+    else:  # torch's one fused kernel for a CPU counts as its flash attention.
+        monkeypatch.setattr(backend.kernels, "_fits_flash", lambda *_: True)
+
+
+def path_for(inputs, mask):
+    with listing_paths() as paths:
+        attend(*inputs, mask=mask)
+    return paths[0][1][0]
+
+
 @pytest.mark.jax
-def test_what_cudnn_cannot_compile_is_passed_over(monkeypatch, paths_run):
+def test_what_cudnn_cannot_compile_is_passed_over(monkeypatch, with_a_card):
     from tests.core.paths import cudnn_on_cpu
 
     def without_windows(*inputs, **options):
@@ -126,11 +150,27 @@ def test_what_cudnn_cannot_compile_is_passed_over(monkeypatch, paths_run):
 
     kernel = cudnn_on_cpu._attention
     monkeypatch.setattr(cudnn_on_cpu, "_attention", without_windows)
-    monkeypatch.setattr(backend.kernels, "_has_gpu", lambda: True)
-    monkeypatch.setattr(backend.kernels, "_compute_capability", lambda: 8.0)
-    for mask in (masks.Window(2, 0), masks.Causal()):
-        attend(*normal(3, *[(1, 8, 1, 16)] * 3), mask=mask)
-    assert paths_run == ["dense", "cudnn"]
+    inputs = normal(3, *[(1, 8, 1, 16)] * 3)
+    with pytest.warns(UserWarning, match="This version has no window"):
+        assert path_for(inputs, masks.Window(2, 0)) == "dense"
+    assert path_for(inputs, masks.Causal()) == "cudnn"
+
+
+@pytest.mark.jax
+@pytest.mark.torch
+def test_a_kernel_that_gives_other_values_is_passed_over(monkeypatch, with_a_card):
+    name = "cudnn_attention" if backend.NAME == "jax" else "sdpa"
+    kernel = getattr(backend.kernels, name)
+
+    def one_ahead(query, key, value, *others, **options):
+        value = ops.roll(value, 1, axis=1 + (name == "sdpa")) if options["causal"] else value
+        return kernel(query, key, value, *others, **options)
+
+    monkeypatch.setattr(backend.kernels, name, one_ahead)
+    inputs = normal(3, *[(2, 8, 1, 16)] * 3)
+    with pytest.warns(UserWarning, match="its output was off"):
+        assert path_for(inputs, masks.Causal()) == "dense"
+    assert path_for(inputs, masks.Padding(REAL, REAL)) == KERNEL
 
 
 @pytest.mark.jax
@@ -226,3 +266,69 @@ def test_sdpa_drops_the_right_share_and_keeps_the_mean(name, paths_run):
     np.testing.assert_array_equal(weights(dropout=0.25, seed=1), dropped)
     assert (weights(dropout=0.25, seed=2) != dropped).any()
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.torch
+def test_a_stack_reads_one_seed_from_the_device_and_its_layers_drop_differently(monkeypatch):
+    def kernel(*inputs, seed, **options):
+        seeds.append(seed)
+        return sdpa(*inputs, seed=seed, **options)
+
+    seeds, draws, sdpa, new_key = [], [], backend.kernels.sdpa, dropout.new_key
+    monkeypatch.setattr(backend.kernels, "sdpa", kernel)
+    monkeypatch.setattr(dropout, "new_key", lambda seed: draws.append(seed) or new_key(seed))
+    attention = ka.MultiHeadAttention(attention_dropout_probability=0.5)
+    stack, (x,) = ka.TransformerEncoder(8, 1, 3, attention=attention), normal(0, (1, 4, 8))
+    stack(x)
+    seeds.clear()
+    for _ in range(2):
+        stack(x, training=True)
+    assert len(draws) == 2 and len(set(seeds)) == 6
+
+
+@pytest.mark.torch
+def test_threads_leave_torchs_choice_of_kernels_as_it_was(monkeypatch, with_a_card):
+    import torch
+
+    def slow(query, *others, **options):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        time.sleep(0.02 * len(seen))  # Without a lock, the first thread would be the first to end.
+        return query
+
+    seen, x = [], torch.ones((1, 1, 4, 8))
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", slow)
+    options = {"mask": None, "causal": False, "scale": 1.0, "dropout": 0.0, "seed": None}
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: backend.kernels.sdpa(x, x, x, **options), range(2)))
+    assert seen == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.torch
+def test_the_product_into_float32_keeps_its_factors_in_16_bits(monkeypatch):
+    import torch
+
+    def bmm(a, b, out_dtype):  # Only CUDA has it.
+        dtypes.append((a.dtype, b.dtype, out_dtype))
+        return a.to(out_dtype) @ b.to(out_dtype)
+
+    dtypes, inputs = [], normal(0, (2, 8, 4, 8), (2, 8, 2, 8), (2, 8, 2, 8))
+
+    def results():
+        def loss(*x):
+            return ops.sum(ka.attend(*(x.half() for x in x), implementation="strips").float() ** 2)
+
+        return gradients(loss, inputs)
+
+    expected = results()
+    monkeypatch.setattr(torch, "bmm", bmm)
+    monkeypatch.setattr("keras_attention.backend.on_torch.has_wide_product", lambda x: True)
+    for actual, wanted in zip(results(), expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=2e-2)
+    assert set(dtypes) == {(torch.float16, torch.float16, torch.float32)}
+
+
+@pytest.mark.torch
+def test_apples_gpu_is_a_gpu_without_these_kernels():
+    x = SimpleNamespace(device=SimpleNamespace(type="mps"), is_cuda=False)
+    assert backend.device_of(x) == "gpu"
+    assert backend.kernels.sdpa_objection(x, x, False, 0.0) == "no kernel for mps"

@@ -11,7 +11,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.scope import Scope
 from keras_attention.core.token_positions import real_first
-from keras_attention.support.tensors import indices, zero_rows
+from keras_attention.support.tensors import indices, pad_to, zero_rows
 
 
 class Compaction(NamedTuple):
@@ -24,17 +24,21 @@ class Compaction(NamedTuple):
     real: Tensor  # [B, L]
 
     @classmethod
-    def of(cls, scope: Scope, real: Tensor, batch: int, width: int) -> "Compaction":
+    def of(cls, scope: Scope, real: Tensor, x: Tensor, width: int | None = None) -> "Compaction":
+        """For the sequences `x`. W is `width`, or else L."""
+
         def compute() -> Compaction:
-            flags = ops.broadcast_to(real, (batch, real.shape[1]))
+            batch, length = ops.shape(x)[:2]
+            flags = ops.broadcast_to(real, (batch, length))
             counts = ops.cast(ops.cumsum(ops.cast(flags, "int32"), axis=1), "int32")
-            lengths, slots = counts[:, -1:], indices(flags.shape[1])
-            destinations = ops.where(flags, counts - 1, lengths + slots - counts)
-            origins = ops.pad(real_first(flags), [[0, 0], [0, width - flags.shape[1]]])
-            return cls(lengths[:, 0], origins, indices(width) < lengths, destinations, flags)
+            lengths, origins = counts[:, -1:], real_first(flags)
+            destinations = ops.where(flags, counts - 1, lengths + indices(length) - counts)
+            origins = pad_to(origins, width) if width else origins
+            is_filled = indices(width or length) < lengths
+            return cls(lengths[:, 0], origins, is_filled, destinations, flags)
 
         side = "keys" if real is scope.key_mask else "queries"
-        return scope.shared(f"compacted {side}", compute, given=(batch, width))
+        return scope.shared(f"compacted {side}", compute, given=(x.shape[0], width))
 
     def compact(self, x: Tensor) -> Tensor:
         """`[B,L,N,H]` as `[B,W,N,H]`. The slots past a row's length are finite, if `x` is."""

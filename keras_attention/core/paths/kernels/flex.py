@@ -11,8 +11,9 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks.analysis import conjuncts
-from keras_attention.core.paths.kernels import common
+from keras_attention.core.paths.kernels import common, trial
 from keras_attention.core.paths.tiling import Tiling
+from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import pad_to, swap_heads
 
 
@@ -40,11 +41,14 @@ def context(call: AttentionCall) -> Tensor:
 
 
 def _failure(call: AttentionCall, tables: list[Tensor]) -> str | None:
-    """Only a trial shows whether a kernel compiles and fits the card, so each new one gets one."""
+    """A kernel is compiled for each shape and mask, so its sample is this call with other heads."""
+    heads = call.query, call.key, call.value
 
-    def run(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _run(dataclasses.replace(call, query=query, key=key, value=value))
+    def sample() -> AttentionCall:
+        query, key, value = trial.noise([x.shape for x in heads], dtype_of(call.query))
+        return dataclasses.replace(call, query=query, key=key, value=value)
 
+    differentiated = backend.kernels.differentiated(*heads)
     tiling = Tiling.in_blocks(call)
     kernel = (
         (len(call.query), tiling.queries.width, tiling.keys.width),
@@ -52,8 +56,12 @@ def _failure(call: AttentionCall, tables: list[Tensor]) -> str | None:
         tuple(map(type, conjuncts(tiling.mask))),
         (common.soft_cap(call), call.position_bias and call.position_bias.for_pairs),
         tuple((tuple(size > 1 for size in x.shape), x.requires_grad) for x in tables),
+        differentiated,
     )
-    return backend.kernels.trial_failure(kernel, run, call.query, call.key, call.value)
+    most, names = backend.kernels.TRIED_KERNEL_COUNT, (name for name, _ in trial.verdicts)
+    if ("flex", kernel) not in trial.verdicts and [*names].count("flex") >= most:
+        return f"{most} kernels are compiled already; pad to fewer shapes"
+    return trial.failure("flex", kernel, _run, sample, differentiated)
 
 
 def _run(call: AttentionCall) -> Tensor:

@@ -1,5 +1,8 @@
 """torch's `scaled_dot_product_attention`."""
 
+import itertools
+from collections.abc import Iterator
+
 from keras import ops
 
 from keras_attention import backend
@@ -8,17 +11,22 @@ from keras_attention.core import dropout
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks import along_keys
 from keras_attention.core.masks.analysis import window_sides
-from keras_attention.core.paths.kernels import common
+from keras_attention.core.paths.kernels import common, trial
 from keras_attention.core.paths.kernels.compaction import Compaction
 from keras_attention.core.scope import Scope
 from keras_attention.support.checks import dtype_of
+from keras_attention.support.remat_draws import same_when_recomputed
 from keras_attention.support.tensors import both, fill, swap_heads, zero_rows
 
 
 def objection(call: AttentionCall) -> str | None:
-    return common.plain_score_objection(call) or backend.kernels.sdpa_objection(
-        swap_heads(call.query), swap_heads(call.key), _needs_mask(call.scope), call.dropout
-    )
+    scope = call.scope
+    if reason := common.plain_score_objection(call) or backend.kernels.sdpa_objection(
+        swap_heads(call.query), swap_heads(call.key), _needs_mask(scope), call.dropout
+    ):
+        return reason
+    features = scope.key_mask is not None, common.has_pattern(scope), needs_pair_mask(scope)
+    return trial.objection("sdpa", context, call, trial.Variant.of(call, *features))
 
 
 def needs_pair_mask(scope: Scope) -> bool:
@@ -41,17 +49,27 @@ def context(call: AttentionCall) -> Tensor:
     if scope.key_mask is None:
         return zero_rows(_kernel(call, *inputs, causal=causal), scope.query_mask)
     # With the padding last, causality alone hides it from the real queries.
-    moves = Compaction.of(scope, scope.key_mask, *call.key.shape[:2])
+    moves = Compaction.of(scope, scope.key_mask, call.key)
     return moves.restore(_kernel(call, *map(moves.compact, inputs), causal=True))
 
 
 def _kernel(
     call: AttentionCall, *inputs: Tensor, mask: Tensor | None = None, causal: bool = False
 ) -> Tensor:
-    seed = dropout.hashed(dropout.draw_key(call.seed), dropout.word(0)) if call.dropout else None
+    seed = same_when_recomputed(lambda: _seed(call)) if call.dropout else None
     options = {"scale": common.scale(call), "dropout": call.dropout, "seed": seed}
     heads = map(swap_heads, inputs)
     return swap_heads(backend.kernels.sdpa(*heads, mask=mask, causal=causal, **options))
+
+
+def _seed(call: AttentionCall) -> int:
+    """Reading a seed waits for the device, so a scope's first layer reads one for them all."""
+
+    def seeds() -> Iterator[int]:
+        first = int(dropout.hashed(dropout.new_key(call.seed), dropout.word(0)))
+        return itertools.count(first)
+
+    return next(call.scope.shared("sdpa seeds", seeds))
 
 
 def _mask(call: AttentionCall) -> tuple[Tensor, Tensor]:
