@@ -52,7 +52,7 @@ DOCTEST_MARKS = {
 }
 
 # A backend's module imports its framework, which may not be installed. They have no doctests.
-collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_on_cpu.py"]
+collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_*.py"]
 if importlib.util.find_spec("tensorflow_text") is None:
     collect_ignore_glob.append("keras_attention/text/*")
 
