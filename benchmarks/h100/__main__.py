@@ -1,7 +1,8 @@
 """Compile steps for an H100 on a machine without one, and count their memory and traffic.
 
     pip install jax
-    pip install --no-deps --target cuda jax-cuda13-pjrt jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm
+    pip install --no-deps --target cuda jax-cuda13-pjrt jax-cuda13-plugin \\
+        nvidia-cuda-nvcc nvidia-nvvm
     python -m benchmarks.h100 --cuda-path cuda [--only attention limits models]
 
 The first two packages must have JAX's version. XLA's real GPU compiler runs, but nothing is

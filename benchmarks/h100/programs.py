@@ -113,9 +113,12 @@ def decoding(case: Case) -> Program:
 def _on_tensorflow(function: Callable[..., Any], specs: list[Any]) -> str:
     import tensorflow as tf
 
-    specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), specs)
-    step = tf.function(function, jit_compile=True, autograph=False)
-    text = step.experimental_get_compiler_ir(*specs)(stage="stablehlo")
+    def flat(*leaves: Any) -> Any:  # TensorFlow compiles for specs only if they are not nested.
+        return function(*keras.tree.pack_sequence_as(specs, leaves))
+
+    step = tf.function(flat, jit_compile=True, autograph=False)
+    leaves = [tf.TensorSpec(x.shape, x.dtype) for x in keras.tree.flatten(specs)]
+    text = step.experimental_get_compiler_ir(*leaves)(stage="stablehlo")
     return text.replace("mhlo.copy", "stablehlo.convert")  # TensorFlow leaves that op as it is.
 
 

@@ -69,10 +69,10 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
 
 
 def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> Tensor:
-    """Only XLA has a product from 16 bits into float32, and a saved graph may run without it.
+    """Only XLA has a product from 16 bits into float32.
 
-    So the factors are widened. TF32, on a GPU from Ampere on, multiplies them exactly on its tensor
-    cores.
+    Without it the factors are widened. TF32, on a GPU from Ampere on, multiplies them exactly on
+    its tensor cores.
     """
 
     @tf.custom_gradient
@@ -83,8 +83,8 @@ def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> 
             to_b = matmul(upstream, left, True) if transpose_b else matmul(left, upstream, True)
             return tf.cast(to_a, a.dtype), tf.cast(to_b, b.dtype)
 
-        wide = tf.cast(a, tf.float32), tf.cast(b, tf.float32)
-        return matmul(*wide, transpose_b=transpose_b), gradient
+        factors = (tf.cast(x, dtype if is_under_xla() else tf.float32) for x in (a, b))
+        return tf.matmul(*factors, transpose_b=transpose_b, output_type=tf.float32), gradient
 
     return product(a, b)
 

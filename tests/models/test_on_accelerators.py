@@ -106,9 +106,8 @@ def test_a_step_under_xla_has_no_loop_and_multiplies_in_the_compute_dtype():
         program = step.experimental_get_compiler_ir(tf.ones((2, length), tf.int32))("hlo")
     assert " while(" not in program
     assert_no_tensor_over_all_pairs(program, r"\w\[(\d+,[\d,]+)\]", length)
-    # The scores alone have widened factors: one product of a strip's two, and one of its five.
     factors = re.findall(r" dot\((\w+)\[2,2,.*?, (\w+)\[", program)
-    assert 0 < 5 * factors.count(("f32", "f32")) == 2 * factors.count(("bf16", "bf16"))
+    assert set(factors) == {("bf16", "bf16")}
 
 
 @pytest.mark.jax

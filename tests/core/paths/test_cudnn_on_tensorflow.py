@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import keras
 import numpy as np
@@ -121,7 +122,8 @@ def fitted(name, device):
 @pytest.mark.parametrize("name", ["seq2seq", "recomputed", "mirrored"])
 def test_fit_on_unknown_shapes_reaches_cudnn_in_every_layer(name, untried, paths_run):
     found = fitted(name, "gpu")
-    assert set(paths_run) == {"cudnn"}
+    # Under a strategy, Keras first traces both layers for their shapes alone.
+    assert set(paths_run[2 * (name == "mirrored") :]) == {"cudnn"}
     assert {shape[2] for *_, shape in untried.traced} == {128, 256, 512}
     expected = fitted(name.replace("mirrored", "language"), "cpu")
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
@@ -215,7 +217,7 @@ def custom_calls(hlo):
         for name in (x for x in config if x.endswith("dot_dimension_numbers")):
             lists |= {(name, part): axes for part, axes in config[name].items()}
         read |= {name: [*map(int, x)] for name, x in lists.items()} | {"": scores["element_type"]}
-        names = re.findall(r"%?([\w.\-]+)(?:,|$)", operands)
+        names = re.findall(r"([a-zA-Z_][\w.\-]*)(?:, |$)", operands)
         layouts = re.search(r"operand_layout_constraints=\{(.*?\})\}", rest)[1]
         yield target, [shapes[x].partition("{")[0] for x in names], layouts, results, read
 
@@ -238,11 +240,12 @@ def test_the_custom_calls_are_those_that_jax_emits(monkeypatch):
         shapes = (batch, groups * group_size, height, size), *[(batch, groups, width, size)] * 2
         specs = [(x, dtype) for x in shapes], [((batch,), "int32")] * 2 * is_padded
 
-        def ours(heads, lengths, kernel=kernel):
+        def ours(kernel, *inputs):
+            heads, lengths = inputs[:3], inputs[3:]
             context, statistics = kernel.forward(heads, lengths)
             return kernel.backward([*heads, statistics, context * 2, context], lengths)
 
-        def theirs(heads, lengths, kernel=kernel):
+        def theirs(kernel, heads, lengths):
             kinds = ["PADDING"] * bool(lengths) + ["CAUSAL"] * kernel.causal
             context, pull_back = jax.vjp(
                 lambda *x: wrapper.dot_product_attention(
@@ -257,9 +260,13 @@ def test_the_custom_calls_are_those_that_jax_emits(monkeypatch):
             )
             return pull_back(context * 2)
 
-        program = tf.function(ours, jit_compile=True, autograph=False).experimental_get_compiler_ir
-        found = program(*([tf.TensorSpec(*x) for x in group] for group in specs))("hlo")
-        traced = jax.jit(theirs).trace(*([jax.ShapeDtypeStruct(*x) for x in g] for g in specs))
+        program = tf.function(
+            partial(ours, kernel), jit_compile=True, autograph=False
+        ).experimental_get_compiler_ir
+        found = program(*(tf.TensorSpec(*x) for group in specs for x in group))("hlo")
+        traced = jax.jit(partial(theirs, kernel)).trace(
+            *([jax.ShapeDtypeStruct(*x) for x in g] for g in specs)
+        )
         expected = traced.lower(lowering_platforms=("cuda",)).as_text("hlo")
         found, expected = ([*custom_calls(x)] for x in (found, expected))
         assert len(found) == 2 and found == expected

@@ -84,7 +84,8 @@ class StripPasses(RowPasses):
         d_weights = grouped_matmul(upstream, value, transpose_b=True)
         kept, d_weights = self._dropped(operands.get("hashes", ()), weights, d_weights)
         row_mean = _tokens(row_mean, strip.queries)
-        d_scores = widen(weights) * (widen(d_weights) - row_mean)
+        # With the weights widened, XLA would read the scores again and repeat the softmax.
+        d_scores = widen(weights * ops.cast(widen(d_weights) - row_mean, self.dtype))
         sink_terms = [x * row_mean for x in sink_weights]
         return self._input_gradients(pull_back, d_scores, kept, upstream, sink_terms)
 
