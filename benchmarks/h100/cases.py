@@ -36,7 +36,7 @@ TABLES = {
             *("attention", path, "mixed_bfloat16", causal, 0.1, length, "tensorflow"),
         )
         for causal in (True, False)
-        for length in (256, 512, 1024, 2048)
+        for length in (512, 1024, 2048)
         for path in ("dense", "strips")
     ],
     "models": [

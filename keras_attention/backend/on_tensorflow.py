@@ -1,4 +1,4 @@
-"""The backend functions on TensorFlow. None emits an op that only XLA can run."""
+"""The backend functions on TensorFlow. Only a trace for XLA gets an op that needs it."""
 
 import re
 import weakref
@@ -83,10 +83,25 @@ def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> 
             to_b = matmul(upstream, left, True) if transpose_b else matmul(left, upstream, True)
             return tf.cast(to_a, a.dtype), tf.cast(to_b, b.dtype)
 
-        factors = (tf.cast(x, dtype if is_under_xla() else tf.float32) for x in (a, b))
-        return tf.matmul(*factors, transpose_b=transpose_b, output_type=tf.float32), gradient
+        if is_under_xla():
+            narrow = (tf.stop_gradient(tf.cast(x, dtype)) for x in (a, b))
+            return _into_float32(*narrow, transpose_b), gradient
+        wide = tf.cast(a, tf.float32), tf.cast(b, tf.float32)
+        return matmul(*wide, transpose_b=transpose_b), gradient
 
     return product(a, b)
+
+
+def needing_xla(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled even if the trace that holds it is later called without XLA."""
+    graph = tf.function(lambda *x: function(*x), jit_compile=True, autograph=False)
+    # Calling the function itself would warn of retracing once it had seen a few shapes.
+    return lambda *arguments: graph.get_concrete_function(*arguments)(*arguments)
+
+
+@needing_xla
+def _into_float32(a: Tensor, b: Tensor, transpose_b: bool) -> Tensor:
+    return tf.matmul(a, b, transpose_b=transpose_b, output_type=tf.float32)
 
 
 def argmax(x: Tensor) -> Tensor:
@@ -320,7 +335,10 @@ def trace(function: Callable[[], None], training: bool, on_accelerator: bool) ->
 
 def device_of(x: Tensor) -> str:
     kinds = {device.device_type for device in tf.config.list_logical_devices()}
-    return "tpu" if "TPU" in kinds else "gpu" if "GPU" in kinds else "cpu"
+    if "TPU" in kinds or "GPU" not in kinds:
+        return "tpu" if "TPU" in kinds else "cpu"
+    with tf.init_scope():  # A `tf.device` block may keep the work off the GPU.
+        return "cpu" if "CPU" in tf.raw_ops.Empty(shape=[0], dtype=tf.float32).device else "gpu"
 
 
 def may_be_replica_thread() -> bool:

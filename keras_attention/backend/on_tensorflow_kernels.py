@@ -57,7 +57,7 @@ def cudnn_attention(
 
 @functools.lru_cache(maxsize=64)
 def _traces(kernel: Kernel) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    first, second = map(_compiled, (kernel.forward, kernel.backward))
+    first, second = map(backend.needing_xla, (kernel.forward, kernel.backward))
 
     def forward(heads: list[Tensor], lengths: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         saved = _at_any_shape(first, heads, lengths, like=[heads[0]] * 2)
@@ -67,12 +67,6 @@ def _traces(kernel: Kernel) -> tuple[Callable[..., Any], Callable[..., Any]]:
         return _at_any_shape(second, [*heads, saved[1], upstream, saved[0]], lengths, like=heads)
 
     return backend.traced_once(forward), backend.traced_once(backward)
-
-
-def _compiled(run: Pass) -> Pass:
-    graph = tf.function(lambda *x: run(*x), jit_compile=True, autograph=False)
-    # Calling the function itself would warn of retracing once it had seen a few shapes.
-    return lambda *x: run(*x) if backend.is_under_xla() else graph.get_concrete_function(*x)(*x)
 
 
 def _at_any_shape(

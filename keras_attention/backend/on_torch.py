@@ -11,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 from keras import ops
 
+from keras_attention.backend import defaults
 from keras_attention.backend.types import Tensor
 
 HASH_DTYPE = "int32"  # torch has few kernels for uint32.
@@ -39,7 +40,7 @@ def wide_matmul(a: Tensor, b: Tensor, dtype: str, transpose_b: bool = False) -> 
 
 
 def has_wide_product(x: Tensor) -> bool:
-    return x.is_cuda
+    return x.is_cuda and torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
 class _WideProduct(torch.autograd.Function):
@@ -153,11 +154,16 @@ def after(previous: Sequence[Tensor], tensors: list[Tensor]) -> list[Tensor]:
 
 @torch.compiler.disable
 def run_apart(function: Callable[[], Any]) -> Any:
-    """In this thread, which has chosen the device. Its hooks hide it from a recomputed block."""
-    is_on = torch.is_grad_enabled()
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
-    with torch.inference_mode(False), torch.set_grad_enabled(is_on), hooks:
-        return function()
+    needs_gradient = torch.is_grad_enabled()
+    card = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def as_here() -> Any:
+        if card is not None:
+            torch.cuda.set_device(card)
+        with torch.set_grad_enabled(needs_gradient):
+            return function()
+
+    return defaults.run_apart(as_here)
 
 
 def trace(function: Callable[[], None], training: bool, on_accelerator: bool) -> None:

@@ -41,8 +41,9 @@ def sdpa_objection(query: Tensor, key: Tensor, has_mask: bool, dropout: float) -
     if _fits_flash(query, key, has_mask, dropout):
         return None
     ungrouped = torch.backends.cuda.SDPAParams(query, query, query, None, dropout, False, False)
-    if torch.backends.cuda.can_use_efficient_attention(ungrouped):
-        return None
+    with _settings_held():
+        if torch.backends.cuda.can_use_efficient_attention(ungrouped):
+            return None
     return f"no kernel for {query.dtype} heads of {query.shape[-1]}, so it would build all scores"
 
 
@@ -57,7 +58,8 @@ def _aligned(x: Tensor, unit: int = 8) -> Tensor:
 def _fits_flash(query: Tensor, key: Tensor, has_mask: bool, dropout: float) -> bool:
     grouped = query.shape[1] != key.shape[1]
     call = torch.backends.cuda.SDPAParams(query, key, key, None, dropout, False, grouped)
-    return not has_mask and torch.backends.cuda.can_use_flash_attention(call)
+    with _settings_held():
+        return not has_mask and torch.backends.cuda.can_use_flash_attention(call)
 
 
 def sdpa(
@@ -77,7 +79,7 @@ def sdpa(
     # Left to itself torch may take cuDNN, which builds a plan for each new length, and in which a
     # mask has given NaN (pytorch 196678).
     kernel = SDPBackend.FLASH_ATTENTION if has_card(query) else None
-    if kernel and not _fits_flash(query, key, mask is not None, dropout):
+    if kernel is not None and not _fits_flash(query, key, mask is not None, dropout):
         kernel = SDPBackend.EFFICIENT_ATTENTION
         if (copies := query.shape[1] // key.shape[1]) > 1:  # This kernel has no groups.
             key, value = (x.repeat_interleave(copies, 1) for x in (key, value))
@@ -89,31 +91,32 @@ def sdpa(
     )
     if kernel is None and seed is None:
         return attend()
-    return _with_settings(attend, kernel, seed, query.device)
+    with _settings_held(), contextlib.nullcontext() if kernel is None else sdpa_kernel(kernel):
+        return attend() if seed is None else _seeded(attend, seed, query.device)
 
 
 _SETTINGS_LOCK = threading.Lock()
 
 
-@torch.compiler.disable
-def _with_settings(
-    function: Callable[[], Tensor], kernel: SDPBackend | None, seed: int | None, device: Any
-) -> Tensor:
+def _settings_held() -> Any:
     """SDPA reads its kernel and its generator from the state of the whole process.
 
     Two threads that set and restored that at once could leave each other's settings behind.
     """
-    with _SETTINGS_LOCK, contextlib.ExitStack() as stack:
-        if kernel is not None:
-            stack.enter_context(sdpa_kernel(kernel))
-        if seed is not None:
-            generators = torch.cuda.default_generators
-            generator = (
-                generators[device.index] if device.type == "cuda" else torch.default_generator
-            )
-            stack.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed % 2**32)
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else _SETTINGS_LOCK
+
+
+@torch.compiler.disable
+def _seeded(function: Callable[[], Tensor], seed: int, device: Any) -> Tensor:
+    """SDPA takes no generator, so seed the device's own, and then put its state back."""
+    is_cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed % 2**32)
+    try:
         return function()
+    finally:
+        generator.set_state(state)
 
 
 # FlexAttention. It compiles functions of (row, head, query, key) into its kernel.

@@ -36,5 +36,5 @@ def chunk_width(remaining: int, row_count: int) -> int:
 
 def first_chunk_width(length: int, row_count: int) -> int:
     """The same for an empty cache on an accelerator: the whole text, if memory allows."""
-    width = bucket(length, 128, powers_of_two_up_to=8192)
-    return min(width, max(FIRST_CHUNK_TOKENS // row_count // 256, 1) * 256)
+    wanted, most = max(length - 1, 16), max(FIRST_CHUNK_TOKENS // row_count, 16)
+    return min(2 ** wanted.bit_length(), 2 ** (most.bit_length() - 1))

@@ -25,7 +25,8 @@ def tuned_for(device: str) -> Iterator[None]:
 
     Args:
         device: `"cpu"`, `"gpu"`, `"tpu"`, or `"portable"`, which uses only ops that LiteRT and ONNX
-            have. With no GPU present, `"gpu"` assumes an NVIDIA card of the Ampere generation.
+            have. With no GPU present, `"gpu"` assumes an NVIDIA card of the Ampere generation,
+            and a program that then takes cuDNN can be compiled for a card but not run.
 
     Example:
         >>> layer = ka.MultiHeadAttention(2, 8, name="attention")

@@ -81,6 +81,7 @@ def test_unknown_shapes_take_a_few_static_ones_and_equal_dense(kind, untried):
     }
 
 
+@pytest.mark.slow
 def test_a_row_past_the_widest_branch_is_refused(untried):
     strategy = tf.distribute.MirroredStrategy(["CPU:0"])
 
@@ -90,6 +91,36 @@ def test_a_row_past_the_widest_branch_is_refused(untried):
 
     with pytest.raises(tf.errors.InvalidArgumentError, match="cuDNN takes up to 512 tokens"):
         attend(tf.ones((1, 513, 1, 8), tf.float16))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_no_keys_at_run_time_give_zeros(is_masked, untried):
+    def attend(query, key):
+        mask = ka.masks.Padding(key[:, :, 0, 0] > 0) if is_masked else None
+        return ka.attend(query, key, key, mask=mask)
+
+    query, key = (tf.ones((1, length, 1, 8), tf.float16) for length in (2, 0))
+    specs = [tf.TensorSpec((1, length, 1, 8), tf.float16) for length in (2, None)]
+    assert not tf.function(attend, specs, jit_compile=True)(query, key).numpy().any()
+    assert untried.traced
+
+
+@pytest.mark.slow
+def test_a_trace_for_xla_still_runs_when_it_is_called_without():
+    x = tf.constant(normal(0, (1, 4, 1, 8))[0], tf.bfloat16)
+    inner = tf.function(lambda x: ka.attend(x, x, x, implementation="dense"), autograph=False)
+    with ka.tuned_for("gpu"):
+        found = [tf.function(lambda x: inner(x), jit_compile=jit)(x) for jit in (True, False)]
+    assert inner.experimental_get_tracing_count() == 1
+    np.testing.assert_allclose(*(tf.cast(x, tf.float32) for x in found), atol=0.02)
+
+
+def test_work_that_is_placed_on_the_cpu_of_a_gpu_machine_takes_the_cpus_paths(monkeypatch):
+    devices = [tf.config.LogicalDevice(f"/device:{x}:0", x) for x in ("CPU", "GPU")]
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda: devices)
+    with tf.device("/CPU:0"):
+        assert backend.device_of(None) == "cpu"
 
 
 def fitted(name, device):
@@ -248,8 +279,8 @@ def test_the_custom_calls_are_those_that_jax_emits(monkeypatch):
         def theirs(kernel, heads, lengths):
             kinds = ["PADDING"] * bool(lengths) + ["CAUSAL"] * kernel.causal
             context, pull_back = jax.vjp(
-                lambda *x: wrapper.dot_product_attention(
-                    *(*x, None, None, *lengths),
+                lambda *own: wrapper.dot_product_attention(
+                    *(*own, None, None, *lengths),
                     scale=kernel.scale,
                     mask_type=wrapper.MaskType["_".join(kinds) or "NO_MASK"],
                     qkv_layout="BNTH",

@@ -8,9 +8,8 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention import backend
-from keras_attention.core.paths.kernels import trial
 from keras_attention.core.paths import choose
-from keras_attention.core.paths.kernels import flex
+from keras_attention.core.paths.kernels import flex, trial
 from tests.core.random_calls import draw, normal, reference
 from tests.helpers import gradients, to_numpy
 

@@ -6,6 +6,11 @@ from keras_attention.core.masks.analysis import conjuncts
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot
 
+NO_DROPOUT = (
+    "dropout on the weights; make the attention without, or give a block, a stack or a model "
+    "attention=ka.MultiHeadAttention()"
+)
+
 
 def product_objection(call: AttentionCall) -> str | None:
     """Why no kernel computes this call's two products, or None."""

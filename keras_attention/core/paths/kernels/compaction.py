@@ -31,7 +31,8 @@ class Compaction(NamedTuple):
             batch, length = ops.shape(x)[:2]
             flags = ops.broadcast_to(real, (batch, length))
             counts = ops.cast(ops.cumsum(ops.cast(flags, "int32"), axis=1), "int32")
-            lengths, origins = counts[:, -1:], real_first(flags)
+            lengths = ops.sum(ops.cast(flags, "int32"), axis=1, keepdims=True)
+            origins = real_first(flags)
             destinations = ops.where(flags, counts - 1, lengths + indices(length) - counts)
             origins = pad_to(origins, width) if width else origins
             is_filled = indices(width or length) < lengths

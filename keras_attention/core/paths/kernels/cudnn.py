@@ -21,13 +21,15 @@ from keras_attention.support.tensors import pad_to, zero_rows
 
 
 def objection(call: AttentionCall) -> str | None:
+    if reason := _hardware_objection(call.query):
+        return reason
     if reason := common.plain_score_objection(call) or common.mask_objection(call.scope):
         return reason
     if call.dropout:  # The kernel's seed is a constant of the program: every step would drop alike.
-        return "dropout on the weights; use attention_dropout_probability=0"
+        return common.NO_DROPOUT
     scope, pattern = call.scope, _pattern(call)
     tensors = call.query, call.key, call.value, scope.query_mask, scope.key_mask
-    if reason := _hardware_objection(call.query) or backend.kernels.cudnn_objection(*tensors):
+    if reason := backend.kernels.cudnn_objection(*tensors):
         return reason
     features = _needs_lengths(call), pattern["causal"], pattern["left"] is not None
     return trial.objection("cudnn", context, call, trial.Variant.of(call, *features))
@@ -35,19 +37,20 @@ def objection(call: AttentionCall) -> str | None:
 
 def _hardware_objection(query: Tensor) -> str | None:
     if dtype_of(query) not in ("bfloat16", "float16"):
-        return f"{dtype_of(query)}; use mixed_bfloat16"
+        return f"{dtype_of(query)}; use mixed_bfloat16 when you make the layer"
     # Without a card, a step can still be traced, for Ampere.
     generation = backend.kernels.compute_capability() if backend.kernels.has_card(query) else 8
     if generation < 8:
         return "needs an NVIDIA card from Ampere on"
     size = query.shape[-1]
     if size % 8 or (size > 128 and (size, generation) != (256, 9)):
-        return f"a head size of {size}; use a multiple of 8 up to 128"
+        return f"a head size of {size}; use a multiple of 8 up to 128, or 256 on a Hopper card"
     return None
 
 
 def _needs_lengths(call: AttentionCall) -> bool:
     is_whole = all(x is not None and x == sizes.in_blocks(x) for x in call.static_lengths)
+    is_whole &= call.query.shape[0] is not None  # The backend may add rows.
     return not (is_whole and call.scope.query_mask is None and call.scope.key_mask is None)
 
 
@@ -91,7 +94,7 @@ class _Side:
 
     def lengths(self) -> Tensor:
         if self.moves is None:
-            return ops.zeros((self.batch,), "int32") + self.length
+            return ops.maximum(ops.zeros((self.batch,), "int32") + self.length, 1)
         return ops.maximum(self.moves.lengths, 1)  # A length of 0 gives NaN.
 
     def compact(self, x: Tensor) -> Tensor:

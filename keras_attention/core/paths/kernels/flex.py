@@ -21,7 +21,7 @@ def objection(call: AttentionCall) -> str | None:
     if reason := common.product_objection(call):
         return reason
     if call.dropout:
-        return "dropout on the weights; use attention_dropout_probability=0"
+        return common.NO_DROPOUT
     bias = call.position_bias
     if bias and bias.for_pairs is None:
         return "a position bias of your own"
