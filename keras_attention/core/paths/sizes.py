@@ -1,4 +1,4 @@
-"""When an input counts as long. `docs/performance.md` has the measurements."""
+"""When an input counts as long. `docs/performance.md` and `docs/devices.md` have the figures."""
 
 from typing import NamedTuple
 
@@ -29,11 +29,12 @@ class DenseLimit(NamedTuple):
     @classmethod
     def of(cls, call: AttentionCall, numbers: int | None = None) -> "DenseLimit":
         """For so many `numbers` in each head's scores; by default as many as suit the device."""
-        if numbers is None and call.on_accelerator:
-            numbers = ACCELERATOR_DENSE_PAIRS
-        elif numbers is None:
-            # Under a pattern or documents some tiles are skipped, so that tiles win sooner.
-            numbers = DENSE_PAIRS // 2 if reads_positions(call.scope.mask) else DENSE_PAIRS
+        if numbers is None:
+            # Under a pattern or documents, tiles and strips skip scores, and so win sooner. But
+            # on an accelerator an unknown length gets no strips.
+            can_skip = not call.on_accelerator or None not in call.static_lengths
+            numbers = ACCELERATOR_DENSE_PAIRS if call.on_accelerator else DENSE_PAIRS
+            numbers //= 2 if can_skip and reads_positions(call.scope.mask) else 1
         width = call.score.width(call.query.shape[-1])
         return cls(numbers // width, max(DENSE_SIDE // width, 1))
 

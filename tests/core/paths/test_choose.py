@@ -51,6 +51,8 @@ ROWS = [  # backends, device, length, the layer's options, its path, part of the
     ("tensorflow jax", "gpu", 9, {}, "dense", "cudnn: float32; use mixed_bfloat16"),
     ("jax", "gpu", 1100, HALF | DROPOUT, "strips", "cudnn: dropout"),
     ("tensorflow", "gpu", 1024, {}, "dense", "strips: short"),
+    ("tensorflow", "gpu", 724, WINDOW, "dense", "strips: short"),
+    ("tensorflow", "gpu", 725, WINDOW, "strips", "cudnn: float32"),
     ("tensorflow", "gpu", 1025, {}, "strips", "cudnn: float32"),
     ("torch", "gpu", 9, DROPOUT, "sdpa", "first choice"),
     ("torch", "gpu", 130, WINDOW, "flex", "sdpa: a mask over all pairs"),
