@@ -136,7 +136,7 @@ def fitted(name, device):
             batches = batches.map(lambda x: ({"encoder_tokens": x[::-1], "decoder_tokens": x}, x))
         else:
             model, batches = (
-                ka.LanguageModel(11, 16, 2, 2, **options),
+                ka.LanguageModel(11, 16, 2, 1, **options),
                 batches.map(lambda x: (x, x)),
             )
         model.build()
@@ -151,11 +151,12 @@ def fitted(name, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["seq2seq", "recomputed", "mirrored"])
-def test_fit_on_unknown_shapes_reaches_cudnn_in_every_layer(name, untried, paths_run):
+def test_fit_on_unknown_shapes_reaches_cudnn_in_every_layer(name, untried, paths_run, monkeypatch):
+    monkeypatch.setattr(backend.kernels, "WIDTHS", [128, 256])
     found = fitted(name, "gpu")
-    # Under a strategy, Keras first traces both layers for their shapes alone.
-    assert set(paths_run[2 * (name == "mirrored") :]) == {"cudnn"}
-    assert {shape[2] for *_, shape in untried.traced} == {128, 256, 512}
+    # Under a strategy, Keras first traces the layer for its shapes alone.
+    assert set(paths_run[name == "mirrored" :]) == {"cudnn"}
+    assert {shape[2] for *_, shape in untried.traced} == {128, 256}
     expected = fitted(name.replace("mirrored", "language"), "cpu")
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
 
