@@ -187,7 +187,7 @@ def test_generate_does_not_reuse_a_loop_that_was_traced_for_another_device(paths
         with ka.tuned_for(device):
             model.generate(prompt, max_new_tokens=1)
         found.append(paths_run[:1])
-    assert found == [["filled"], ["dense"]]
+    assert found == [["filled"], ["strips"]]  # On a TPU the prompt is one chunk of 1,024.
 
 
 @pytest.mark.jax
