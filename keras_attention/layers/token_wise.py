@@ -3,12 +3,12 @@
 import math
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.layer_scale import LayerScale
@@ -56,13 +56,12 @@ def check_token_wise(layer: keras.Layer, function: Callable[[Tensor], Tensor], w
     """Raise if `function`, a part of `layer` that maps `[B,L,width]` to `[B,L,·]`, mixes tokens."""
     if layer in _passed:
         return
-    with ThreadPoolExecutor(1) as pool:  # Another thread runs eagerly while this one is tracing.
-        if pool.submit(_mixes_tokens, layer, function, width).result():
-            raise ValueError(
-                f"{type(layer).__name__} {layer.name!r} mixes tokens outside attention, or reads "
-                "their places, so decoding from a cache would differ from call. Call the model on "
-                "the whole text, or write a block whose new_cache and extend keep that state."
-            )
+    if backend.run_apart(lambda: _mixes_tokens(layer, function, width)):
+        raise ValueError(
+            f"{type(layer).__name__} {layer.name!r} mixes tokens outside attention, or reads "
+            "their places, so decoding from a cache would differ from call. Call the model on "
+            "the whole text, or write a block whose new_cache and extend keep that state."
+        )
     _passed.add(layer)
 
 
