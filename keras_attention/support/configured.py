@@ -35,6 +35,7 @@ class _Arguments:
     given: dict[str, Any]
     assigned: set[str] = field(default_factory=set)  # Arguments whose attribute was set again.
     replaced: dict[str, Any] = field(default_factory=dict)  # First values that are no settings.
+    lists: dict[str, list[Any]] = field(default_factory=dict)  # Lists of sublayers, as assigned.
 
 
 class Option:
@@ -198,6 +199,20 @@ def _changed_attributes(layer: keras.Layer) -> dict[str, Any]:
     return {name: list(x) if isinstance(x, list) else x for name, x in found.items()}
 
 
+def _check_lists(layers: list[keras.Layer]) -> None:
+    """Refuse a list of sublayers that was edited in place, which loading would not repeat."""
+    ours = [x for x in layers if isinstance(x, Configured)]
+    if not all(is_from_this_package(type(x)) for x in ours):
+        return  # A subclass may have made the edit, and then makes it again on loading.
+    for layer in ours:
+        for name, first in layer._arguments.lists.items():
+            if [*map(id, _items(getattr(layer, name)))] != [*map(id, first)]:
+                raise ValueError(
+                    f"{name} of the layer {layer.name!r} was edited after construction, which a "
+                    "config cannot hold. Pass a template, or edit it in the __init__ of a subclass."
+                )
+
+
 class Configured(Recomputable, keras.Layer):
     """A layer whose config is its constructor's arguments, so that none can be forgotten.
 
@@ -244,6 +259,8 @@ class Configured(Recomputable, keras.Layer):
         layers = [x for x in _items(value) if isinstance(x, keras.Layer)]
         for layer in layers:
             _note_first_values(layer)
+        if layers and isinstance(value, list):
+            self._arguments.lists[name] = list(value)
         is_removed = value is None and isinstance(getattr(self, name, None), keras.Layer)
         is_object = (is_argument or layers) and not _is_setting(value)
         if (is_object or is_removed) and not _is_constructing() and hasattr(self, name):
@@ -258,6 +275,7 @@ class Configured(Recomputable, keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         held = sublayers.all_layers(self)
+        _check_lists([self, *held])
         arguments, own = dict(self._arguments.given), _changed_attributes(self)
         if not _has_own_constructor(self):  # That may not take these.
             arguments |= {name: own.pop(name) for name in self._settable if name in own}

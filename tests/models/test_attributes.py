@@ -152,3 +152,12 @@ def test_a_callback_may_change_an_attribute_during_fit():
     )
     losses = model.fit(text, text, epochs=2, callbacks=[flatten], verbose=0).history["loss"]
     assert losses[1] == pytest.approx(np.log(13)) != losses[0]
+
+
+def test_blocks_that_were_edited_in_place_are_refused_on_saving(tmp_path):
+    model = ka.LanguageModel(11, 8, 2, 2)
+    model.build()
+    model.save(tmp_path / "whole.keras")
+    model.decoder.blocks[0] = model.decoder.blocks[1]
+    with pytest.raises(ValueError, match="blocks of the layer 'decoder' was edited"):
+        model.save(tmp_path / "edited.keras")
