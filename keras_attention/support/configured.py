@@ -202,9 +202,10 @@ def _changed_attributes(layer: keras.Layer) -> dict[str, Any]:
 def _check_lists(layers: list[keras.Layer]) -> None:
     """Refuse a list of sublayers that was edited in place, which loading would not repeat."""
     ours = [x for x in layers if isinstance(x, Configured)]
-    if not all(is_from_this_package(type(x)) for x in ours):
-        return  # A subclass may have made the edit, and then makes it again on loading.
-    for layer in ours:
+    # A subclass may have made an edit within itself, and then makes it again on loading.
+    users = (x for x in ours if not is_from_this_package(type(x)))
+    exempt = {id(part) for x in users for part in (x, *sublayers.all_layers(x))}
+    for layer in (x for x in ours if id(x) not in exempt):
         for name, first in layer._arguments.lists.items():
             if [*map(id, _items(getattr(layer, name)))] != [*map(id, first)]:
                 raise ValueError(

@@ -158,6 +158,11 @@ def test_blocks_that_were_edited_in_place_are_refused_on_saving(tmp_path):
     model = ka.LanguageModel(11, 8, 2, 2)
     model.build()
     model.save(tmp_path / "whole.keras")
-    model.decoder.blocks[0] = model.decoder.blocks[1]
+
+    class Mine(ka.TransformerDecoderLayer):
+        pass
+
+    model.decoder.blocks[0] = Mine(8, 2, cross_attention=False)
+    model.decoder.blocks[0].build((None, None, 8))
     with pytest.raises(ValueError, match="blocks of the layer 'decoder' was edited"):
         model.save(tmp_path / "edited.keras")
