@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import inspect
 import types
 import zlib
 from collections.abc import Callable, Hashable
@@ -17,6 +18,7 @@ from keras_attention.generation.inputs import Input
 from keras_attention.layers import int8
 from keras_attention.support import sublayers
 from keras_attention.support.configured import Option
+from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.target_device import targeting
 
 KEPT_PROGRAM_COUNT = 48
@@ -28,6 +30,7 @@ _TRAINING_ATTRIBUTES = {
     *("train_function", "test_function", "predict_function"),
 }
 _BY_VALUE = Option, Input, types.SimpleNamespace  # As their attributes are. So are dataclasses.
+_FRAMEWORKS = "keras", "tensorflow", "torch"
 _CALLABLES = types.FunctionType, types.MethodType, functools.partial
 
 
@@ -98,8 +101,26 @@ def _spec(x: Any) -> Hashable:
 
 
 def _settings(x: Any) -> dict[str, Any]:
-    public = (name for name in vars(x) if name[0] != "_" and name not in _TRAINING_ATTRIBUTES)
-    return {name: value for name in public if (value := _setting(vars(x)[name])) is not None}
+    kind: type = type(x)
+    names = (name for name in vars(x) if name[0] != "_" or name in _names_in_users_code(kind))
+    found = {name: _setting(vars(x)[name]) for name in names if name not in _TRAINING_ATTRIBUTES}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+@functools.cache
+def _names_in_users_code(kind: type) -> set[str]:
+    """These tell a user's private attributes from those in which Keras keeps its books."""
+
+    def names(code: types.CodeType) -> set[str]:
+        inner = (names(x) for x in code.co_consts if isinstance(x, types.CodeType))
+        return {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}.union(*inner)
+
+    found: set[str] = set()
+    for each in kind.__mro__:
+        if each.__module__.split(".")[0] not in _FRAMEWORKS and not is_from_this_package(each):
+            members = [inspect.unwrap(getattr(x, "fget", x)) for x in vars(each).values()]
+            found = found.union(*(names(x.__code__) for x in members if inspect.isfunction(x)))
+    return found
 
 
 def _setting(x: Any) -> Any:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import numbers
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -35,7 +36,7 @@ class _Arguments:
     given: dict[str, Any]
     assigned: set[str] = field(default_factory=set)  # Arguments whose attribute was set again.
     replaced: dict[str, Any] = field(default_factory=dict)  # First values that are no settings.
-    lists: dict[str, list[Any]] = field(default_factory=dict)  # Lists of sublayers, as assigned.
+    lists: dict[str, list[Any]] = field(default_factory=dict)  # Of sublayers, as constructed.
 
 
 class Option:
@@ -153,6 +154,12 @@ def _note_first_values(layer: keras.Layer) -> None:
             _first_values[part] = {name: vars(part)[name] for name in sorted(names)}
 
 
+def set_inferred(layer: keras.Layer, **sizes: int) -> None:
+    """Give a plain sublayer sizes that its parent's `build` has found. A config will omit them."""
+    vars(layer).update(sizes)
+    _first_values[layer].update(sizes)
+
+
 def _changes_of_plain(layer: keras.Layer) -> dict[str, Any]:
     kind = type(layer)
     is_users = not (kind.__module__.startswith("keras.") or is_from_this_package(kind))
@@ -201,17 +208,27 @@ def _changed_attributes(layer: keras.Layer) -> dict[str, Any]:
 
 def _check_lists(layers: list[keras.Layer]) -> None:
     """Refuse a list of sublayers that was edited in place, which loading would not repeat."""
-    ours = [x for x in layers if isinstance(x, Configured)]
-    # A subclass may have made an edit within itself, and then makes it again on loading.
-    users = (x for x in ours if not is_from_this_package(type(x)))
-    exempt = {id(part) for x in users for part in (x, *sublayers.all_layers(x))}
-    for layer in (x for x in ours if id(x) not in exempt):
+    for layer in (x for x in layers if isinstance(x, Configured)):
         for name, first in layer._arguments.lists.items():
             if [*map(id, _items(getattr(layer, name)))] != [*map(id, first)]:
                 raise ValueError(
                     f"{name} of the layer {layer.name!r} was edited after construction, which a "
                     "config cannot hold. Pass a template, or edit it in the __init__ of a subclass."
                 )
+
+
+def _reporting_its_end(constructor: Callable[..., None]) -> Callable[..., None]:
+    """`constructor`, and then `_constructed` if no subclass's constructor is still to go on."""
+
+    @functools.wraps(constructor)
+    def construct(self: "Configured", *args: Any, **kwargs: Any) -> None:
+        constructor(self, *args, **kwargs)
+        if type(self).__init__ is construct:
+            self._constructed()
+
+    # Keras reads a constructor's arguments without looking through a wrapper.
+    vars(construct).update(__signature__=inspect.signature(constructor), _reports_its_end=True)
+    return construct
 
 
 class Configured(Recomputable, keras.Layer):
@@ -222,6 +239,13 @@ class Configured(Recomputable, keras.Layer):
     """
 
     _settable: ClassVar[tuple[str, ...]] = ()  # Attributes that are checked as their arguments are.
+    _sublayer_lists: ClassVar[tuple[str, ...]] = ()  # Attributes that only a constructor may edit.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        is_inherited = "__init__" not in vars(cls) and cls.__init__ is Configured.__init__
+        if not (is_inherited or hasattr(cls.__init__, "_reports_its_end")):
+            cls.__init__ = _reporting_its_end(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Configured":
         layer = super().__new__(cls, *args, **kwargs)
@@ -236,6 +260,17 @@ class Configured(Recomputable, keras.Layer):
         kwargs.setdefault("autocast", False)
         super().__init__(**kwargs)
         self.supports_masking = True
+
+    def _constructed(self) -> None:
+        """Called once the outermost constructor has returned. Loading repeats what that did."""
+        is_users = not is_from_this_package(type(self))
+        given = keras.tree.flatten(self._arguments.given) if is_users else ()
+        others = [y for x in given if isinstance(x, keras.Layer) for y in sublayers.all_layers(x)]
+        for layer in sublayers.all_layers(self) if is_users else [self]:
+            if isinstance(layer, Configured) and all(layer is not x for x in others):
+                layer._arguments.lists.update(
+                    {x: [*getattr(layer, x)] for x in layer._sublayer_lists}
+                )
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_argument = name in vars(self) and name in _defaults(self)
@@ -260,8 +295,6 @@ class Configured(Recomputable, keras.Layer):
         layers = [x for x in _items(value) if isinstance(x, keras.Layer)]
         for layer in layers:
             _note_first_values(layer)
-        if layers and isinstance(value, list):
-            self._arguments.lists[name] = list(value)
         is_removed = value is None and isinstance(getattr(self, name, None), keras.Layer)
         is_object = (is_argument or layers) and not _is_setting(value)
         if (is_object or is_removed) and not _is_constructing() and hasattr(self, name):

@@ -116,6 +116,19 @@ def test_a_changed_setting_is_seen_also_through_a_prefix_cache():
     assert np.abs(np.diff(scores)).min() > 1e-3
 
 
+def test_a_changed_private_attribute_of_a_users_layer_is_seen():
+    class Scaled(keras.Layer):
+        _factor = 1.0
+
+        def call(self, x):
+            return x * self._factor
+
+    model = language_model(final_norm=Scaled())
+    before = assert_greedy(model, PROMPTS[:1], **QUICK).scores[0]
+    model.decoder.final_norm._factor = 0.25
+    assert abs(assert_greedy(model, PROMPTS[:1], **QUICK).scores[0] - before) > 1e-3
+
+
 def test_training_compiles_nothing_again():
     model, text = language_model(), np.array([[3, 4, 5]])
     model.compile("sgd", run_eagerly=True)

@@ -78,10 +78,23 @@ def test_a_replaced_sublayer_is_refused_on_saving_unless_a_constructor_replaced_
             self.encoder.blocks[0].feed_forward.activation = lambda x: x
 
     assert set(shaken(Rms()).get_config()) == {"name", "trainable", "dtype"}
-    model = ka.TokenEncoder(13, 8, 2, 1)
-    model.encoder.blocks[0].attention_norm = keras.layers.RMSNormalization()
+    stack = ka.TransformerEncoder(8, 2, 1)
+    stack.blocks[0].attention_norm = keras.layers.RMSNormalization()
     with pytest.raises(ValueError, match="attention_norm of the layer .* RMSNormalization"):
-        shaken(model).save(tmp_path / "model.keras")
+        keras.Sequential([keras.Input((3, 8)), stack]).save(tmp_path / "model.keras")
+
+
+def test_a_subclass_may_edit_its_blocks_in_its_constructor_but_not_later():
+    class Reversed(ka.TokenEncoder):
+        def __init__(self, **kwargs):
+            super().__init__(13, 8, 2, 2, **kwargs)
+            self.encoder.blocks.reverse()
+
+    model = Reversed()
+    assert Reversed.from_config(model.get_config()).encoder.blocks[0].name == "block_1"
+    model.encoder.blocks.reverse()
+    with pytest.raises(ValueError, match="blocks of the layer 'encoder' was edited"):
+        model.get_config()
 
 
 def test_what_a_sublayers_build_infers_is_no_change():
