@@ -1,7 +1,7 @@
 """Attention's time and memory, forward and backward in float32, beside Keras's and torch's.
 
     pip install torch matplotlib
-    python -m benchmarks.attention [--only memory lengths time crossover]
+    python -m benchmarks.attention [--only memory lengths time crossover relative]
 
 It prints Markdown tables, and draws docs/performance.png. Times are medians of turns taken in one
 process, whose outputs must agree. Memory is measured in a fresh process for each figure, and
@@ -114,11 +114,20 @@ def crossover_table(rounds: int) -> None:
             row([f"{length:,} tokens", "causal" if causal else "none", *ratios])
 
 
+def relative_table(known: Measured) -> None:
+    titles = "No position scheme", "`RelativeVectors(64)`", "DeBERTa's: two terms, 512 buckets"
+    header("8,192 tokens", *(f"{x}: {y}" for x in OURS for y in ("MB added", "step, s")))
+    for count, title in enumerate(titles):
+        found = [measure(known, f"relative:8192x{count}", mode) for mode in OURS]
+        row([title, *(two_digits(y) for x in found for y in (x["added"] / 1e6, x["seconds"]))])
+
+
 def main() -> None:
     known: Measured = {}
     tables = {
         "memory": lambda: memory_table(known),
         "lengths": lambda: length_table(known),
+        "relative": lambda: relative_table(known),
         "time": lambda: time_table(arguments.rounds),
         "crossover": lambda: crossover_table(arguments.rounds),
     }

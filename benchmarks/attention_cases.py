@@ -169,6 +169,21 @@ def causal_layer(length: int) -> Case:
     return Case([shape], ours, partial(_called_as_keras, keras.layers, shape))
 
 
+def relative_layer(length: int, term_count: int) -> Case:
+    """Attention with its projections: plain, with Shaw's term, or with DeBERTa's two."""
+    size = HEAD_COUNT * HEAD_SIZE
+
+    def ours() -> Contender:
+        both = {"terms": ("query", "key"), "bucket_count": 512, "projections": "shared"}
+        schemes = None, ka.positions.RelativeVectors(64), ka.positions.RelativeVectors(512, **both)
+        options = {"output_size": size, "position": schemes[term_count]}
+        layer = ka.MultiHeadAttention(HEAD_COUNT, HEAD_SIZE, **options)
+        layer.build((1, length, size))
+        return Contender(layer, layer.trainable_weights)
+
+    return Case([(1, length, size)], ours)
+
+
 def drop_in_layer(length: int) -> Case:
     """The same work, with nothing changed but the import."""
     shape = 1, length, HEAD_COUNT * HEAD_SIZE
@@ -211,6 +226,7 @@ CASES: dict[str, Callable[..., Case]] = {
     "tiled": partial(forced, "tiled"),
     "encoder": encoder_layer,
     "layer": causal_layer,
+    "relative": relative_layer,
     "drop_in": drop_in_layer,
     "additive": additive,
 }

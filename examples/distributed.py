@@ -100,7 +100,6 @@ def main(argv: list[str] | None = None) -> None:
 
     with scope:
         model = ka.LanguageModel(TOKEN_COUNT, 32, 4, 1, feed_forward_size=64, dropout=0.05, seed=0)
-        model.build()  # BackupAndRestore needs the weights to exist.
         model.compile(keras.optimizers.Adam(1e-2))
     tokens, labels = make_data(32 * BATCH_SIZE)
     with backup(options.output / "backup", is_chief) as callback:

@@ -16,7 +16,9 @@ from keras_attention.generation.generative import Generative
 from keras_attention.inspection.maps import attention_maps
 from keras_attention.inspection.paths import attention_paths
 from keras_attention.inspection.plot import plot_attention
+from keras_attention.layers.adaptive_norm import AdaptiveNorm
 from keras_attention.layers.feed_forward import FeedForward
+from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.lora import enable_lora, merge_lora
 from keras_attention.layers.multi_head import AttentionInput, MultiHeadAttention
 from keras_attention.layers.pooling import AttentionPooling
@@ -58,6 +60,7 @@ from keras_attention.training.sharding import layout_map
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdaptiveNorm",
     "AttentionDecoder",
     "AttentionInput",
     "AttentionPooling",
@@ -71,6 +74,7 @@ __all__ = [
     "GlobalSoftAttention",
     "ImageEncoder",
     "LanguageModel",
+    "LayerScale",
     "MultiHeadAttention",
     "MultiHeadedAttention",
     "SentenceEncoder",

@@ -69,6 +69,14 @@ def test_relative_links_lead_somewhere(page):
             assert anchor in anchors(target), f"{target.name} has no heading for #{anchor}."
 
 
+def test_each_architecture_takes_at_most_30_lines():
+    recipes = read(ROOT / "docs/building.md").split("\n### ")[1:]
+    assert len(recipes) == 5
+    for recipe in recipes:
+        code = "".join(block[2] for block in FENCE.finditer(recipe))
+        assert len(code.splitlines()) <= 30 and "._" not in code.replace(".__init__", "")
+
+
 def test_the_api_reference_is_current():
     is_current = read(api_reference.PAGE) == api_reference.page()
     assert is_current, "Run `python -m tools.api_reference`."

@@ -91,12 +91,14 @@ class Append:
         positions: Tensor | None,
         coordinates: Coordinates | None = None,
         prefix_lengths: Tensor | None = None,
+        condition: Tensor | None = None,
         mode: CacheMode = SAFE_MODE,
     ) -> None:
         self._cache, self._count, self._mode = cache, ops.shape(x)[1], mode
         self.real, self.positions = real, positions
         self.coordinates, self.prefix_lengths = coordinates, prefix_lengths
         self.extras = {"coordinates": coordinates, "prefix_lengths": prefix_lengths}
+        self.extras["condition"] = self.condition = condition
         kept = cache.get("coordinates")
         if kept is not None and kept.shape[2] != (coordinates and coordinates.axis_count):
             raise ValueError(
@@ -113,7 +115,7 @@ class Append:
     def tokens(self) -> Scope:
         """The scope of the new tokens alone."""
         positions = self.slots if self.positions is None else self.positions
-        return Scope.of_tokens(self._count, self.real, positions, self.coordinates)
+        return Scope.of_tokens(self._count, self.real, positions, self.coordinates, self.condition)
 
     @cached_property
     def first_scope(self) -> Scope | None:

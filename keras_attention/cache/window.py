@@ -29,9 +29,12 @@ def grown(cache: Cache, like: Cache) -> Cache:
 
     A ring that has wrapped around is as large as it gets, so every token keeps its slot.
     """
+    like = ready_for(like, None, cache.get("coordinates"))
     added = ops.shape(like["key"])[2] - ops.shape(cache["key"])[2]
     padding = [[0, 0], [0, 0], [0, added], [0, 0]]
     cache = cache | {name: ops.pad(cache[name], padding) for name in ("key", "value")}
+    if "coordinates" in cache:
+        cache["coordinates"] = ops.pad(cache["coordinates"], padding[1:] + padding[:1])
     return as_ring(cache, ops.shape(like["asked"])[2]) if "asked" in like else cache
 
 

@@ -13,6 +13,7 @@ from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder, Location, read_json
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.base import TransformerBase
+from keras_attention.models.base import building_later
 from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.speech_to_text import SpeechToText
@@ -24,6 +25,7 @@ _OPTIONS = ("dtype", "name", "pad_token", "end_token", "seed")
 _TASK_HEADS = (
     r"(pooler|cls|(pre_)?classifier|classification_head|qa_outputs|score|multiple_choice_head"
     r"|v_head|linear|head|vocab_(transform|layer_norm|projector))\..*|decoder\.(weight|bias)"
+    r"|(lm|mask)_predictions\..*"
 )
 
 
@@ -41,10 +43,10 @@ def from_huggingface(
 ) -> keras.Model:
     """Load a published checkpoint, with the `huggingface` extra.
 
-    The families are BERT, DistilBERT, RoBERTa, XLM-R, MPNet, ModernBERT, T5, BART, GPT-2, Llama,
-    Mistral, Qwen2, Qwen3, Gemma 3's text models, ViT, DINOv2 and Whisper. Only JSON and safetensors
-    files are read, so a checkpoint cannot run code. What is not supported is named in a
-    `ValueError`.
+    The families are BERT, DistilBERT, RoBERTa, XLM-R, MPNet, ModernBERT, DeBERTa-v2 and v3, T5,
+    BART, GPT-2, Llama, Mistral, Qwen2, Qwen3, Gemma 3's text models, ViT, DINOv2 and Whisper. Only
+    JSON and safetensors files are read, so a checkpoint cannot run code. What is not supported is
+    named in a `ValueError`.
 
     Args:
         name_or_directory: a name on the Hugging Face hub, or a directory with `config.json` and
@@ -101,7 +103,8 @@ def from_huggingface(
     if kind is SpeechToText and task is not None:
         raise ValueError(f"{folder.name} loads as a SpeechToText, which has no {task=}.")
     own = {name: x for name, x in options.items() if name in _OPTIONS}
-    model = kind(**arguments | own | ({} if task is None else {"name": "backbone"}))
+    with building_later():
+        model = kind(**arguments | own | ({} if task is None else {"name": "backbone"}))
     if family.overflows_float16 and model.compute_dtype == "float16":
         _keep_states_in_float32(model)
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")

@@ -133,9 +133,15 @@ def sublayers_in(layer: keras.Layer, sources: Table) -> Iterator[tuple[keras.Lay
             yield child, source
 
 
+def _own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """Without those of its sublayers, for which a table has entries of their own."""
+    others = {id(x) for _, child in sublayers.children(layer) for x in child.weights}
+    return [x for x in layer.weights if id(x) not in others]
+
+
 def _transfers(layer: keras.Layer, sources: Table) -> Iterator[_Transfer]:
     for child, source in sublayers_in(layer, sources):
-        for variable in child.weights:
+        for variable in _own_weights(child):
             name = source.bias if variable.name in _BIASES else source.weight
             is_unused = name == source.bias and not source.has_bias
             if not (is_unused or variable.name.startswith("lora_")):

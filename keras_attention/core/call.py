@@ -8,7 +8,12 @@ from keras import ops
 from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.masks import along_keys, along_queries
-from keras_attention.core.position_bias import PlacedBias, PositionBias, is_builtin_bias
+from keras_attention.core.position_bias import (
+    ContentBias,
+    PlacedBias,
+    PositionBias,
+    is_builtin_bias,
+)
 from keras_attention.core.scope import Scope
 from keras_attention.core.scores import Dot, NarrowDot, Score
 from keras_attention.support.checks import dtype_of
@@ -65,8 +70,19 @@ class AttentionCall:
 
     def tables(self) -> list[Tensor]:
         """The score's weights, and then the position bias's table if there is one."""
-        bias = self.position_bias
-        return [*self.score_weights(), *([self.widened(bias.table)] if bias else [])]
+        return [*self.score_weights(), *([self.position_table()] if self.position_bias else [])]
+
+    def position_table(self) -> Tensor:
+        """For a `ContentBias`, scaled so that its function can take the query as the score does."""
+        bias, score = self.position_bias, self.score
+        assert bias is not None
+        if not isinstance(bias, ContentBias):
+            return self.widened(bias.table)
+        assert isinstance(score, Dot)
+        scale = score.scale_for(self.query.shape[-1])
+        factors = {"query": scale if self.narrow_score else score.soft_cap or 1, "key": scale}
+        factors = ops.convert_to_tensor([factors[x] for x in bias.terms], self.dtype)
+        return self.widened(bias.table) * with_axes(factors, 1, 2, 3)
 
     def widened(self, weight: Tensor) -> Tensor:
         """A variable or a tensor as a tensor in the dtype of the scores."""

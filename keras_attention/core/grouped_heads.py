@@ -33,3 +33,12 @@ def grouped_scores(score: Score, query: Tensor, key: Tensor, weights: Sequence[T
 def grouped_matmul(x: Tensor, value: Tensor, transpose_b: bool = False) -> Tensor:
     """The product of `x`, which is `[B,N,F,·]`, and the values `[B,K,T,V]`."""
     return grouped(lambda rows: backend.matmul(rows, value, False, transpose_b), x, value.shape[1])
+
+
+def repeat_heads(x: Tensor, head_count: int, axis: int) -> Tensor:
+    """Where a copy cannot be avoided: `x`, whose K heads are on `axis`, with one for each of N."""
+    group_size = head_count // x.shape[axis]
+    if group_size == 1:
+        return x
+    heads = ops.split(x, x.shape[axis], axis)
+    return ops.concatenate([head for head in heads for _ in range(group_size)], axis)

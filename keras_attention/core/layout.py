@@ -64,6 +64,11 @@ class Layout:
         others = self.key_mask, self.document_ids, self.positions
         return all(x is None for x in others)
 
+    @property
+    def counts_positions(self) -> bool:
+        """Whether no positions were given, so that each is below its sequence's length."""
+        return self.positions is None and self._given_query_positions is None
+
     @cached_property
     def key_positions(self) -> Tensor:
         """`[B,T]` or `[1,T]`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from keras_attention.backend.types import Tensor
 from keras_attention.core.scope import Scope
 
-BiasFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+BiasFunction = Callable[..., Tensor]
 PairFunction = Callable[[Tensor, Tensor, Tensor], Tensor]  # of two positions and a head
 PairForm = Callable[[Tensor], PairFunction]  # from the table
 Places = tuple[Tensor, Tensor]  # of the queries and the keys, each [B, L, ·]
@@ -64,6 +64,17 @@ class PlacedBias(PositionBias):
     """A bias whose function takes what `read` gives, such as coordinates, instead of positions."""
 
     read: Callable[[Scope], Places]
+
+
+@dataclass(frozen=True, eq=False)
+class ContentBias(PositionBias):
+    """A bias that is linear in the query or in the key, and is scaled as their dot product is.
+
+    Its function also takes the query `[B,N,F,H]` and the key `[B,K,T,H]`. The first axis of its
+    table has an entry for each of the `terms`, which are "query" and "key".
+    """
+
+    terms: tuple[str, ...]
 
 
 def builtin_bias(for_pairs: PairForm | None) -> Callable[[BiasFunction], BiasFunction]:

@@ -30,6 +30,9 @@ class Scope(Layout):
         bias: added to the scores; broadcasts to `[B,N,F,T]`.
         coordinates, query_coordinates: of the keys, and of the queries if they have their own.
         prefix_lengths: `[B]`; under a causal pattern, the tokens below it see each other.
+        condition: `[B,C]` or `[1,C]`, for the templates of a block that take one.
+        sequences_per_row: how many neighbouring sequences of the batch were one row of the input,
+            as the windows of an image are.
         filled_length: for the keys of a cache, a scalar: from this slot on, every key is padding.
         dynamic_shapes: the program is a TensorFlow graph without XLA, where a shape may follow
             `filled_length`.
@@ -51,6 +54,8 @@ class Scope(Layout):
         coordinates: Coordinates | None = None,
         query_coordinates: Coordinates | None = None,
         prefix_lengths: Tensor | None = None,
+        condition: Tensor | None = None,
+        sequences_per_row: Tensor = 1,
         same: bool = False,
         filled_length: Tensor | None = None,
         dynamic_shapes: bool = False,
@@ -73,6 +78,7 @@ class Scope(Layout):
         self.mask, self.bias, self.prefix_lengths, self.cross = mask, bias, prefix_lengths, cross
         self.coordinates, self.given_query_coordinates = coordinates, query_coordinates
         self.filled_length, self.dynamic_shapes = filled_length, dynamic_shapes
+        self.condition, self.sequences_per_row = condition, sequences_per_row
         self.max_width = max_width
         self.source_unpadding, self.target_unpadding = source_unpadding, target_unpadding
         self._shared: dict[Hashable, tuple[Any, Any]] = {}
@@ -84,10 +90,16 @@ class Scope(Layout):
         real: Tensor | None,
         positions: Tensor | None = None,
         coordinates: Coordinates | None = None,
+        condition: Tensor | None = None,
     ) -> "Scope":
         """The scope of one sequence on its own, for projecting it."""
         mask = None if real is None else Padding(real, real)
-        return cls(length, length, mask, positions=positions, coordinates=coordinates, same=True)
+        given: dict[str, Any] = {
+            "positions": positions,
+            "coordinates": coordinates,
+            "condition": condition,
+        }
+        return cls(length, length, mask, same=True, **given)
 
     def replace(self, **changes: Any) -> "Scope":
         """A scope with some arguments changed, which shares no computed tensor with this one."""
@@ -99,6 +111,8 @@ class Scope(Layout):
             "coordinates": self.coordinates,
             "query_coordinates": self.given_query_coordinates,
             "prefix_lengths": self.prefix_lengths,
+            "condition": self.condition,
+            "sequences_per_row": self.sequences_per_row,
             "same": self.same,
             "filled_length": self.filled_length,
             "dynamic_shapes": self.dynamic_shapes,

@@ -9,6 +9,7 @@ from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.target_device import device_for, device_integer, is_portable, on_device
+from keras_attention.support.tensors import with_axes
 
 BUCKET = 32  # oneDNN generates a kernel for each new shape of a product, so R takes few values.
 
@@ -55,6 +56,13 @@ class Unpadding:
         whole = ops.broadcast_to(on_device(x), (*self._shape, *x.shape[2:]))
         return ops.cast(self.unpad(whole), dtype_of(x))
 
+    def of_rows(self, x: Tensor) -> Tensor:
+        """`[B,D]` or `[1,D]` as `[1,R,D]`, where each token has the values of its row."""
+        rows = ops.reshape(x, (-1, x.shape[-1]))  # Its gradient is dense, unlike that of a gather.
+        last = ops.cast(ops.shape(rows)[0] - 1, self._slots.dtype)
+        own = self._slots // ops.cast(self._shape[1], self._slots.dtype)
+        return with_axes(backend.take_rows(rows, ops.minimum(own, last)), 0)
+
     def pad(self, x: Tensor) -> Tensor:
         """`[1,R,...]` as `[B,L,...]`, with the first padded token's values at all padding."""
         return self._in_rows(x, lambda rows: backend.take_rows(rows, self._rows))
@@ -77,3 +85,10 @@ def unpadded(x: Tensor, unpadding: Unpadding | None) -> Tensor:
 
 def spread(x: Tensor, unpadding: Unpadding | None) -> Tensor:
     return x if unpadding is None else unpadding.spread(x)
+
+
+def for_each_token(values: Tensor, x: Tensor, unpadding: Unpadding | None) -> Tensor:
+    """Each row's `values`, `[B,D]`, in a shape that broadcasts against its tokens in `x`."""
+    if unpadding is None:
+        return with_axes(values, *[1] * (len(x.shape) - 2))
+    return unpadding.of_rows(values)

@@ -70,7 +70,7 @@ def read_prompts(
     """Both prompts, with a row of each for every row: NumPy arrays, unless either is symbolic."""
     kind = decoder.prompt
     if isinstance(given, Mapping):
-        given, padding_mask = _unpack(kind, given, padding_mask)
+        given, padding_mask = unpack(kind, given, padding_mask)
     prompt = kind.read(kind.name, given, padding_mask)
     parts = (x for x in (*prompt, *(decoder_prompt or ())) if x is not None)
     if not (is_known := all(isinstance(x, np.ndarray) for x in parts)):
@@ -91,13 +91,13 @@ def _as_tensors(rows: Rows, dtype: str) -> Rows:
     return Rows(ops.cast(rows.values, dtype), map_tensors(ops.convert_to_tensor, rows.mask))
 
 
-def _unpack(kind: Input, inputs: Mapping[str, Any], padding_mask: Any) -> tuple[Any, Any]:
+def unpack(kind: Input, inputs: Mapping[str, Any], padding_mask: Any) -> tuple[Any, Any]:
     """The prompts and their mask, from the dict of a tokenizer or of a feature extractor."""
     named = kind.with_our_names(inputs)
     if kind.name not in named or not set(named) <= {kind.name, kind.mask_name}:
         raise ValueError(
             f"A dict of prompts must hold {kind.name}, and may hold its mask, under our names or "
-            f"Hugging Face's. Received {list(inputs)}."
+            f"Hugging Face's, and what the docs of generate list. Received {list(inputs)}."
         )
     mask = named.get(kind.mask_name or "")
     if padding_mask is not None and mask is not None:

@@ -1,7 +1,7 @@
 """One call of `generate` or `stream`: from its arguments to the driver, and back to its results."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -29,9 +29,16 @@ class Call:
     def __init__(
         self, model: keras.Model, decoder: Decoder, defaults: dict[str, Any], given: dict[str, Any]
     ) -> None:
-        self._model, self._decoder, options = model, decoder, defaults | given
+        self._model, self._models_decoder, options = model, decoder, defaults | given
+        tokens, mask = given["tokens"], given.get("padding_mask")
+        if isinstance(tokens, Mapping) and decoder._with_extras is not None:
+            decoder, (tokens, mask) = decoder._with_extras(tokens, mask) or (
+                decoder,
+                (tokens, mask),
+            )
+        self._decoder = decoder
         rows, self._choices = arguments.read_decoder_prompt(decoder, options.get("decoder_prompt"))
-        prompts = arguments.read_prompts(decoder, given["tokens"], given.get("padding_mask"), rows)
+        prompts = arguments.read_prompts(decoder, tokens, mask, rows)
         count = arguments.new_token_count(decoder, text_of(decoder, *prompts), given, defaults)
         self.plan = arguments.plan_for(decoder, count, options)
         conditions.require(arguments.prompt_conditions(decoder, *prompts, count))
@@ -53,7 +60,7 @@ class Call:
             return driver.decode_until(count)
         self._start("prefix_cache")
         tokens, lengths, scores = self._decode_until(count, is_stream=False)
-        self._programs.accept_changes_by_tracing(self._decoder)
+        self._programs.accept_changes_by_tracing(self._models_decoder)
         missing = [(0, 0), (0, 0), (0, max(count - tokens.shape[2], 0))]
         tokens = np.pad(tokens, missing, constant_values=self.plan.pad_token)[..., :count]
         return Generation(*map(ops.convert_to_tensor, (tokens, lengths, scores)))
@@ -84,7 +91,7 @@ class Call:
         batch, plan = self._batch, self.plan
         if isinstance(plan.strategy, Sample) and "seed" in batch.settings:
             check_seed_count(batch.settings["seed"], len(batch.limits))
-        self._programs = Programs.of(self._model, self._decoder)
+        self._programs = Programs.of(self._model, self._models_decoder)
         runtime = CompiledRuntime(self._programs, plan.max_new_tokens, bool(self._jit_compile))
         self._reuse = None if self._prefix_cache is None else self._prefix_reuse(runtime)
         self._driver = Driver(self._decoder, runtime, batch, plan, self._choices, self._reuse)
@@ -96,6 +103,11 @@ class Call:
         if not isinstance(holder, PrefixCache):
             raise ValueError(
                 f"prefix_cache must be a ka.decoding.PrefixCache(). Received {holder!r}."
+            )
+        if self._decoder is not self._models_decoder:
+            raise ValueError(
+                "prefix_cache compares tokens, so it takes no embeddings, condition, coordinates "
+                "or prefix_lengths."
             )
         if self._decoder._resizing is None or self._decoder.start_token is not None:
             raise ValueError(

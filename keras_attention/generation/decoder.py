@@ -1,14 +1,14 @@
 """`Decoder`: all that generation knows of a model."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import keras
 from keras import ops
 
 from keras_attention.backend.compilation import loop_while
-from keras_attention.backend.types import Tensor
+from keras_attention.backend.types import Shape, Tensor
 from keras_attention.decoding.progress import for_each_beam, map_tensors
 from keras_attention.generation.inputs import Input
 from keras_attention.generation.rows import Rows, array_library
@@ -107,6 +107,10 @@ class Decoder(Protocol):
     _prefill_empty: Callable[[Any, Any, Rows], Any] | None = None  # For a cache without tokens.
     _compiles_itself: bool = False  # `start` and `prefill` go through `Runtime.run` themselves.
     _max_default_length: int | None = None  # If a default length must stop short of `max_length`.
+    _row_inputs: Mapping[str, Shape] = {}  # Floats that every request must send, by name.
+    # From a dict of prompts and a padding mask, to a decoder that has taken what else the dict
+    # holds, and the prompts alone. It gives None if the dict holds nothing else.
+    _with_extras: Callable[[Mapping[str, Any], Any], "tuple[Decoder, Rows] | None"] | None = None
 
     def _use(self, runtime: Runtime) -> None:
         """Called before `start`, with what will run this generation."""

@@ -120,7 +120,11 @@ class Generative(HasGenerationDefaults):
             tokens: `[B, P]`, padded on either side, or rows of different lengths: the prompts of
                 a language model, or the encoder's input of a sequence-to-sequence one.
                 Other models take their features or images here. It may also be the dict that a
-                tokenizer gives, ours or a Hugging Face one, which holds the padding mask.
+                tokenizer gives, ours or a Hugging Face one, which holds the padding mask. For this
+                library's models, such a dict may hold a `condition`, `embeddings` in place of
+                `tokens`, and the prompt's `coordinates`. A language model also takes
+                `prefix_lengths`, and with `coordinates` it needs `new_coordinates`, one for each
+                new token.
             max_new_tokens: The most tokens to produce for a row.
             max_length: In place of `max_new_tokens`, the most tokens that the longest prompt and
                 its new tokens may have together. A decoder's prompt begins with `start_token`.

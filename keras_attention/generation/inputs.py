@@ -142,7 +142,7 @@ class Features(Input):
     def __init__(self, feature_size: int, *, max_length: int | None = None) -> None:
         self.feature_size = checks.count("feature_size", feature_size)
         self.max_length = checks.optional_count("max_length", max_length)
-        self.request_shapes = {"features": (None, None, self.feature_size)}
+        self.request_shapes = {self.name: (None, None, self.feature_size)}
 
     def read(self, name: str, values: Any, mask: Any) -> Rows:
         if isinstance(values, list | tuple) and values and all(np.ndim(x) == 2 for x in values):
@@ -165,6 +165,19 @@ class Features(Input):
 
     def as_tokens(self, rows: Rows) -> Rows:
         return Rows(_rounded(fill(rows.mask, rows.values[:, :, 0])), rows.mask)
+
+
+class Embeddings(Features):
+    """Vectors that take the place of a prompt's tokens."""
+
+    name, mask_name = "embeddings", "padding_mask"
+
+
+class Embedded(Tokens):
+    """The tokens that such vectors embed, with -1 for any other vector. Rules read these."""
+
+    def conditions(self, name: str, rows: Rows) -> list[Condition]:
+        return super().conditions("embeddings", rows)[1:]
 
 
 class Audio(Features):

@@ -67,11 +67,13 @@ class Layer(Configured):
         if (scope := kwargs.pop("scope", None)) is None:
             return super()._recomputed(function, *args, **kwargs)
 
-        def in_own_scope(bias: Tensor | None, *args: Any, **kwargs: Any) -> Tensor:
-            return function(*args, scope=scope.replace(bias=bias), **kwargs)
+        def in_own_scope(own: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+            cross = scope.cross and scope.cross.replace(condition=own["condition"])
+            return function(*args, scope=scope.replace(cross=cross, **own), **kwargs)
 
-        # The bias is the one tensor of a scope that has a gradient, so it must be an input.
-        return super()._recomputed(in_own_scope, scope.bias, *args, **kwargs)
+        # These are the tensors of a scope that have a gradient, so they must be inputs.
+        own = {"bias": scope.bias, "condition": scope.condition}
+        return super()._recomputed(in_own_scope, own, *args, **kwargs)
 
     def sequence(self, x: Any, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """An input and its padding mask, for a method that does not go through `__call__`."""

@@ -1,5 +1,7 @@
 """Building a `Scope` from a layer's call arguments, and turning it back into them."""
 
+import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +21,7 @@ CROSS_NAMES = "encoder_output_mask", "cross_attention_mask"
 _EXTRAS = {
     "coordinates": "a position scheme that takes them, such as Rotary, Sinusoidal or Alibi",
     "prefix_lengths": "a causal pattern",
+    "condition": "a template whose call takes it, such as norm=ka.AdaptiveNorm()",
 }
 
 
@@ -36,6 +39,8 @@ def new_scope(
     coordinates: Any = None,
     source_coordinates: Any = None,
     prefix_lengths: Any = None,
+    condition: Any = None,
+    sequences_per_row: Tensor = 1,
     names: tuple[str, str] = ("target_mask", "attention_mask"),
     same: bool = False,
     max_width: int | None = None,
@@ -70,7 +75,7 @@ def new_scope(
 
     length = ops.shape(source)[1]
     lengths = length, length if target is source else ops.shape(target)[1]
-    extras = _checked_extras(target.shape[:2], target_mask, coordinates, prefix_lengths)
+    extras = checked_extras(target.shape[:2], target_mask, coordinates, prefix_lengths, condition)
     if source_coordinates is not None:
         if coordinates is None:
             raise ValueError("source_coordinates needs coordinates, which are those of target.")
@@ -82,20 +87,46 @@ def new_scope(
                 f"{own.axis_count} and {extras['coordinates'].axis_count}."
             )
         extras["query_coordinates"] = own
-    extras["max_width"] = max_width
+    extras.update(max_width=max_width, sequences_per_row=sequences_per_row)
     return Scope(*lengths, joined, bias=bias, positions=positions, same=same, cross=cross, **extras)
 
 
-def _checked_extras(
-    shape: Shape, real: Tensor | None, coordinates: Any, prefix_lengths: Any
+def checked_extras(
+    shape: Shape, real: Tensor | None, coordinates: Any, prefix_lengths: Any, condition: Any = None
 ) -> dict[str, Any]:
-    """Check `coordinates` and `prefix_lengths` against `[B,T]`, and return those that are given."""
+    """Check the extras against `[B,T]`, and return those that are given."""
     found: dict[str, Any] = {}
     if coordinates is not None:
         found["coordinates"] = Coordinates.read("coordinates", coordinates, "B, T", shape, real)
     if prefix_lengths is not None:
         found["prefix_lengths"] = arguments.checked_prefix_lengths(prefix_lengths, shape[0])
+    if condition is not None:
+        found["condition"] = checked_condition(condition, shape[0])
     return found
+
+
+def checked_condition(condition: Any, batch: int | None) -> Tensor:
+    condition = checks.as_tensor(condition)
+    if "float" not in (dtype := checks.dtype_of(condition)):
+        raise ValueError(
+            f"condition must be floats [B, C]: embed a class or a time first. Received {dtype}."
+        )
+    checks.rows("condition", condition, "B, C", batch, None)
+    return condition
+
+
+def takes_condition(layer: Any) -> bool:
+    """Whether the `call` of a template, or a user's override of ours, has that argument."""
+    return layer is not None and not takes_scope(layer) and "condition" in call_arguments(layer)
+
+
+def call_arguments(layer: Any) -> Mapping[str, inspect.Parameter]:
+    return _parameters(type(layer).call)
+
+
+@functools.cache
+def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(function).parameters
 
 
 def checked_new_tokens(
@@ -105,7 +136,7 @@ def checked_new_tokens(
     x, mask = layer.sequence(x, mask)
     checks.shape("x", x, f"B, F, {size_name}", (None, None, getattr(layer, size_name)))
     arguments.check_padding("mask", mask, "B, F", x.shape[:2])
-    given = _checked_extras(x.shape[:2], mask, *extras)
+    given = checked_extras(x.shape[:2], mask, *extras)
     refuse_unused_extras(layer, given)
     return x, mask, arguments.checked_positions(positions, *x.shape[:2]), given
 
@@ -118,7 +149,8 @@ def refuse_unused_extras(layer: Any, given: Mapping[str, Any]) -> None:
 
 def extras_in_use(layer: Any) -> set[str]:
     """The names of the extras that `layer` reads. A user's own layer is assumed to read all."""
-    return getattr(layer, "_extras_in_use", set(_EXTRAS))
+    own = {"condition"} if takes_condition(layer) else set()
+    return getattr(layer, "_extras_in_use", set(_EXTRAS)) | own
 
 
 def extras_for(layer: Any, given: Mapping[str, Any]) -> dict[str, Any]:

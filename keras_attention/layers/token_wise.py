@@ -10,12 +10,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.layers.adaptive_norm import AdaptiveNorm
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.layers.projection import Projection
 from keras_attention.support import sublayers
 
 _KNOWN = (
+    AdaptiveNorm,
     FeedForward,
     LayerScale,
     Projection,

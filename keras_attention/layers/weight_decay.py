@@ -2,6 +2,7 @@
 
 import keras
 
+from keras_attention.layers.layer_scale import LayerScale
 from keras_attention.support import sublayers
 
 
@@ -25,7 +26,9 @@ def unregularized_weights(model: keras.Layer) -> list[keras.Variable]:
     in_norms = {
         id(weight)
         for layer in sublayers.all_layers(model)
-        if "Norm" in type(layer).__name__ or layer.name.endswith("_norm")
+        if "Norm" in type(layer).__name__
+        or isinstance(layer, LayerScale)
+        or layer.name.endswith("_norm")
         if next(sublayers.children(layer), None) is None
         for weight in layer.weights
     }

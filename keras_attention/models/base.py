@@ -2,13 +2,15 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
-from contextvars import copy_context
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, ClassVar
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import is_recording
@@ -18,11 +20,31 @@ from keras_attention.models.signature import Signature
 from keras_attention.models.token_model import TokenModel
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
+from keras_attention.support.configured import builtin_class
+from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import as_child, checked_seed, derive_seed
+from keras_attention.support.tensors import zero_rows
 
 STACK_OPTIONS = set(inspect.signature(Stack.__init__).parameters) - {"self", "kwargs"}
+PLACES = (
+    "document_ids",
+    "positions",
+    "coordinates",
+    "prefix_lengths",
+)  # They go to a stack as given.
+_BUILDS_LATER = ContextVar("builds_later", default=False)
+
+
+@contextmanager
+def building_later() -> Iterator[None]:
+    """Models that are made here get no weights yet, so that a loader can change them first."""
+    token = _BUILDS_LATER.set(True)
+    try:
+        yield
+    finally:
+        _BUILDS_LATER.reset(token)
 
 
 def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
@@ -45,11 +67,15 @@ def class_labels(y: Tensor | None, tokens: Tensor) -> Tensor | None:
 class TransformerModel(TokenModel):
     """A subclass writes `_outputs`, and hands its stacks `bound`, which may hold `max_width`."""
 
-    optional_inputs: ClassVar[tuple[str, ...]] = ("document_ids", "positions")
+    optional_inputs: ClassVar[tuple[str, ...]] = ("embeddings", *PLACES, "condition")
+    _parts: ClassVar[
+        tuple[str, ...]
+    ]  # The attributes that may hold sublayers, as they act in turn.
     _settable: ClassVar[tuple[str, ...]] = ("pad_token", "start_token", "end_token", "logit_scale")
     _origin: str | None = None  # JSON from `from_huggingface`, by which the model is written back.
     _has_builtin_call = Shortcut("__call__", "call")
     max_length: int | None
+    condition_size: int | None = None
 
     def __init__(
         self, model_size: int, pad_token: int | None, seed: int | None, kwargs: dict[str, Any]
@@ -57,6 +83,20 @@ class TransformerModel(TokenModel):
         super().__init__({}, pad_token=pad_token, **kwargs)
         self.model_size = checks.count("model_size", model_size)
         self.seed = checked_seed(seed)
+
+    def _constructed(self) -> None:
+        """A subclass's own `build` may need a shape, or may run only once."""
+        super()._constructed()
+        builtin: Any = builtin_class(self)
+        if type(self).build is builtin.build and not _BUILDS_LATER.get():
+            self.build()
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """Keras's, in the order in which they act."""
+        # Keras names saved weights by their place among layers of one class, which this keeps.
+        ranks = {id(getattr(self, name, None)): -i for i, name in enumerate(self._parts[::-1], 1)}
+        return sorted(super().layers, key=lambda layer: ranks.get(id(layer), 0))
 
     def _checked_attribute(self, name: str, value: Any) -> Any:
         if name == "logit_scale":
@@ -73,7 +113,16 @@ class TransformerModel(TokenModel):
     def _new_stack(self, kind: Any, name: str, arguments: dict[str, Any], **others: Any) -> Any:
         """A stack with those of the constructor's `arguments` that it takes, unless `others` do."""
         options = {key: x for key, x in arguments.items() if key in STACK_OPTIONS} | others
-        return kind(**options | as_child(self, name) | {"seed": derive_seed(name, self.seed)})
+        stack = kind(**options | as_child(self, name) | {"seed": derive_seed(name, self.seed)})
+        size = checks.optional_count("condition_size", arguments.get("condition_size"))
+        if "condition" in stack._extras_in_use:
+            self.condition_size = size or self.model_size
+        elif size:
+            raise ValueError(
+                "condition_size has no effect without a template whose call takes condition, such "
+                "as norm=ka.AdaptiveNorm()."
+            )
+        return stack
 
     def _choose_scale(self, scale_embeddings: bool | None, stack: Stack) -> None:
         checks.choice("scale_embeddings", scale_embeddings, None, True, False)
@@ -84,23 +133,64 @@ class TransformerModel(TokenModel):
     def _new_embedding(self, name: str, count: int, tied: bool = False) -> keras.layers.Embedding:
         return new_embedding(self, name, count, self.scale_embeddings, tied)
 
-    def _embed(self, embedding: keras.Layer, name: str, tokens: Tensor, real: Tensor) -> Tensor:
-        x = embed(embedding, name, tokens, real)
+    def _embedding_of(self, prefix: str) -> keras.layers.Embedding:
+        return getattr(self, f"{prefix}embedding")
+
+    def _embed(
+        self, prefix: str, tokens: Tensor, real: Tensor | None, embeddings: Tensor | None = None
+    ) -> Tensor:
+        """The input of a stack. `embeddings` stand for what the table would give."""
+        table = self._embedding_of(prefix)
+        if embeddings is None:
+            x = embed(table, f"{prefix}tokens", tokens, real)
+        else:
+            x = zero_rows(ops.cast(embeddings, table.compute_dtype), real)  # Padding may hold NaN.
         return x * self.model_size**0.5 if self.scale_embeddings else x
 
+    def _stack_inputs(
+        self, inputs: dict[str, Tensor], prefix: str = ""
+    ) -> tuple[Tensor, dict[str, Tensor | None]]:
+        """The vectors of one sequence, and the keywords with which its stack is called."""
+        tokens, real = self._tokens(inputs, prefix)
+        given = {name: inputs.get(prefix + name) for name in PLACES}
+        given |= {"mask": real, "condition": self._condition(inputs)}
+        return self._embed(prefix, tokens, real, inputs.get(f"{prefix}embeddings")), given
+
+    def _condition(self, inputs: dict[str, Tensor]) -> Tensor | None:
+        if (condition := inputs.get("condition")) is not None and self.condition_size:
+            checks.shape("condition", condition, "B, condition_size", (None, self.condition_size))
+        return condition
+
+    def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
+        """For embeddings, stand-ins that are no token."""
+        name, mask_name = f"{prefix}embeddings", f"{prefix}padding_mask"
+        if (x := inputs.get(name)) is None:
+            return super()._tokens(inputs, prefix)
+        checks.shape(name, x, "B, L, model_size", (None, None, self.model_size))
+        if "float" not in (dtype := checks.dtype_of(x)):
+            raise ValueError(f"{name} must be floats. Received {dtype}.")
+        if (real := padding_of(x, inputs.get(mask_name), mask_name)) is not None:
+            checks.shape(mask_name, real, "B, L", tuple(x.shape[:2]))
+        if isinstance(x, keras.KerasTensor):
+            return keras.KerasTensor(x.shape[:2], "int32"), real
+        return ops.full(ops.shape(x)[:2], -checks.INT32_MAX, "int32"), real
+
     def build(self, input_shape: Any = None) -> None:
-        """Make all weights. The constructor's sizes are enough, so no shape is needed."""
+        """Make any weights that are missing. There is no need to: a new model has them all."""
         for _, child in sublayers.children(self):
             if not child.built:
                 takes_tokens = isinstance(child, keras.layers.Embedding)
-                child.build((None, None) if takes_tokens else (None, None, self.model_size))
+                shape = (None, None) if takes_tokens else (None, None, self.model_size)
+                is_conditioned = isinstance(child, Stack) and self.condition_size
+                child.build(shape, *([None, (None, self.condition_size)] if is_conditioned else []))
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"origin": self._origin} if self._origin else {})
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        model = super().from_config({name: x for name, x in config.items() if name != "origin"})
+        with building_later():
+            model = super().from_config({name: x for name, x in config.items() if name != "origin"})
         model._origin = config.get("origin")
         return model
 
@@ -130,6 +220,8 @@ class TransformerModel(TokenModel):
         raise NotImplementedError
 
     def compute_output_shape(self, input_shape: Any) -> Shape:
+        if input_shape is None:  # As `summary` asks of a backbone.
+            return tuple(self._output_spec((None, None)).shape)
         inputs = keras.tree.map_shape_structure(keras.KerasTensor, input_shape)
         return tuple(self.compute_output_spec(inputs).shape)
 
@@ -144,7 +236,13 @@ class TransformerModel(TokenModel):
             return self._call_within(inputs, False, **bound)
 
         signature = dataclasses.replace(super()._signature(), call=call, max_length=self.max_length)
-        return dataclasses.replace(signature, token_type_count=self._token_type_count)
+        return dataclasses.replace(
+            signature, token_type_count=self._token_type_count, row_inputs=self._row_inputs
+        )
+
+    @property
+    def _row_inputs(self) -> dict[str, Shape]:
+        return {"condition": (None, self.condition_size)} if self.condition_size else {}
 
     def _compile_with_defaults(self, optimizer: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
         """For a subclass that has `_default_objective` and `_metric_named`."""

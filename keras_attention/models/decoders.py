@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import keras
 from keras import ops
 
 from keras_attention import backend
@@ -25,6 +26,7 @@ class StackModel(Protocol):
     """What these decoders use of a `NextTokenModel`."""
 
     decoder: TransformerDecoder
+    model_size: int
     input_vocabulary_sizes: dict[str, int]
     end_token: int | Sequence[int] | None
     pad_token: int | None
@@ -35,8 +37,17 @@ class StackModel(Protocol):
     ) -> tuple[Tensor, Any]: ...
     def extend(self, tokens: Tensor, cache: Any, mask: Tensor | None) -> tuple[Tensor, Any]: ...
     def decode_step(self, tokens: Tensor, state: Any) -> tuple[Tensor, Any]: ...
-    def _encode_prompts(self, prompts: Tensor, mask: Tensor, /) -> tuple[Tensor, Tensor | None]: ...
-    def _embed_new(self, tokens: Tensor, mask: Tensor | None) -> Tensor: ...
+    @property
+    def _prompt_extras(self) -> tuple[str, ...]: ...
+    @property
+    def _prefixes(self) -> tuple[str, ...]: ...
+    def _encode_prompts(
+        self, prompts: Tensor, mask: Tensor, /, **extras: Any
+    ) -> tuple[Tensor, Tensor | None]: ...
+    def _embedding_of(self, prefix: str) -> keras.layers.Embedding: ...
+    def _embed_new(
+        self, tokens: Tensor, mask: Tensor | None, embeddings: Tensor | None = None
+    ) -> Tensor: ...
     def _logits(self, states: Tensor) -> Tensor: ...
 
 
@@ -109,7 +120,8 @@ class StackDecoder(_ModelDecoder):
         # Only XLA merges the work that the calls of a shared trace repeat.
         representatives = None if self._runtime.mode.dynamic_shapes else self._representatives()
         if representatives is None:
-            states, extended = self._extend_stack(context, cache, chunk)
+            x = self._model._embed_new(*chunk)
+            states, extended = self._extend_stack(context, cache, x, None, {})
             return self._model._logits(states[:, 0]), extended
 
         beam_size = getattr(context and context[0], "beam_size", 1)
@@ -159,8 +171,8 @@ class StackDecoder(_ModelDecoder):
         mode = self._runtime.mode
         return [x.attention._new_cache(batch_size, capacity, mode) for x in self._stack.blocks]
 
-    def _encode(self, prompt: Rows) -> Caches:
-        encoded = self._model._encode_prompts(*prompt)
+    def _encode(self, prompt: Rows, **extras: Any) -> Caches:
+        encoded = self._model._encode_prompts(*prompt, **extras)
         layers = (block.cross_attention for block in self._stack.blocks)
         return [x.prepare(*encoded) for x in layers if x is not None]
 
@@ -170,18 +182,25 @@ class StackDecoder(_ModelDecoder):
         return self._stack._before_blocks(x, full.Append({"length": length}, x, chunk.mask, None))
 
     def _extend_stack(
-        self, context: Caches | None, cache: Caches, chunk: Rows, is_empty: bool = False
+        self,
+        context: Caches | None,
+        cache: Caches,
+        x: Tensor,
+        mask: Tensor | None,
+        extras: dict[str, Any],
+        is_empty: bool = False,
     ) -> tuple[Tensor, Caches]:
-        joined: StackCache = [_block_cache(x, context and context[i]) for i, x in enumerate(cache)]
-        x, joined = self._model._embed_new(*chunk), self._stack._with_one_length(joined)
+        joined: StackCache = [_block_cache(y, context and context[i]) for i, y in enumerate(cache)]
+        joined = self._stack._with_one_length(joined)
         mode = self._runtime.mode._replace(is_empty=is_empty)
-        states, joined = self._stack._extend(x, joined, chunk.mask, None, {}, mode)
+        states, joined = self._stack._extend(x, joined, mask, None, extras, mode)
         return states, [own["attention"] for own in joined]
 
     def _prefill_stack(
         self, context: Caches | None, cache: Caches, chunk: Rows, is_empty: bool
     ) -> Caches:
-        return self._extend_stack(context, cache, chunk, is_empty)[1]
+        x = self._model._embed_new(*chunk)
+        return self._extend_stack(context, cache, x, chunk.mask, {}, is_empty)[1]
 
     def _extend_block(
         self,

@@ -1,6 +1,9 @@
 """From tokens to vectors, and from states back to logits."""
 
+from typing import Any
+
 import keras
+import numpy as np
 from keras import ops
 
 from keras_attention import backend
@@ -34,6 +37,22 @@ def embed(
     backend.check(known, f"{name} must be in the vocabulary, 0 … {count - 1}, but some are not.")
     # Compiled code cannot raise, so there an unknown token turns to NaN, not to some other token.
     return fill(with_axes(known, -1), embedding(fill(known, tokens, 0)), float("nan"))
+
+
+def tokens_of(embedding: keras.layers.Embedding, vectors: Any) -> Any:
+    """For each of the `vectors` `[B,P,D]`, the token that it embeds, or -1. In a graph, all -1."""
+    if not isinstance(vectors, np.ndarray):
+        return ops.full(ops.shape(vectors)[:2], -1, "int32")
+    if not backend.is_concrete(ops.zeros(()) + 1):
+        return np.full(vectors.shape[:2], -1, "int32")
+    # So many features tell the tokens apart, and spare a copy of the whole table.
+    is_plain = not embedding.quantization_mode
+    table = embedding.embeddings if is_plain else embedding(ops.arange(embedding.input_dim))
+    table = ops.cast(ops.convert_to_tensor(table)[:, :16], embedding.compute_dtype)
+    table, vectors = ops.convert_to_numpy(table).astype("float32"), vectors[..., :16]
+    near = np.flatnonzero(np.isin(table[:, 0], vectors[..., 0]))
+    known = {table[token].tobytes(): token for token in near[::-1]}
+    return np.array([[known.get(x.tobytes(), -1) for x in row] for row in vectors], "int32")
 
 
 def logits(head: keras.Layer, states: Tensor) -> Tensor:

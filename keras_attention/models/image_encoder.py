@@ -47,13 +47,14 @@ class ImageEncoder(TransformerModel):
             on the first patch.
         layer_scale: adds a trained factor to each sublayer's output, which starts at this.
         feed_forward: a template; by default one with GELU.
+        condition_size: the width of `condition`, if a template takes one; by default `model_size`.
         seed: for the initial weights and for dropout.
-        final_norm, dropout, input_dropout, norm_first, attention, norm, recompute: as for
-            `TransformerEncoder`.
+        final_norm, dropout, drop_path, input_dropout, norm_first, attention, norm, recompute: as
+            for `TransformerEncoder`.
 
     Call arguments:
-        inputs: the images as floats, or a dict of `images`. The dict of a Hugging Face image
-            processor, with `pixel_values` `[B,C,height,width]`, is read too.
+        inputs: the images as floats, or a dict of `images` and perhaps a `condition`. The dict of
+            a Hugging Face image processor, with `pixel_values` `[B,C,height,width]`, is read too.
         training: whether dropout acts.
 
     Example:
@@ -62,7 +63,8 @@ class ImageEncoder(TransformerModel):
         (2, 7, 16)
     """
 
-    optional_inputs = ()
+    optional_inputs = ("condition",)
+    _parts = ("patch_projection", "class_embedding", "position_embedding", "encoder")
 
     def __init__(
         self,
@@ -80,11 +82,13 @@ class ImageEncoder(TransformerModel):
         layer_scale: float | None = None,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         input_dropout: float | None = None,
         norm_first: bool = True,
         attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        condition_size: int | None = None,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -119,7 +123,9 @@ class ImageEncoder(TransformerModel):
         self.class_embedding = self._new_embedding("class_embedding", 1) if class_token else None
         table = self._new_embedding("position_embedding", count) if is_learned else None
         self.position_embedding = table
-        norm_outputs = layer_scale is not None and LayerScale(layer_scale)
+        norm_outputs = layer_scale is not None and LayerScale(
+            checks.number("layer_scale", layer_scale)
+        )
         position = None if is_learned else position
         self.encoder = self._new_stack(TransformerEncoder, "encoder", locals())
 
@@ -136,7 +142,7 @@ class ImageEncoder(TransformerModel):
         return self.image_size[0] // self.patch_size, self.image_size[1] // self.patch_size
 
     def build(self, input_shape: Any = None) -> None:
-        """Make all weights. The constructor's sizes are enough, so no shape is needed."""
+        """Make any weights that are missing. There is no need to: a new model has them all."""
         if not self.patch_projection.built:
             self.patch_projection.build((None, self.channel_count * self.patch_size**2))
         super().build()
@@ -161,7 +167,7 @@ class ImageEncoder(TransformerModel):
                 table = self.position_embedding(ops.arange(table.shape[0]))
             table = [table[:first], patches.resized(table[first:], self._grid, *grid)]
             x = x + ops.cast(ops.concatenate(table), x.dtype)
-        placing = {}
+        placing = {"condition": self._condition(inputs)}
         if "coordinates" in self.encoder._extras_in_use:
             cells = ops.pad(patches.places(*grid), [[first, 0], [0, 0]])
             placing["coordinates"] = with_axes(cells, 0)
@@ -172,10 +178,12 @@ class ImageEncoder(TransformerModel):
         return {"images": Patches(*sizes, self.class_token)}
 
     def _named(self, inputs: Any) -> dict[str, Tensor]:
-        inputs = inputs if isinstance(inputs, Mapping) else {"images": inputs}
+        inputs = dict(inputs) if isinstance(inputs, Mapping) else {"images": inputs}
+        condition = inputs.pop("condition", None)
         if list(inputs) not in (["images"], ["pixel_values"]):
             raise ValueError(
-                "ImageEncoder takes images, or a dict of either images or pixel_values. "
+                "ImageEncoder takes images, or a dict of either images or pixel_values, and "
+                "optionally condition. "
                 f"Received {list(inputs)}."
             )
         (images,) = self._inputs()["images"].with_our_names(inputs).values()
@@ -183,7 +191,9 @@ class ImageEncoder(TransformerModel):
         if "float" not in (dtype := checks.dtype_of(images)):
             raise ValueError(f"images must be floats, scaled as in training. Received {dtype}.")
         self._rows(tuple(images.shape))
-        return {"images": images}
+        return {"images": images} | (
+            {} if condition is None else {"condition": checks.as_tensor(condition)}
+        )
 
     def _rows(self, shape: Shape) -> Shape:
         """The static `(B, L)` for images of this shape."""

@@ -24,7 +24,7 @@ class LanguageModel(NextTokenModel):
 
     The caller shifts the labels. A label that is padding or negative, or whose input is padding,
     counts in neither loss nor metrics. If `pad_token` is also an `end_token`, the first one after
-    a text is a label.
+    a text is a label. A label within `prefix_lengths`, which its input can see, does not count.
 
     Args:
         vocabulary_size: V.
@@ -35,8 +35,9 @@ class LanguageModel(NextTokenModel):
         tie_embeddings: compute the logits with the embedding, not with an `output_projection`.
         scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
         logit_scale: multiplies the logits.
+        condition_size: the width of `condition`, if a template takes one; by default `model_size`.
         seed: for the initial weights and for dropout.
-        position, input_norm, final_norm, dropout, input_dropout, norm_first, attention,
+        position, input_norm, final_norm, dropout, drop_path, input_dropout, norm_first, attention,
             feed_forward, norm, norm_outputs, first_attention_norm, recompute: as for
             `TransformerDecoder`.
 
@@ -44,6 +45,8 @@ class LanguageModel(NextTokenModel):
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
             `pad_token`), `document_ids` and `positions`, each `[B,L]`. Positions that start again
             mark packed documents, as `document_ids` do.
+            It may also hold the stack's `coordinates`, `prefix_lengths` and `condition`, and in
+            place of the tokens `embeddings` `[B,L,model_size]`, such as `embedding(tokens)` gives.
         training: whether dropout acts.
 
     Example:
@@ -55,6 +58,8 @@ class LanguageModel(NextTokenModel):
     """
 
     continues_prompt = True
+    _parts = ("embedding", "decoder", "output_projection")
+    _prompt_extras = ("embeddings", "condition", "coordinates", "new_coordinates", "prefix_lengths")
     _has_builtin_decoding = Shortcut(*DECODING_METHODS)
 
     def __init__(
@@ -75,13 +80,15 @@ class LanguageModel(NextTokenModel):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         input_dropout: float | None = None,
-        norm_first: bool = False,
+        norm_first: bool | None = None,
         attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
-        norm_outputs: bool = False,
+        norm_outputs: bool | keras.Layer = False,
         first_attention_norm: bool = True,
+        condition_size: int | None = None,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -99,10 +106,8 @@ class LanguageModel(NextTokenModel):
         return self._inputs()["tokens"]
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        tokens, real = self._tokens(inputs)
-        x = self._embed(self.embedding, "tokens", tokens, real)
-        placing = {name: inputs.get(name) for name in self.optional_inputs}
-        return self.decoder(x, mask=real, training=training, **placing, **bound)
+        x, given = self._stack_inputs(inputs)
+        return self.decoder(x, training=training, **given, **bound)
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> StackCache:
         """An empty cache for `extend`, with room for `max_length` real tokens in each row."""

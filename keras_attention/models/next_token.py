@@ -10,7 +10,9 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.cache.full import StackCache
+from keras_attention.core.arguments import checked_ids
 from keras_attention.core.masks.analysis import never_sees_ahead
+from keras_attention.core.token_positions import token_positions
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.generative import Generative
 from keras_attention.generation.inputs import Input
@@ -19,10 +21,11 @@ from keras_attention.layers.transformer.stacks import TransformerDecoder
 from keras_attention.models.base import TransformerModel, class_labels
 from keras_attention.models.decoders import OverrideDecoder, StackDecoder
 from keras_attention.models.embedding import is_plain_product, logits
+from keras_attention.models.prompt_extras import with_extras
 from keras_attention.support import checks
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
-from keras_attention.support.tensors import both, wide_dtype
+from keras_attention.support.tensors import both, wide_dtype, with_axes
 from keras_attention.training.chunked_loss import Head
 from keras_attention.training.losses import TokenCrossentropy, check_takes_logits
 from keras_attention.training.token_metrics import TokenAccuracy, token_accuracy
@@ -36,6 +39,7 @@ class NextTokenModel(Generative, TransformerModel):
 
     decoder: TransformerDecoder
     continues_prompt: bool
+    _prompt_extras: tuple[str, ...] = ("condition",)  # What a dict of prompts may also hold.
     _has_builtin_decoding: Shortcut  # Each subclass declares it, for `DECODING_METHODS`.
     _has_builtin_extend = Shortcut("extend")
     _has_builtin_step = Shortcut("extend", "decode_step")
@@ -44,7 +48,7 @@ class NextTokenModel(Generative, TransformerModel):
 
     @property
     def _output_embedding(self) -> keras.layers.Embedding:
-        return getattr(self, f"{self._prefixes[-1]}embedding")
+        return self._embedding_of(self._prefixes[-1])
 
     def _add_head(self, tie_embeddings: bool, logit_scale: float, end_token: EndToken) -> None:
         size = self._output_embedding.input_dim
@@ -96,7 +100,12 @@ class NextTokenModel(Generative, TransformerModel):
         is_builtin = self._has_builtin_decoding and self.decoder._uses_builtin_caches
         is_builtin &= all(never_sees_ahead(x.attention.pattern) for x in self.decoder.blocks)
         start_token = None if self.continues_prompt else self.start_token
-        return (StackDecoder if is_builtin else OverrideDecoder)(self, self._prompt(), start_token)
+        decoder = (StackDecoder if is_builtin else OverrideDecoder)(
+            self, self._prompt(), start_token
+        )
+        decoder._with_extras = partial(with_extras, self, decoder)
+        decoder._row_inputs = self._row_inputs
+        return decoder
 
     def _check_decodes_as_it_calls(self) -> None:
         if self._has_builtin_step and not self._has_builtin_call:
@@ -105,22 +114,32 @@ class NextTokenModel(Generative, TransformerModel):
                 "to do the same. If call leaves the logits alone, extend may just call super()."
             )
 
-    def _embed_new(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
-        return self._embed(self._output_embedding, "tokens", tokens, mask)
+    def _embed_new(
+        self, tokens: Tensor, mask: Tensor | None, embeddings: Tensor | None = None
+    ) -> Tensor:
+        return self._embed(self._prefixes[-1], tokens, mask, embeddings)
 
     def _extend_states(
-        self, tokens: Tensor, cache: StackCache, real: Tensor | None
+        self, tokens: Tensor, cache: StackCache, real: Tensor | None, **extras: Tensor
     ) -> tuple[Tensor, StackCache]:
         self._check_decodes_as_it_calls()
-        return self.decoder.extend(self._embed_new(tokens, real), cache, real)
+        return self.decoder.extend(self._embed_new(tokens, real), cache, real, **extras)
 
     @backend.untransformed
     def extend(
-        self, tokens: Tensor, cache: StackCache, mask: Tensor | None = None
+        self,
+        tokens: Tensor,
+        cache: StackCache,
+        mask: Tensor | None = None,
+        *,
+        coordinates: Tensor | None = None,
+        prefix_lengths: Tensor | None = None,
+        condition: Tensor | None = None,
     ) -> tuple[Tensor, StackCache]:
         """The logits `[B,F,V]` after the new `tokens` `[B,F]`, and a cache that holds them too.
 
-        `mask` `[B,F]` is True at real tokens; by default, at those other than `pad_token`.
+        `mask` `[B,F]` is True at real tokens; by default, at those other than `pad_token`. The
+        keywords go to the stack's `extend`.
         """
         tokens, real = backend.densify(tokens)
         tokens = checks.integers("tokens", checks.as_exact_tensor("tokens", tokens))
@@ -131,7 +150,13 @@ class NextTokenModel(Generative, TransformerModel):
         elif self.pad_token is not None:
             lengths = self.decoder._cached_lengths(cache, tokens.shape[0])
             real = self._unpadded_after(tokens, lengths)
-        states, cache = self._extend_states(tokens, cache, real)
+        given = {
+            "coordinates": coordinates,
+            "prefix_lengths": prefix_lengths,
+            "condition": condition,
+        }
+        extras = {name: x for name, x in given.items() if x is not None}
+        states, cache = self._extend_states(tokens, cache, real, **extras)
         return self._logits(states), cache
 
     def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
@@ -169,14 +194,30 @@ class NextTokenModel(Generative, TransformerModel):
         """Where the input is real and the label is neither padding nor negative."""
         inputs, prefix = self._named(x), self._prefixes[-1]
         tokens, real = self._tokens(inputs, prefix)
+        ids = inputs.get(f"{prefix}document_ids")
+        counted = both(real, self._cannot_see_label(inputs, prefix, tokens, real))
         if (classes := class_labels(y, tokens)) is None:
-            return real
-        counted = classes >= 0
+            return counted
+        counted = both(counted, classes >= 0)
         if self.pad_token is not None:
+            real = ops.ones_like(tokens, "bool") if real is None else real
+            counted &= ops.not_equal(classes, self.pad_token) | self._pad_is_label(
+                tokens, real, ids
+            )
+        return counted
+
+    def _cannot_see_label(
+        self, inputs: dict[str, Tensor], prefix: str, tokens: Tensor, real: Tensor | None
+    ) -> Tensor | None:
+        """`[B,L]`: False where the next token is in the prefix too; None without a prefix."""
+        if (lengths := inputs.get(f"{prefix}prefix_lengths")) is None:
+            return None
+        if (positions := inputs.get(f"{prefix}positions")) is None:
             ids = inputs.get(f"{prefix}document_ids")
-            is_label = self._pad_is_label(tokens, real, ids)
-            counted &= ops.not_equal(classes, self.pad_token) | is_label
-        return both(counted, real)
+            ids = None if ids is None else checked_ids("document_ids", ids)
+            positions = token_positions(ops.shape(tokens)[1], real, ids)
+        is_last = ops.cast(positions, "int32") + 1 >= with_axes(ops.cast(lengths, "int32"), 1)
+        return ops.broadcast_to(is_last, ops.shape(tokens))
 
     def _pad_is_label(self, tokens: Tensor, real: Tensor, ids: Tensor | None) -> Tensor:
         """`[B,L]`: where a label that is `pad_token` stands for a token, and not for padding."""

@@ -24,6 +24,8 @@ from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import clone
 from keras_attention.support.tensors import fill, indices
 
+_IDS = "encoder_document_ids", "decoder_document_ids"
+
 
 @register
 class Seq2SeqTransformer(NextTokenModel):
@@ -41,16 +43,18 @@ class Seq2SeqTransformer(NextTokenModel):
         start_token: the decoder's first token in `generate`.
         end_token: the token, or tokens, at which `generate` stops; None for none.
         share_embeddings: one embedding for both vocabularies, which must be of one size.
-        tie_embeddings, scale_embeddings, logit_scale, seed: as for `LanguageModel`.
+        tie_embeddings, scale_embeddings, logit_scale, condition_size, seed: as for `LanguageModel`.
         cross_attention: True, or a template, as for `TransformerDecoder`.
-        position, input_norm, final_norm, dropout, input_dropout, norm_first, attention,
+        position, input_norm, final_norm, dropout, drop_path, input_dropout, norm_first, attention,
             feed_forward, norm, norm_outputs, first_attention_norm, recompute: as for
             `TransformerEncoder`; each stack gets its own clones.
 
     Call arguments:
         inputs: a dict of `encoder_tokens` `[B,T]` and `decoder_tokens` `[B,L]`. It may also hold
             `encoder_padding_mask` and `decoder_padding_mask`, which win over `pad_token`, and for
-            packed pairs `encoder_document_ids` and `decoder_document_ids`.
+            packed pairs `encoder_document_ids` and `decoder_document_ids`. As for `LanguageModel`,
+            it takes `embeddings` and `coordinates` after either prefix, `decoder_prefix_lengths`,
+            and one `condition` for both stacks.
         training: whether dropout acts.
 
     Example:
@@ -60,7 +64,13 @@ class Seq2SeqTransformer(NextTokenModel):
         (1, 2, 40)
     """
 
-    optional_inputs = ("encoder_document_ids", "decoder_document_ids")
+    optional_inputs = (
+        *_IDS,
+        *("encoder_embeddings", "decoder_embeddings", "encoder_coordinates", "decoder_coordinates"),
+        *("decoder_prefix_lengths", "condition"),
+    )
+    _parts = ("encoder_embedding", "encoder", "decoder_embedding", "decoder", "output_projection")
+    _prompt_extras = ("embeddings", "condition", "coordinates")
     continues_prompt = False
     _has_builtin_decoding = Shortcut(*DECODING_METHODS)
 
@@ -87,13 +97,15 @@ class Seq2SeqTransformer(NextTokenModel):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         input_dropout: float | None = None,
-        norm_first: bool = False,
+        norm_first: bool | None = None,
         attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
-        norm_outputs: bool = False,
+        norm_outputs: bool | keras.Layer = False,
         first_attention_norm: bool = True,
+        condition_size: int | None = None,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -114,6 +126,7 @@ class Seq2SeqTransformer(NextTokenModel):
         depth = checks.optional_count("decoder_layer_count", decoder_layer_count) or layer_count
         options = {name: x for name, x in locals().items() if name in STACK_OPTIONS}
         del options["cross_attention"]
+        options["condition_size"] = condition_size
         self.encoder = self._new_stack(TransformerEncoder, "encoder", options)
         for name, x in options.items():  # Clone, or a seeded template would seed both stacks alike.
             options[name] = clone(x, self, f"decoder_{name}") if isinstance(x, keras.Layer) else x
@@ -133,8 +146,10 @@ class Seq2SeqTransformer(NextTokenModel):
             return real
         length = ops.shape(tokens)[1]
         if self.start_token == self.pad_token and self._is_packed(inputs):
-            encoder_ids, ids = (checked_ids(name, inputs[name]) for name in self.optional_inputs)
+            encoder_ids, ids = (checked_ids(name, inputs[name]) for name in _IDS)
             encoder_real = self._tokens(inputs, "encoder_")[1]
+            if encoder_real is None:  # Embeddings may come without a mask.
+                encoder_real = ops.ones(ops.shape(inputs["encoder_embeddings"])[:2], "bool")
             encoder_ids = ops.broadcast_to(encoder_ids, ops.shape(encoder_real))
             # Padding may have an id of its own, but no real token of the encoder shares that. So
             # count the encoder's real tokens of each id, by putting the decoder's after them.
@@ -146,13 +161,14 @@ class Seq2SeqTransformer(NextTokenModel):
         return real | (indices(length) < 1)
 
     def _is_packed(self, inputs: dict[str, Tensor]) -> bool:
-        encoder_ids, ids = (inputs.get(name) for name in self.optional_inputs)
+        encoder_ids, ids = (inputs.get(name) for name in _IDS)
         if encoder_ids is None and ids is None:
             return False
         if encoder_ids is None or ids is None:
-            raise ValueError(f"Packed pairs need both of {self.optional_inputs}. Received one.")
-        checks.rows("encoder_document_ids", encoder_ids, "B, T", *inputs["encoder_tokens"].shape)
-        checks.shape("decoder_document_ids", ids, "B, L", tuple(inputs["decoder_tokens"].shape))
+            raise ValueError(f"Packed pairs need both of {_IDS}. Received one.")
+        first, second = (inputs[self._sequence_name(x, inputs)].shape[:2] for x in self._prefixes)
+        checks.rows("encoder_document_ids", encoder_ids, "B, T", *first)
+        checks.shape("decoder_document_ids", ids, "B, L", tuple(second))
         return True
 
     def _unpadded_after(self, tokens: Tensor, cached_length: Tensor) -> Tensor:
@@ -166,23 +182,23 @@ class Seq2SeqTransformer(NextTokenModel):
     def _encode(
         self, inputs: dict[str, Tensor], training: bool | None, **bound: int
     ) -> tuple[Tensor, Tensor]:
-        tokens, real = self._tokens(inputs, "encoder_")
-        x = self._embed(self.encoder_embedding, "encoder_tokens", tokens, real)
-        ids = inputs.get("encoder_document_ids")
-        return self.encoder(x, mask=real, document_ids=ids, training=training, **bound), real
+        x, given = self._stack_inputs(inputs, "encoder_")
+        return self.encoder(x, training=training, **given, **bound), given["mask"]
 
-    def _encode_prompts(self, tokens: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
-        return self._encode({"encoder_tokens": tokens, "encoder_padding_mask": real}, False)
+    def _encode_prompts(
+        self, tokens: Tensor, real: Tensor | None, condition: Tensor | None = None, **extras: Any
+    ) -> tuple[Tensor, Tensor]:
+        given = {"tokens": tokens, "padding_mask": real, **extras}
+        inputs = {f"encoder_{name}": x for name, x in given.items()}
+        return self._encode(inputs | {"condition": condition}, False)
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         encoded, encoder_real = self._encode(inputs, training, **bound)
-        tokens, real = self._tokens(inputs, "decoder_")
-        x = self._embed(self.decoder_embedding, "decoder_tokens", tokens, real)
-        masks = {"mask": real, "encoder_output_mask": encoder_real}
+        x, given = self._stack_inputs(inputs, "decoder_")
+        given["encoder_output_mask"] = encoder_real
         if self._is_packed(inputs):
-            masks["document_ids"] = inputs["decoder_document_ids"]
-            masks["encoder_document_ids"] = inputs["encoder_document_ids"]
-        return self.decoder(x, encoded, training=training, **masks, **bound)
+            given["encoder_document_ids"] = inputs["encoder_document_ids"]
+        return self.decoder(x, encoded, training=training, **given, **bound)
 
     def _reading_itself(self, tokens: Tensor, real: Tensor | None) -> dict[str, Tensor]:
         """Inputs for one text: the decoder reads it too, one token later, as in BART's tasks."""
@@ -203,16 +219,17 @@ class Seq2SeqTransformer(NextTokenModel):
         max_length: int | Tensor,
         encoder_tokens: Tensor,
         encoder_padding_mask: Tensor | None = None,
+        *,
+        condition: Tensor | None = None,
     ) -> StackCache:
         """Run the encoder, and give a cache for `extend` for `max_length` tokens a row."""
         if not self.built:
             self.build()
         tokens, real = backend.densify(encoder_tokens)
-        inputs = {
-            "encoder_tokens": checks.as_exact_tensor("encoder_tokens", tokens),
-            "encoder_padding_mask": real if encoder_padding_mask is None else encoder_padding_mask,
-        }
-        return self.decoder.new_cache(batch_size, max_length, *self._encode(inputs, False))
+        tokens = checks.as_exact_tensor("encoder_tokens", tokens)
+        real = real if encoder_padding_mask is None else encoder_padding_mask
+        encoded = self._encode_prompts(tokens, real, condition)
+        return self.decoder.new_cache(batch_size, max_length, *encoded)
 
     def start_decoding(
         self, tokens: Tensor, padding_mask: Tensor, max_new_tokens: int

@@ -1,10 +1,10 @@
 """`Signature`: all that serving knows of one of this package's models."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from keras_attention.backend.types import Tensor
+from keras_attention.backend.types import Shape, Tensor
 from keras_attention.generation.inputs import Input
 
 
@@ -26,6 +26,8 @@ class Signature:
     is_of_prompts: bool = False  # Whether its texts are continued, so that none may be cut.
     max_length: int | None = None  # The model's learned positions.
     token_type_count: int | None = None
+    # Further floats in that dict, which a request sends as they are, also beside a text.
+    row_inputs: dict[str, Shape] = field(default_factory=dict)
 
 
 @runtime_checkable

@@ -53,13 +53,16 @@ class SpeechToText(NextTokenModel):
         encoder_position: the encoder's scheme, as for `TransformerEncoder`. The decoder's is
             `Learned(max_length)`.
         feed_forward: a template; by default one with GELU.
+        condition_size: the width of `condition`, if a template takes one; by default `model_size`.
         seed: for the initial weights and for dropout.
-        dropout, attention, norm, recompute: as for `TransformerEncoder`, for both stacks.
+        dropout, drop_path, attention, norm, recompute: as for `TransformerEncoder`, for both
+            stacks.
 
     Call arguments:
         inputs: a dict of `features` `[B,frames,feature_size]` and `decoder_tokens` `[B,L]`. It may
-            also hold `feature_mask` `[B,frames]` and `decoder_padding_mask`. Hugging Face's
-            `input_features` `[B,feature_size,frames]` and `decoder_input_ids` are read too.
+            also hold `feature_mask` `[B,frames]`, `decoder_padding_mask` and `condition`.
+            Hugging Face's `input_features` `[B,feature_size,frames]` and `decoder_input_ids` are
+            read too.
         training: whether dropout acts.
 
     Example:
@@ -71,7 +74,8 @@ class SpeechToText(NextTokenModel):
         (1, 3)
     """
 
-    optional_inputs = ("features", "feature_mask")
+    optional_inputs = ("features", "feature_mask", "condition")
+    _parts = ("first_convolution", "second_convolution", "encoder", "decoder_embedding", "decoder")
     continues_prompt = False
     _has_builtin_decoding = Shortcut(*DECODING_METHODS)
 
@@ -93,9 +97,11 @@ class SpeechToText(NextTokenModel):
         end_token: EndToken = 2,
         encoder_position: PositionScheme | str | None = "auto",
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
+        condition_size: int | None = None,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -137,7 +143,7 @@ class SpeechToText(NextTokenModel):
         return keras.layers.Conv1D(self.model_size, 3, stride, **options)
 
     def build(self, input_shape: Any = None) -> None:
-        """Make all weights. The constructor's sizes are enough, so no shape is needed."""
+        """Make any weights that are missing. There is no need to: a new model has them all."""
         if not self.first_convolution.built:
             self.first_convolution.build((None, None, self.feature_size))
         super().build()
@@ -180,11 +186,12 @@ class SpeechToText(NextTokenModel):
         received = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
         inputs = self._prompt().with_our_names(inputs) if isinstance(inputs, Mapping) else {}
         inputs = {_THEIR_NAMES.get(name, name): x for name, x in inputs.items()}
-        needed, optional = {"features", "decoder_tokens"}, {"feature_mask", "decoder_padding_mask"}
+        needed = {"features", "decoder_tokens"}
+        optional = {"feature_mask", "decoder_padding_mask", "condition"}
         if not needed <= set(inputs) <= needed | optional:
             raise ValueError(
                 "SpeechToText takes a dict with features and decoder_tokens, and optionally "
-                f"feature_mask and decoder_padding_mask. Received {received}."
+                f"feature_mask, decoder_padding_mask and condition. Received {received}."
             )
         features, real = backend.densify(inputs["features"])
         if checks.is_tensor(features):
@@ -198,7 +205,7 @@ class SpeechToText(NextTokenModel):
         checks.shape("features", features, "B, frames, feature_size", shape)
 
     def _encode_prompts(
-        self, features: Tensor, real: Tensor | None, training: bool | None = False
+        self, features: Tensor, real: Tensor | None, training: bool | None = False, **extras: Any
     ) -> tuple[Tensor, Tensor | None]:
         x, count = ops.cast(features, self.compute_dtype), ops.shape(features)[1]
         if real is not None:  # A convolution must meet the real frames side by side.
@@ -212,14 +219,15 @@ class SpeechToText(NextTokenModel):
         for convolution in (self.first_convolution, self.second_convolution):
             x = convolution(ops.pad(zero_rows(x, real), [[0, 0], [1, 1], [0, 0]]))
         real = None if real is None else real[:, ::2]
-        return self.encoder(x, mask=real, training=training), real
+        return self.encoder(
+            x, mask=real, condition=extras.get("condition"), training=training
+        ), real
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        features, feature_mask = inputs["features"], inputs.get("feature_mask")
-        encoded, frames = self._encode_prompts(features, feature_mask, training)
-        tokens, real = self._tokens(inputs, "decoder_")
-        x = self._embed(self.decoder_embedding, "decoder_tokens", tokens, real)
-        return self.decoder(x, encoded, mask=real, encoder_output_mask=frames, training=training)
+        x, given = self._stack_inputs(inputs, "decoder_")
+        features = inputs["features"], inputs.get("feature_mask")
+        encoded, frames = self._encode_prompts(*features, training, condition=given["condition"])
+        return self.decoder(x, encoded, encoder_output_mask=frames, training=training, **given)
 
     @backend.untransformed
     def new_cache(
@@ -228,13 +236,16 @@ class SpeechToText(NextTokenModel):
         max_length: int | Tensor,
         features: Tensor,
         feature_mask: Tensor | None = None,
+        *,
+        condition: Tensor | None = None,
     ) -> StackCache:
         """Run the encoder, and give a cache for `extend` for `max_length` tokens a row."""
         if not self.built:
             self.build()
         features = checks.as_exact_tensor("features", features)
         self._check_features(features)
-        encoded = self._encode_prompts(features, padding_of(features, feature_mask, "feature_mask"))
+        real = padding_of(features, feature_mask, "feature_mask")
+        encoded = self._encode_prompts(features, real, condition=condition)
         return self.decoder.new_cache(batch_size, max_length, *encoded)
 
     def start_decoding(

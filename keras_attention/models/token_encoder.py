@@ -28,8 +28,9 @@ class TokenEncoder(TransformerModel):
         pad_token: the token that is padding; None if there is none.
         token_type_count: adds a `token_type_embedding` of this many types.
         scale_embeddings: multiply them by √model_size; by default, under sinusoidal positions.
+        condition_size: the width of `condition`, if a template takes one; by default `model_size`.
         seed: for the initial weights and for dropout.
-        position, input_norm, final_norm, dropout, input_dropout, norm_first, attention,
+        position, input_norm, final_norm, dropout, drop_path, input_dropout, norm_first, attention,
             feed_forward, norm, norm_outputs, first_attention_norm, recompute: as for
             `TransformerEncoder`.
 
@@ -37,6 +38,8 @@ class TokenEncoder(TransformerModel):
         inputs: the tokens, or a dict of `tokens` and any of `padding_mask` (which wins over
             `pad_token`), `document_ids`, `positions` and `token_types` (else 0), each `[B,L]`.
             Unless the attention is causal, only `document_ids` keep packed documents apart.
+            It may also hold the stack's `coordinates`, `prefix_lengths` and `condition`, and in
+            place of the tokens `embeddings` `[B,L,model_size]`, such as `embedding(tokens)` gives.
         training: whether dropout acts.
 
     Example:
@@ -46,6 +49,7 @@ class TokenEncoder(TransformerModel):
     """
 
     optional_inputs = (*TransformerModel.optional_inputs, "token_types")
+    _parts = ("embedding", "token_type_embedding", "encoder")
 
     def __init__(
         self,
@@ -63,13 +67,15 @@ class TokenEncoder(TransformerModel):
         input_norm: bool | keras.Layer = False,
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
+        drop_path: float = 0.0,
         input_dropout: float | None = None,
-        norm_first: bool = False,
+        norm_first: bool | None = None,
         attention: Attentions = None,
         feed_forward: keras.Layer | None = None,
         norm: keras.Layer | None = None,
-        norm_outputs: bool = False,
+        norm_outputs: bool | keras.Layer = False,
         first_attention_norm: bool = True,
+        condition_size: int | None = None,
         recompute: bool = False,
         seed: int | None = None,
         **kwargs: Any,
@@ -87,17 +93,15 @@ class TokenEncoder(TransformerModel):
         )
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        tokens, real = self._tokens(inputs)
-        x = self._embed(self.embedding, "tokens", tokens, real)
+        x, given = self._stack_inputs(inputs)
         if self.token_type_embedding is not None:
-            types = inputs.get("token_types", ops.zeros_like(tokens))
+            types = inputs.get("token_types", ops.zeros(ops.shape(x)[:2], "int32"))
             types = checks.integers("token_types", types)
-            checks.shape("token_types", types, "B, L", tuple(tokens.shape))
-            x = x + embed(self.token_type_embedding, "token_types", types, real)
+            checks.shape("token_types", types, "B, L", tuple(x.shape[:2]))
+            x = x + embed(self.token_type_embedding, "token_types", types, given["mask"])
         elif "token_types" in inputs:
             raise ValueError("Received token_types, but this model has no token_type_count.")
-        placing = {name: inputs.get(name) for name in TransformerModel.optional_inputs}
-        states = self.encoder(x, mask=real, training=training, **placing, **bound)
+        states = self.encoder(x, training=training, **given, **bound)
         return ops.cast(states, self.compute_dtype)  # The stack may have a wider policy.
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:

@@ -1,6 +1,7 @@
 """`TokenModel`: reading a model's token inputs, and telling training and serving about them."""
 
 import numbers
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -96,6 +97,8 @@ class TokenModel(TokenObjective):
             inputs = with_our_token_names(inputs, self._prefixes[0], bool(self._token_type_count))
         elif len(required) == 1:
             inputs = {required[0]: inputs}
+        if isinstance(inputs, dict):
+            required = [self._sequence_name(prefix, inputs) for prefix in self._prefixes]
         if not (isinstance(inputs, dict) and set(required) <= set(inputs) <= set(known)):
             raise ValueError(
                 f"{type(self).__name__} takes a dict with {required}, and optionally "
@@ -108,10 +111,21 @@ class TokenModel(TokenObjective):
                 checks.known_rank(name, x)
                 x, real = backend.densify(x)
                 named[name] = checks.as_exact_tensor(name, x)
-                mask_name = name.replace("tokens", "padding_mask")
+                mask_name = re.sub("(tokens|embeddings)$", "padding_mask", name)
+                if real is None and name in required and name.endswith("embeddings"):
+                    real = padding_of(named[name])
                 if real is not None and name in required and inputs.get(mask_name) is None:
                     named[mask_name] = real
         return named
+
+    def _sequence_name(self, prefix: str, inputs: Mapping[str, Any]) -> str:
+        """That of the tokens, or of the embeddings that `inputs` has in their place."""
+        tokens, embeddings = f"{prefix}tokens", f"{prefix}embeddings"
+        if embeddings not in self.optional_inputs or inputs.get(embeddings) is None:
+            return tokens
+        if inputs.get(tokens) is not None:
+            raise ValueError(f"{embeddings} take the place of {tokens}. Received both: pass one.")
+        return embeddings
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """The checked tokens, and which are real: by the padding mask, or else by `pad_token`."""
@@ -153,6 +167,8 @@ class TokenModel(TokenObjective):
                 name: keras.InputSpec(x.dtype, x.request_shapes[x.name], name=name)
                 for name, x in self._inputs().items()
             }
+            for name, shape in self._signature().row_inputs.items():
+                specs[name] = keras.InputSpec("float32", shape, name=name)
             kwargs["input_signature"] = [specs] if len(specs) > 1 else [*specs.values()]
         return super().export(filepath, *args, **kwargs)
 

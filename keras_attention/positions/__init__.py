@@ -4,6 +4,7 @@ from keras_attention.core.position_bias import PositionBias
 from keras_attention.positions.absolute import Learned, Sinusoidal
 from keras_attention.positions.grid import RelativeGrid
 from keras_attention.positions.relative import Alibi, RelativeBuckets
+from keras_attention.positions.relative_vectors import RelativeVectors
 from keras_attention.positions.rotary import Rotary
 from keras_attention.positions.rotary_scaling import LinearScaling, Llama3Scaling, YarnScaling
 from keras_attention.positions.scheme import PositionScheme
@@ -17,6 +18,7 @@ __all__ = [
     "PositionScheme",
     "RelativeBuckets",
     "RelativeGrid",
+    "RelativeVectors",
     "Rotary",
     "Sinusoidal",
     "YarnScaling",

@@ -1,6 +1,6 @@
 """The three places at which a position scheme can act."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from keras import ops
 
@@ -10,10 +10,24 @@ from keras_attention.core import lost_digits
 from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.position_bias import PlacedBias, Places, PositionBias
 from keras_attention.core.scope import Scope
+from keras_attention.core.scores import Score
 from keras_attention.support import checks
 from keras_attention.support.configured import Configured
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.tensors import with_axes, zero_rows
+
+
+class Attending(Protocol):
+    """What a scheme may ask of the attention in which it acts."""
+
+    head_count: int
+    score: Score
+
+    @property
+    def _has_causal_pattern(self) -> bool: ...
+
+    def _position_heads(self, part: str, vectors: Tensor) -> Tensor:
+        """`[R,D]` through the "query" or the "key" projection, as `[N,R,H]`."""
 
 
 class PositionScheme(Configured):
@@ -89,7 +103,15 @@ class PositionScheme(Configured):
     def _rotate_in(self, scope: Scope, heads: Tensor, places: Any) -> Tensor:
         return self.rotate(heads, places if self._rotate_takes_exact else rounded(places))
 
-    def _bias_in(self, scope: Scope, head_count: int, causal: bool) -> PositionBias | None:
+    def _new_projections(self) -> tuple[str, ...]:
+        """Which of "query" and "key" each layer holds a second projection of, for this scheme."""
+        return ()
+
+    def _bias_in(
+        self, scope: Scope, layer: Attending, training: bool | None
+    ) -> PositionBias | None:
+        head_count, causal = layer.head_count, layer._has_causal_pattern
+
         def make() -> PositionBias | None:
             bias = self.bias(head_count, causal)
             if bias is None or isinstance(bias, PlacedBias):

@@ -61,6 +61,8 @@ def export_saved_model(
     - `sample`, if the strategy is `Sample`: the same, with `temperature`, `top_k` (0 keeps all),
       `top_p` and `seed`, each `[B]`, as further inputs.
 
+    A model with a `condition_size` also takes `condition` `[B, C]` in each of them.
+
     A model over an `ImageEncoder` takes `images` `[B, height, width, C]` of its `image_size`
     in place of `tokens` and `lengths`; `input_signature` may name another size, or leave it free.
     A `SpeechToText` takes `samples` `[B, S]` at 16 kHz in place of the first `tokens`, and works
@@ -93,7 +95,8 @@ def export_saved_model(
         request_settings: Names that become inputs `[B]` of `generate` and `sample`, so that each
             row has its own: `"max_new_tokens"`, up to the export's; `Sample`'s `"seed"`,
             `"temperature"`, `"top_k"`, `"top_p"` and `"repetition_penalty"`; `Beam`'s
-            `"length_penalty"`; and `"decoder_prompt"`, `[B, P]` with `decoder_prompt_lengths`.
+            `"length_penalty"`; a language model's `"prefix_lengths"`; and `"decoder_prompt"`,
+            `[B, P]` with `decoder_prompt_lengths`.
         max_rows: A request with more rows is refused before any work. `"auto"` is 1,024, and None
             lifts this limit or one of the next two. An answer is always at most 512 MB.
         max_tokens: So is one with more real tokens, counting the new ones that it may get. Images

@@ -31,7 +31,7 @@ def forward(signature: Signature, jit_compile: bool, limits: Limits) -> Callable
     compiled = tf.function(call, jit_compile=True, autograph=False) if jit_compile else call
 
     @backend.untransformed
-    def run(request: Any) -> Any:
+    def run(request: Any, **own: tf.Tensor) -> Any:
         types = request.get("token_types") if isinstance(request, Mapping) else None
         if types is not None:
             request = {name: x for name, x in request.items() if name != "token_types"}
@@ -42,13 +42,15 @@ def forward(signature: Signature, jit_compile: bool, limits: Limits) -> Callable
         if last is not first:  # Unchecked, one row would be broadcast against many.
             lengths_name = name.removesuffix(kind.name) + "lengths"
             conditions.append(one_for_each_row(lengths_name, last.cost, tf.size(first.cost)))
+        conditions += [one_for_each_row(name, x, tf.size(first.cost)) for name, x in own.items()]
         if types is not None:
             types = _read_types(types, last)
             count = signature.token_type_count or 0
             conditions.append(in_vocabulary("token_types", Rows(types, last.rows.mask), count))
 
         def answer(microbatch: Any) -> dict[str, tf.Tensor]:
-            inputs, (rows, types) = {}, microbatch
+            rows, types, given = microbatch
+            inputs = dict(given)
             for name, kind in signature.inputs.items():
                 inputs[name], mask = kind.prepared(requests.narrowed(rows[name]))
                 if mask is not None:
@@ -58,7 +60,9 @@ def forward(signature: Signature, jit_compile: bool, limits: Limits) -> Callable
             return named_outputs(signature, compiled(inputs), mask, last.width)
 
         rows = {name: x.rows for name, x in received.items()}
-        inputs, costs = checked(conditions, ((rows, types), [x.cost for x in received.values()]))
+        inputs, costs = checked(
+            conditions, ((rows, types, own), [x.cost for x in received.values()])
+        )
         cost = tf.add_n(costs)
         cost = checked(limits.of_tokens(cost), cost)
         size = SMALL if is_small else LARGE

@@ -40,6 +40,7 @@ class _Setting(NamedTuple):
 _SETTINGS = {
     "max_new_tokens": _Setting(tf.int32, Strategy),
     "decoder_prompt": _Setting(tf.int32, Strategy),
+    "prefix_lengths": _Setting(tf.int32, Strategy),
     "seed": _Setting(tf.int32, Sample),
     "temperature": _Setting(tf.float32, Sample, "0 or more", lambda x: (x >= 0) & (x < np.inf)),
     "top_k": _Setting(tf.int32, Sample, "0, which keeps all, or more", lambda x: x >= 0),
@@ -83,6 +84,8 @@ class Generating(NamedTuple):
                     f"The request setting {name!r} needs a {kind.__name__} as the strategy. "
                     f"Received {plan.strategy!r}."
                 )
+        if "prefix_lengths" in names and not (decoder._with_extras and decoder.start_token is None):
+            raise ValueError('The request setting "prefix_lengths" needs a LanguageModel.')
         if "decoder_prompt" in names:
             if "decoder_prompt" in given:
                 raise ValueError("Pass decoder_prompt, or name it in request_settings, not both.")
@@ -111,6 +114,7 @@ class Generating(NamedTuple):
     def setting_specs(self) -> dict[str, Specs]:
         """For `generate`, and `sample` if there is one, the inputs besides the prompt."""
         specs = {x: tf.TensorSpec([None], _SETTINGS[x].dtype) for x in self.request_settings}
+        specs |= requests.float_specs(self.decoder._row_inputs)
         if "decoder_prompt" in specs:
             specs["decoder_prompt_lengths"] = specs["decoder_prompt"]
             specs["decoder_prompt"] = tf.TensorSpec([None, None], tf.int32)
@@ -159,9 +163,10 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
     decoder, plan, kind = options.decoder, options.plan, options.decoder.prompt
     most, beam_size = plan.max_new_tokens, plan.strategy.beam_size
 
-    def call(batch: Batch) -> dict[str, tf.Tensor]:
-        runtime = Runtime(most, cache_mode(jit_compile))
-        driver = Driver(decoder, runtime, batch, plan, options.first_choices)
+    def call(batch: Batch, extras: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        runtime, (values, mask) = Runtime(most, cache_mode(jit_compile)), batch.prompt
+        found = decoder._with_extras and decoder._with_extras({kind.name: values, **extras}, mask)
+        driver = Driver(found[0] if found else decoder, runtime, batch, plan, options.first_choices)
         return best_candidate(driver.decode_until(most))._asdict()
 
     compiled = tf.function(call, jit_compile=True, autograph=False) if jit_compile else call
@@ -198,12 +203,17 @@ def generation(options: Generating, jit_compile: bool, limits: Limits) -> Callab
         settings = _settings(plan.strategy, batch_size)
         by_row = {"seed": settings["seed"]} if isinstance(plan.strategy, Sample) else {}
         by_row |= {_SETTINGS[x].key or x: y for x, y in own.items() if _is_of_the_strategy(x)}
-        batch = checked(conditions, Batch(prompt, decoder_prompt, counts, by_row))
+        extras = {x: own[x] for x in (*decoder._row_inputs, "prefix_lengths") if x in own}
+        if (prefix := own.get("prefix_lengths")) is not None:
+            expected = "prefix_lengths must be from 0 to the lengths of the prompts."
+            holds = tf.reduce_all((prefix >= 0) & (prefix <= before))
+            conditions.append(Condition(holds, expected, prefix))
+        batch = checked(conditions, (Batch(prompt, decoder_prompt, counts, by_row), extras))
 
-        def answer(batch: Batch) -> dict[str, tf.Tensor]:
-            prompt, text, counts, by_row = batch
+        def answer(microbatch: tuple[Batch, Any]) -> dict[str, tf.Tensor]:
+            (prompt, text, counts, by_row), extras = microbatch
             text = text and requests.narrowed(text)
-            return compiled(Batch(bucketed(prompt), text, counts, settings | by_row))
+            return compiled(Batch(bucketed(prompt), text, counts, settings | by_row), extras)
 
         def fit_together(indices: tf.Tensor) -> tf.Tensor:
             """A row that has ended is stepped on beside the others, and must not pass its end."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from keras_attention.backend.types import Shape
 from keras_attention.generation.conditions import Condition
 from keras_attention.generation.inputs import Input
 from keras_attention.generation.rows import Rows
@@ -34,6 +35,10 @@ def specs_for(inputs: Inputs) -> Specs:
         if kind.mask_name is not None:
             specs[f"{prefix}lengths"] = tf.TensorSpec([None], tf.int32)
     return specs
+
+
+def float_specs(shapes: Mapping[str, Shape]) -> Specs:
+    return {name: tf.TensorSpec(shape, tf.float32) for name, shape in shapes.items()}
 
 
 def read(inputs: Inputs, request: Any, limits: Limits) -> dict[str, Received]:

@@ -54,8 +54,9 @@ class Tracer:
             if self.pairs and signature.token_type_count:
                 specs["token_types"] = specs["tokens"]
             run = forward.forward(signature, self.jit_compile, limits)
+            own = requests.float_specs(signature.row_inputs)
             served, specs = signature, specs if given is None else given
-            functions["serving_default"] = self._trace(specs, run, {}, served, not generates)
+            functions["serving_default"] = self._trace(specs, run, own, served, not generates)
         elif generates is None or given is not None:
             specs = _model_specs(self.model) if given is None and not self.preprocess else given
             run = other_models.forward(self.model, signature, self.jit_compile, limits)

@@ -86,6 +86,23 @@ def two_schemes():
     return built(ka.TokenEncoder(V, D, 2, 2, attention=attention, position=positions.Learned(6)))
 
 
+def conditioned():
+    options = {"norm": ka.AdaptiveNorm(), "norm_outputs": ka.LayerScale(), "drop_path": 0.1}
+    stack = ka.TransformerEncoder(D, 2, 2, **options)
+    return wired(lambda x, y: stack(x, condition=keras.layers.Dense(3)(y[:, -1])), 0, 1)
+
+
+def relative_vectors():
+    def attention(**options):
+        scheme = positions.RelativeVectors(5, terms=("query", "key"), **options)
+        return ka.MultiHeadAttention(2, 4, position=scheme)
+
+    own = attention(bucket_count=8, projections="own", norm=RMSNormalization())
+    return ka.TokenEncoder(
+        V, D, 2, 3, attention=[attention(), own, attention(projections="shared")]
+    )
+
+
 def task(kind, *sizes, **options):
     model = built(kind(ka.TokenEncoder(V, D, 2, 1), *sizes, **options))
     model.compile("sgd")  # So that the file names the task's loss and metric.
@@ -252,6 +269,11 @@ CASES = {
     "accumulating": language,
     "input_scale": lambda: wired(ka.TransformerEncoder(D, 2, 1, input_scale=3.0), 0),
     "token_crossentropy": language,
+    "conditioned": conditioned,
+    "condition_size": lambda: ka.LanguageModel(
+        V, D, 2, 1, norm=ka.AdaptiveNorm(), condition_size=3
+    ),
+    "relative_vectors": relative_vectors,
 }
 # What is done to a model once it has its weights.
 CHANGES = {
@@ -282,6 +304,8 @@ def run(model, first, second):
         return to_numpy(model(np.stack([waves, -waves], axis=1)))
     if isinstance(model, ka.SpeechToText):
         inputs = {"decoder_tokens": first, "features": waves}
+    elif getattr(model, "condition_size", None):
+        inputs = {"tokens": first, "condition": waves[:, -1]}
     elif isinstance(model, ka.Seq2SeqTransformer):
         inputs = {"decoder_tokens": first, "encoder_tokens": second}
     else:

@@ -21,6 +21,9 @@ SIZES = {
     | {f"{stack}_attention_heads": 4 for stack in ("encoder", "decoder")}
     | {f"{stack}_ffn_dim": 14 for stack in ("encoder", "decoder")},
     "bert": _BERT,
+    "deberta-v2": _BERT
+    | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 4}
+    | {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False},
     "distilbert": {"dim": 24, "hidden_dim": 14, "n_heads": 4, "n_layers": 2},
     "gemma3_text": _LLAMA
     | {"head_dim": 8, "query_pre_attn_scalar": 5, "sliding_window": 3, "sliding_window_pattern": 2},
@@ -41,6 +44,7 @@ SIZES = {
 CLASSES = {
     "bart": "BartForConditionalGeneration",
     "bert": "BertModel",
+    "deberta-v2": "DebertaV2Model",
     "distilbert": "DistilBertModel",
     "gemma3_text": "Gemma3ForCausalLM",
     "gpt2": "GPT2LMHeadModel",

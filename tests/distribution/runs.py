@@ -52,8 +52,6 @@ CASES = {case.__name__: case for case in (language, translator, encoder)}
 def train(name, scope=UNSCOPED, callbacks=(), validate=False, run_eagerly=False):
     with scope():
         model, loss, data = CASES[name]()
-        if callbacks:
-            model.build()
         # Not Adam, which would hide a gradient of the wrong size.
         model.compile(keras.optimizers.SGD(0.1, momentum=0.5), loss, run_eagerly=run_eagerly)
     history = model.fit(
@@ -85,6 +83,7 @@ class AlwaysDropping(keras.Model):
         self.parts["block"] = ka.TransformerEncoderLayer(
             8, 2, dropout=0.5, attention=undropped, seed=0
         )
+        self.parts["drop_path"] = ka.TransformerEncoder(8, 2, 8, drop_path=0.9, seed=0)
 
     def build(self, input_shape):
         for part in self.parts.values():

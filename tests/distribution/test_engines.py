@@ -44,7 +44,7 @@ def assert_like_one_device(folder, case):
 
 def assert_masks_differ(folder):  # keras 20611
     outputs = np.load(folder / "drop-0.npz")
-    assert len(outputs) == 4
+    assert len(outputs) == 5
     for name, rows in outputs.items():
         assert len(rows) == 4  # Two replicas, and two steps.
         for one, other in itertools.combinations(rows, 2):

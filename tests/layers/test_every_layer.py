@@ -38,6 +38,10 @@ def across(layer, first, second):
     return layer(embed(first), embed(second))
 
 
+def conditioned(layer, first, second):
+    return layer(embed(first), condition=keras.layers.GlobalAveragePooling1D()(embed(second)))
+
+
 def with_values(layer, first, second):
     return layer(embed(first), embed(second), embed(second))
 
@@ -78,8 +82,8 @@ class Ramp(ka.positions.PositionScheme):
         return x + ops.expand_dims(ops.cast(positions, x.dtype), -1) / 8
 
 
-def hosting(position):
-    return lambda: ka.TransformerEncoder(D, N, 1, H, position=position())
+def hosting(position, **options):
+    return lambda: ka.TransformerEncoder(D, N, 1, H, position=position(), **options)
 
 
 # The public class: (a layer that is one or, for a scheme or a score, holds one; its wiring).
@@ -164,6 +168,17 @@ CASES = {
     ),
     "Alibi": (lambda: attention(position=ka.positions.Alibi(), implementation="tiled"), alone),
     "RelativeBuckets": (lambda: attention(position=ka.positions.RelativeBuckets(8, 7)), alone),
+    "RelativeVectors": (
+        hosting(
+            lambda: ka.positions.RelativeVectors(
+                5, terms=("query", "key"), bucket_count=8, projections="own"
+            ),
+            feed_forward=ka.FeedForward(D, activation="gelu"),  # No kink for a rounding to cross.
+        ),
+        alone,
+    ),
+    "AdaptiveNorm": (lambda: ka.AdaptiveNorm(keras.layers.RMSNormalization()), conditioned),
+    "LayerScale": (lambda: ka.LayerScale(0.5), alone),
     "RelativeGrid": (lambda: attention(position=ka.positions.RelativeGrid((2, 4))), alone),
 }
 

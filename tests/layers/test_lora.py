@@ -357,8 +357,7 @@ def test_keras_export_of_a_layer_with_both(tmp_path):
 def test_mistakes_are_named_and_change_nothing():
     model = language_model()
     with pytest.raises(ValueError, match="must be built"):
-        ka.enable_lora(model, 2)
-    model.build()
+        ka.enable_lora(ka.TransformerEncoder(8, 2, 1), 2)
     for options in {"rank": 0}, {"alpha": -1}, {"projections": "query"}, {"projections": []}:
         with pytest.raises(ValueError, match=next(iter(options))):
             ka.enable_lora(model, **{"rank": 2, **options})

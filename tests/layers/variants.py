@@ -73,6 +73,10 @@ VARIANTS = {
     "relative buckets": Variant(
         lambda: {"position": ka.positions.RelativeBuckets(8, 7)}, positions.RelativeBuckets(8, 7)
     ),
+    "relative vectors": Variant(
+        lambda: {"position": ka.positions.RelativeVectors(3, terms=("query", "key"))},
+        positions.RelativeVectors(3, ("query", "key")),
+    ),
     "window": Variant(
         lambda: {"attention": attention(pattern=ka.masks.Window(2, 1))},
         attention={"window": (2, 1)},

@@ -12,7 +12,8 @@ PARTS = """
     hidden_projection gate_projection attention attention_norm cross_attention cross_attention_norm
     attention_output_norm cross_attention_output_norm feed_forward_output_norm relative_position
     feed_forward feed_forward_norm blocks input_norm final_norm encoder decoder sink queries
-    embedding token_type_embedding encoder_embedding decoder_embedding
+    embedding token_type_embedding encoder_embedding decoder_embedding norm
+    scale_projection shift_projection position_query_projection position_key_projection
 """.split()  # noqa: SIM905
 
 

@@ -53,7 +53,9 @@ class MultiHead:
         key = self.position.rotate(self._heads(w, "key", target), key_at)
         offsets = key_at[None, :] - query_at[:, None]
         left, right = self.window
+        scale = getattr(self.score, "keywords", {}).get("scale") or query.shape[-1] ** -0.5
         scores = self.score(w, query, key) + bias
+        scores = scores + scale * self.position.content_bias(w, offsets, query, key)
         scores = scores + self.position.bias(w.get("position"), offsets, self.head_count, not right)
         return softmax(scores, allowed & (-left <= offsets) & (offsets <= right))
 

@@ -6,6 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from tests.references.basics import dense
+
 
 def sinusoids(positions, size):
     """[..., size]: sines in the even columns, cosines in the odd ones."""
@@ -25,6 +27,10 @@ class NoPosition:
 
     def bias(self, w, offsets, head_count, causal):
         """[N, F, T] from `offsets` [F, T], each key's position less the query's."""
+        return 0
+
+    def content_bias(self, w, offsets, query, key):
+        """Likewise, before scaling, from the heads [N, ·, H]. `w` holds the layer's weights."""
         return 0
 
 
@@ -111,3 +117,42 @@ class RelativeBuckets(NoPosition):
         bidirectional = not causal if self.bidirectional is None else self.bidirectional
         buckets = [[self.bucket(offset, bidirectional) for offset in row] for row in offsets]
         return w["embeddings"][np.array(buckets)].transpose(2, 0, 1)
+
+
+@dataclass
+class RelativeVectors(NoPosition):
+    """Shaw's clipped distances, or with `bucket_count` DeBERTa's buckets, one pair at a time."""
+
+    max_distance: int
+    terms: tuple = ("query",)
+    bucket_count: int | None = None
+    projections: str | None = None
+    norm: object = None
+
+    def row(self, back):
+        """For a key so many positions before its query."""
+        count = self.bucket_count or 2 * self.max_distance + 1
+        exact, distance = count // 4, abs(int(back))
+        if count < 2 * self.max_distance and distance > exact:
+            reach = Fraction(distance, exact) ** (exact - 1)
+            ratio = Fraction(self.max_distance - 1, exact)
+            distance = exact + sum(reach > ratio**k for k in range(count))
+        return min(max(count // 2 + (distance if back > 0 else -distance), 0), count - 1)
+
+    def vectors(self, w, side, like):
+        """[N, R, H]: the table as queries or as keys."""
+        table, (head_count, _, size) = w["position"]["embeddings"], like.shape[-3:]
+        table = self.norm(w["position"]["norm"], table) if self.norm else table
+        if self.projections:
+            prefix = "position_" if self.projections == "own" else ""
+            table = dense(w[f"{prefix}{side}_projection"], table)
+        heads = np.stack(np.split(table, table.shape[1] // size, 1))
+        return heads.repeat(head_count // len(heads), 0)
+
+    def content_bias(self, w, offsets, query, key):
+        rows, total = np.array([[self.row(-x) for x in line] for line in offsets]), 0
+        if "query" in self.terms:
+            total += np.einsum("...nfh,nfth->...nft", query, self.vectors(w, "key", key)[:, rows])
+        if "key" in self.terms:
+            total += np.einsum("...nth,nfth->...nft", key, self.vectors(w, "query", key)[:, rows])
+        return total

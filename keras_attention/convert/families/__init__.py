@@ -1,11 +1,22 @@
 """The architectures of `from_huggingface`: each is a config mapping and a table of weight names."""
 
-from keras_attention.convert.families import bart, bert, gemma3, gpt2, llama, modernbert, t5, vit
+from keras_attention.convert.families import (
+    bart,
+    bert,
+    deberta,
+    gemma3,
+    gpt2,
+    llama,
+    modernbert,
+    t5,
+    vit,
+)
 
 # By the `model_type` in `config.json`.
 FAMILIES = {
     "bart": bart.BART,
     "bert": bert.BERT,
+    "deberta-v2": deberta.DEBERTA,
     "dinov2": vit.DINOV2,
     "distilbert": bert.DISTILBERT,
     "gemma3_text": gemma3.GEMMA3,

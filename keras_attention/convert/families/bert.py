@@ -39,7 +39,7 @@ _UNUSED = r"embeddings\.(position|token_type)_ids"
 _DISTILBERT_KEYS = size_keys("dim", "n_heads", "n_layers")
 
 
-def _bert(config: Config, tensors: Tensors) -> Recipe:
+def recipe(config: Config, tensors: Tensors) -> Recipe:
     config.require(position_embedding_type="absolute", add_cross_attention=False)
     config.require(is_causal=config.flag("is_decoder", False))
     size, depth = config.count("hidden_size", 768), config.count("num_hidden_layers", 12)
@@ -79,7 +79,7 @@ def _distilbert(config: Config, tensors: Tensors) -> Recipe:
         attention_probs_dropout_prob=config.dropout("attention_dropout", 0.1),
         layer_norm_eps=1e-12,
     )
-    kind, arguments, sources = _bert(as_bert, tensors)
+    kind, arguments, sources = recipe(as_bert, tensors)
     own = blocks(_DISTILBERT_BLOCK, arguments["layer_count"], "encoder.blocks", "transformer.layer")
     return kind, arguments | {"token_type_count": None}, sources | own
 
@@ -87,7 +87,7 @@ def _distilbert(config: Config, tensors: Tensors) -> Recipe:
 def _roberta(config: Config, tensors: Tensors) -> Recipe:
     """BERT's layers, with positions that count from after the pad token."""
     size = config.count("vocab_size", 50265)
-    kind, arguments, sources = _bert(config.changed(vocab_size=size), tensors)
+    kind, arguments, sources = recipe(config.changed(vocab_size=size), tensors)
     unused = config.count("pad_token_id", 1, minimum=0) + 1
     arguments["position"] = Learned(config.count("max_position_embeddings", 512) - unused)
     arguments["pad_token"] = config.pad_token(size, 1)
@@ -138,7 +138,7 @@ def _distilbert_heads(config: Config) -> dict[str, Head]:
 _bert_heads = partial(_heads, pooler="bert.pooler.dense", classifier="classifier")
 _roberta_heads = partial(_heads, pooler="classifier.dense", classifier="classifier.out_proj")
 
-BERT = Family(_bert, "bert.", _UNUSED, "Bert", _bert_heads)
+BERT = Family(recipe, "bert.", _UNUSED, "Bert", _bert_heads)
 DISTILBERT = Family(
     _distilbert, "distilbert.", _UNUSED, "DistilBert", _distilbert_heads, aliases=_DISTILBERT_KEYS
 )

@@ -10,6 +10,7 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core import dropout
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.grouped_heads import grouped_matmul, grouped_scores
+from keras_attention.core.position_bias import ContentBias
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill, swap_heads, widen
 
@@ -32,11 +33,16 @@ def scores(call: AttentionCall) -> Tensor:
     query, key = call.query, call.by_head(call.key)
     if (score := call.narrow_score) is None:
         query, key = call.score.prepare(widen(query)), widen(key)
-    scores = grouped_scores(score or call.score, swap_heads(query), key, call.score_weights())
-    if (bias := call.position_bias) is not None:
+    query, bias = swap_heads(query), call.position_bias
+    scores = grouped_scores(score or call.score, query, key, call.score_weights())
+    if isinstance(bias, ContentBias):
+        scores = scores + bias.function(
+            *call.position_operands(), call.position_table(), query, key
+        )
+    elif bias is not None:
         scores = scores + call.scope.shared(
             "position bias",
-            lambda: bias.function(*call.position_operands(), call.widened(bias.table)),
+            lambda: bias.function(*call.position_operands(), call.position_table()),
             given=(bias, call.dtype),
         )
     return scores if call.scope.bias is None else scores + call.scope.bias

@@ -11,7 +11,7 @@ from keras_attention.core import dropout, masks
 from keras_attention.core.call import AttentionCall
 from keras_attention.core.grouped_heads import grouped_scores
 from keras_attention.core.masks.analysis import PATTERNS
-from keras_attention.core.position_bias import BiasFunction, is_builtin_bias
+from keras_attention.core.position_bias import BiasFunction, ContentBias, is_builtin_bias
 from keras_attention.core.scores import Additive, Dot, NarrowDot, Score
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import fill
@@ -26,6 +26,7 @@ class PassConfig:
     mask: masks.Mask | None
     score: Score
     position_function: BiasFunction | None
+    has_content_bias: bool  # whether that function also takes the query and the key
     has_bias: bool
     has_sink: bool
     dropout: float
@@ -41,7 +42,11 @@ class PassConfig:
         elif type(score) is Additive:  # Its weights are among the passes' inputs.
             score = _interned(Additive)
         function = call.position_bias.function if call.position_bias else None
-        has = call.scope.bias is not None, call.sink is not None
+        has = (
+            isinstance(call.position_bias, ContentBias),
+            call.scope.bias is not None,
+            call.sink is not None,
+        )
         mask = _without_tensors(mask) or mask
         return cls(mask, score, function, *has, call.dropout, narrow.dtype if narrow else None)
 
@@ -51,7 +56,8 @@ class PassConfig:
         """Of a prepared query, with the position bias. `tables` are `AttentionCall.tables`."""
         if self.position_function is None:
             return grouped_scores(self.score, query, key, tables)
-        bias = self.position_function(positions[0], positions[1], tables[-1])
+        content = (query, key) if self.has_content_bias else ()
+        bias = self.position_function(positions[0], positions[1], tables[-1], *content)
         return grouped_scores(self.score, query, key, tables[:-1]) + bias
 
     @property

@@ -205,6 +205,15 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         self.output_projection = projection(
             "output", self.output_size, output_weight_initializer, output_bias_initializer
         )
+        self.position_query_projection = self.position_key_projection = None
+        for part in self.position._new_projections() if self.position else ():
+            count = self.head_count if part == "query" else self.key_value_head_count
+            name, options = (
+                f"position_{part}_projection",
+                {"kernel_regularizer": weight_regularizer},
+            )
+            size = count * self.head_size
+            setattr(self, name, new_projection(self, name, size, use_bias=self.use_bias, **options))
 
     def _check_groups(self) -> None:
         if self.head_count % self.key_value_head_count:
@@ -240,6 +249,9 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
             self.sink = self.add_weight((self.head_count,), "zeros", name="sink", autocast=False)
         if self.position is not None:
             self.position.build_for(self.source_size, self.head_count, self.head_size)
+        for projection in (self.position_query_projection, self.position_key_projection):
+            if projection is not None:
+                projection.build((None, self.source_size))
 
     def call(
         self,
@@ -332,8 +344,7 @@ class MultiHeadAttention(NamedProjections, HookedAttention, CachingAttention, Ch
         training: bool | None = False,
         heads_first: bool = False,
     ) -> Tensor:
-        causal = self._has_causal_pattern
-        bias = self.position and self.position._bias_in(scope, self.head_count, causal)
+        bias = self.position and self.position._bias_in(scope, self, training)
         options = {"score": self.score, "position_bias": bias, "sink": self.sink}
         if training and self.attention_dropout_probability:
             options.update(dropout=self.attention_dropout_probability, seed=self.seed_generator)

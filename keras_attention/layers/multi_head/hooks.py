@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from keras_attention.backend.types import Tensor
+from keras_attention.core.grouped_heads import repeat_heads
 from keras_attention.layers.base import Attention
 from keras_attention.layers.projection import project
 from keras_attention.support import checks
@@ -51,6 +52,21 @@ class HookedAttention(Attention):
                 "needs it was run. List it there, or override that hook."
             )
         return projection
+
+    def _position_heads(self, part: str, vectors: Tensor) -> Tensor:
+        projection = getattr(self, f"position_{part}_projection") or self._projection(part)
+        if (
+            part == "key"
+            and projection is self.key_projection
+            and self.target_size != self.source_size
+        ):
+            raise ValueError(
+                'RelativeVectors(projections="shared") needs a source and a target of one width. '
+                f"Received {self.source_size} and {self.target_size}."
+            )
+        count = projection.units // self.head_size
+        heads = ops.transpose(project(projection, vectors, count, self.head_size), (1, 0, 2))
+        return repeat_heads(heads, self.head_count, axis=0)
 
     def _queries(self, source: Tensor) -> Tensor:
         sizes = self.head_count, self.head_size

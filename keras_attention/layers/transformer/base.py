@@ -14,6 +14,7 @@ from keras_attention.core.scope import Scope
 from keras_attention.core.unpadding import unpadded
 from keras_attention.layers.base import Layer
 from keras_attention.layers.scopes import CROSS_NAMES, new_scope, refuse_unused_extras
+from keras_attention.layers.transformer import token_layers
 from keras_attention.layers.transformer.leading_axes import LeadingAxes, for_each_row
 from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of, with_mask
@@ -37,6 +38,7 @@ class TransformerBase(Layer):
         model_size: int,
         head_count: int,
         dropout: float,
+        drop_path: float,
         norm_first: bool,
         recompute: bool,
         seed: int | None,
@@ -46,7 +48,8 @@ class TransformerBase(Layer):
         self.model_size = checks.count("model_size", model_size)
         self.head_count = checks.count("head_count", head_count)
         self.dropout = checks.probability("dropout", dropout)
-        self.norm_first = bool(norm_first)
+        self.drop_path = checks.probability("drop_path", drop_path)
+        self.norm_first = norm_first
         self.recompute = checks.choice("recompute", recompute, False, True)
         self.seed = checked_seed(seed)
         if self.dropout:
@@ -55,6 +58,10 @@ class TransformerBase(Layer):
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
+        raise NotImplementedError
+
+    def _token_layers(self) -> list[keras.Layer | None]:
+        """The feed-forward layers and the norms."""
         raise NotImplementedError
 
     def _check_positions(self, positions: Tensor | None) -> None:
@@ -72,6 +79,7 @@ class TransformerBase(Layer):
         positions: Tensor | None = None,
         coordinates: Tensor | None = None,
         prefix_lengths: Tensor | None = None,
+        condition: Tensor | None = None,
         cross_attention_mask: Tensor | None = None,
         encoder_document_ids: Tensor | None = None,
         mask: Tensor | None = None,
@@ -93,6 +101,7 @@ class TransformerBase(Layer):
                 positions=positions,
                 coordinates=coordinates,
                 prefix_lengths=prefix_lengths,
+                condition=condition,
                 cross_attention_mask=cross_attention_mask,
                 encoder_document_ids=encoder_document_ids,
                 mask=mask,
@@ -147,7 +156,10 @@ class TransformerBase(Layer):
             given["coordinates"] = Coordinates.read(
                 "coordinates", given["coordinates"], "..., L", x.shape[:-1], given.get("mask")
             )
-        given = LeadingAxes(x).fold_arguments(given)
+        if "condition" not in given:
+            token_layers.require_no_condition(*self._token_layers())
+        leading = LeadingAxes(x)
+        given = leading.fold_arguments(given) | {"sequences_per_row": leading.sequences_per_row}
         x, encoder_output = given.pop("x"), given.pop("encoder_output", None)
         given.update(max_width=max_width, target_mask=given.get("mask"))
         cross = None if encoder_output is None else self._cross_scope(x, encoder_output, given)
@@ -155,7 +167,7 @@ class TransformerBase(Layer):
         return x, encoder_output, new_scope(x, x, self.head_count, same=True, cross=cross, **own)
 
     def _cross_scope(self, x: Tensor, encoder_output: Tensor, given: dict[str, Any]) -> Scope:
-        own: dict[str, Any] = {name: given.get(name) for name in ("mask", "max_width")}
+        own: dict[str, Any] = {name: given.get(name) for name in ("mask", "condition", "max_width")}
         own["target_mask"], own["attention_mask"] = map(given.get, CROSS_NAMES)
         scope = new_scope(x, encoder_output, self.head_count, names=CROSS_NAMES, **own)
         if "encoder_document_ids" not in given:
@@ -184,7 +196,7 @@ class TransformerBase(Layer):
             shape = None if encoder_output is None else tuple(encoder_output.shape)
             self.build((None, None, self.model_size), shape)
 
-    def compute_output_shape(self, x_shape: Shape) -> Shape:
+    def compute_output_shape(self, x_shape: Shape, **other_shapes: Shape | None) -> Shape:
         return x_shape
 
     def compute_output_spec(self, x: Tensor, *args: Any, **kwargs: Any) -> keras.KerasTensor:

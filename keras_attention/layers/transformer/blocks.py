@@ -1,7 +1,7 @@
 """Transformer encoder and decoder layers, after Shumai's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -11,11 +11,13 @@ from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.cache import full, window
 from keras_attention.core.scope import Scope
+from keras_attention.core.unpadding import for_each_token
 from keras_attention.layers import scopes
+from keras_attention.layers.adaptive_norm import AdaptiveNorm
 from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.token_wise import is_known_token_wise
-from keras_attention.layers.transformer import templates
+from keras_attention.layers.transformer import templates, token_layers
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.layers.transformer.initial_values import scale_initial_values
 from keras_attention.support import checks
@@ -47,7 +49,8 @@ class Block(TransformerBase):
         feed_forward_size: int | None = None,
         *,
         dropout: float = 0.0,
-        norm_first: bool = False,
+        drop_path: float = 0.0,
+        norm_first: bool | None = None,
         attention: MultiHeadAttention | None = None,
         cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
@@ -58,16 +61,20 @@ class Block(TransformerBase):
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(model_size, head_count, dropout, norm_first, recompute, seed, **kwargs)
+        options = dropout, drop_path, templates.is_norm_first(norm_first, norm), recompute, seed
+        super().__init__(model_size, head_count, *options, **kwargs)
+        if self.drop_path and not self.dropout:
+            self.seed_generator = keras.random.SeedGenerator(self.seed)
         template = templates.attention_template(attention, self.dropout)
         own = {"pattern": templates.causal_pattern(template)} if self.causal else {}
         self.attention = templates.new_attention(self, "attention", template, head_size, **own)
         is_own = isinstance(norm_outputs, keras.Layer)
         self.norm_outputs = is_own or checks.choice("norm_outputs", norm_outputs, False, True)
         output_template = norm_outputs if is_own else norm
+        branch_norm = functools.partial(templates.new_norm, self, template=norm, of_a_branch=True)
         self.attention_norm = self.cross_attention_norm = self.cross_attention_output_norm = None
         if checks.choice("attention_norm", attention_norm, True, False):
-            self.attention_norm = templates.new_norm(self, "attention_norm", norm)
+            self.attention_norm = branch_norm("attention_norm")
 
         def output_norm(sublayer: str) -> keras.Layer | None:
             name = f"{sublayer}_output_norm"
@@ -85,46 +92,51 @@ class Block(TransformerBase):
             self.cross_attention = templates.new_attention(
                 self, "cross_attention", template, head_size, **overrides
             )
-            self.cross_attention_norm = templates.new_norm(self, "cross_attention_norm", norm)
+            self.cross_attention_norm = branch_norm("cross_attention_norm")
             self.cross_attention_output_norm = output_norm("cross_attention")
 
         self.feed_forward = templates.new_feed_forward(self, feed_forward, feed_forward_size)
-        self.feed_forward_norm = templates.new_norm(self, "feed_forward_norm", norm)
+        self.feed_forward_norm = branch_norm("feed_forward_norm")
         self.feed_forward_output_norm = output_norm("feed_forward")
         scale_initial_values(self, depth=1)
 
     def build(
-        self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
+        self,
+        x_shape: Shape | None = None,
+        encoder_output_shape: Shape | None = None,
+        condition_shape: Shape | None = None,
     ) -> None:
         shape = None, None, self.model_size
         self.attention.build(shape)
         if self.cross_attention is not None:
             width = encoder_output_shape[-1] if encoder_output_shape else self.model_size
             self.cross_attention.build(shape, (None, None, width))
-        templates.build_sublayers(self.model_size, *self._token_wise_layers())
+        token_layers.build(self.model_size, condition_shape, *self._token_layers())
 
     def _norms(self, sublayer: str) -> tuple[keras.Layer | None, keras.Layer | None]:
         return getattr(self, f"{sublayer}_norm"), getattr(self, f"{sublayer}_output_norm")
 
-    def _token_wise_layers(self) -> list[keras.Layer | None]:
+    def _token_layers(self) -> list[keras.Layer | None]:
         return [self.feed_forward, *(norm for name in _SUBLAYERS for norm in self._norms(name))]
 
     def _run(
         self,
         x: Tensor,
-        mask: Tensor | None,
+        scope: Scope,
         attend: _Sublayer,
         cross_attend: _Sublayer,
         training: bool | None,
     ) -> Tensor:
         """The one forward pass, for whole sequences and for decoding."""
-        apply = functools.partial(templates.call_sublayer, mask=mask)
+        apply = functools.partial(token_layers.call, scope=scope)
 
         def residual(x: Tensor, sublayer: _Sublayer, name: str) -> Tensor:
             norm, output_norm = self._norms(name)
             change = ops.cast(sublayer(apply(norm, x) if self.norm_first else x), x.dtype)
             if output_norm is not None:  # A new tensor has no Keras mask, about which norms warn.
                 change = apply(output_norm, change * 1)
+            for factors in self._branch_factors(norm, x, scope, training):
+                change *= for_each_token(ops.cast(factors, x.dtype), x, scope.source_unpadding)
             total = x + self._drop(change, training)
             return total if self.norm_first else apply(norm, total)
 
@@ -132,6 +144,18 @@ class Block(TransformerBase):
         if self.has_cross_attention:
             x = residual(x, cross_attend, "cross_attention")
         return residual(x, lambda x: apply(self.feed_forward, x, training=training), "feed_forward")
+
+    def _branch_factors(
+        self, norm: keras.Layer | None, x: Tensor, scope: Scope, training: bool | None
+    ) -> Iterator[Tensor]:
+        """What multiplies each row's branch: its norm's gate `[B,D]`, and `drop_path`'s `[B,1]`."""
+        if isinstance(norm, AdaptiveNorm) and norm.gated:
+            yield norm.gate(scope.condition)
+        if training and self.drop_path:
+            padded = scope.source_unpadding.padding_mask if scope.source_unpadding else x
+            count = ops.shape(padded)[0]
+            factors = self._drop(ops.ones((count, 1), self.compute_dtype), training, self.drop_path)
+            yield ops.take(factors, indices(count) // scope.sequences_per_row, axis=0)
 
     def _transform(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
@@ -143,8 +167,8 @@ class Block(TransformerBase):
     @property
     def _treats_tokens_alone(self) -> bool:
         attentions = filter(None, (self.attention, self.cross_attention))
-        is_builtin = all(map(templates.projects_tokens_alone, attentions))
-        return is_builtin and all(map(is_known_token_wise, self._token_wise_layers()))
+        is_builtin = all(map(token_layers.projects_tokens_alone, attentions))
+        return is_builtin and all(map(is_known_token_wise, self._token_layers()))
 
     def _in_scope(
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
@@ -156,12 +180,13 @@ class Block(TransformerBase):
             return call_in(self.cross_attention, scope.cross, x, encoder_output)
 
         attend = functools.partial(call_in, self.attention, scope)
-        mask = None if scope.source_unpadding else scope.query_mask
-        return self._run(x, mask, attend, cross_attend, training)
+        return self._run(x, scope, attend, cross_attend, training)
 
     @property
     def _extras_in_use(self) -> set[str]:
-        return scopes.extras_in_use(self.attention)
+        layers = self.cross_attention, *self._token_layers()
+        own = {"condition"} if any(map(scopes.takes_condition, (self, *layers))) else set()
+        return scopes.extras_in_use(self.attention) | own
 
     def _check_positions(self, positions: Tensor | None) -> None:
         if scopes.takes_scope(self.attention):  # A user's subclass checks them when it is called.
@@ -195,9 +220,10 @@ class Block(TransformerBase):
         *,
         coordinates: Tensor | None = None,
         prefix_lengths: Tensor | None = None,
+        condition: Tensor | None = None,
     ) -> tuple[Tensor, BlockCache]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
-        given = x, mask, positions, coordinates, prefix_lengths
+        given = x, mask, positions, coordinates, prefix_lengths, condition
         x, mask, positions, extras = scopes.checked_new_tokens(self, "model_size", *given)
         if not is_block_cache(cache):
             raise ValueError(f"cache must come from a block's new_cache. Received {type(cache)}.")
@@ -209,7 +235,11 @@ class Block(TransformerBase):
         self, x: Tensor, cache: BlockCache, append: full.Append
     ) -> tuple[Tensor, BlockCache]:
         refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
-        templates.check_decodable(self.model_size, *self._token_wise_layers())
+        if append.condition is None:
+            token_layers.require_no_condition(*self._token_layers())
+        elif scopes.takes_condition(self.cross_attention):
+            raise ValueError("In decoding, a cross-attention's read cannot be given condition.")
+        token_layers.check_decodable(self.model_size, append.condition, *self._token_layers())
         extended, mask, positions = dict(cache), append.real, append.positions
 
         def attend(x: Tensor) -> Tensor:
@@ -226,7 +256,7 @@ class Block(TransformerBase):
             return self.cross_attention.read(x, cache["cross_attention"], mask, append.slots)
 
         x = self._zero_padding(x, mask)
-        return self._run(x, mask, attend, cross_attend, training=False), extended
+        return self._run(x, append.tokens, attend, cross_attend, training=False), extended
 
 
 @register
@@ -243,16 +273,19 @@ class TransformerEncoderLayer(Block):
         head_size: by default `model_size / head_count`.
         feed_forward_size: by default `model_size`.
         dropout: on each sublayer's output, and on the weights of the default attention.
-        norm_first: normalize each sublayer's input (pre-norm), not the sum after it.
+        drop_path: stochastic depth: the chance that, in training, a row goes without one of the
+            residual branches (https://arxiv.org/abs/1603.09382). The others are scaled up.
+        norm_first: normalize each sublayer's input (pre-norm), not the sum after it. By default,
+            only if `norm` is an `AdaptiveNorm`.
         attention: a `MultiHeadAttention` template.
         cross_attention: as for `TransformerDecoderLayer`, but False by default.
         feed_forward: a `FeedForward` template, or any layer that keeps the width. Like a norm,
-            it gets the padding if its `call` takes `mask`. To decode, both must treat each token
-            alone.
+            it gets the padding if its `call` takes `mask`, and the condition if it takes
+            `condition`. To decode, both must treat each token alone.
         norm: a template; by default `LayerNormalization(epsilon=1e-6)`.
         norm_outputs: also normalize each sublayer's output before it is added, as Gemma does.
             These norms are `attention_output_norm` and `feed_forward_output_norm`. It may be a
-            template of its own, in place of `norm`.
+            template of its own, such as `LayerScale()`, in place of `norm`.
         attention_norm: False leaves out that sublayer.
         recompute: keep only the layer's input for the gradient, and compute the rest again then,
             with the same dropout masks. It trades a second forward pass for memory.
@@ -262,8 +295,10 @@ class TransformerEncoderLayer(Block):
         x: `[..., L, model_size]`.
         attention_mask, attention_bias, document_ids, positions, coordinates, prefix_lengths: as for
             `MultiHeadAttention`.
+        condition: `[B,C]`, such as an embedded time step, for `AdaptiveNorm` and any other
+            template whose `call` takes it. The first call fixes C.
         mask: `[..., L]`, True at real tokens; by default the Keras mask of `x`.
-        training: whether dropout acts.
+        training: whether `dropout` and `drop_path` act.
         scope: internal; a stack passes its checked masks and positions in it.
         max_width: an upper bound on the padded length, for inputs whose static length is
             unknown. Short sequences then take the dense path.

@@ -10,7 +10,7 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.masks import Mask
 from keras_attention.support import checks
-from keras_attention.support.tensors import for_batch
+from keras_attention.support.tensors import for_batch, with_axes
 
 
 def for_each_row(x: Tensor, sequences: Tensor | None) -> Tensor:
@@ -58,11 +58,21 @@ class LeadingAxes:
                 return self.fold_pairs(name, x)
             if name == "coordinates":
                 return Coordinates(self.fold(name, x.parts, 3))
+            if name == "condition":
+                return self.fold(name, self._of_rows(checks.as_tensor(x)), 1)
             if name == "prefix_lengths":
                 return self.fold(name, x, 0)
             return self.fold(name, x, 2 if name in ("x", "encoder_output") else 1)
 
         return {name: folded(name, x) for name, x in arguments.items()}
+
+    def _of_rows(self, x: Tensor) -> Tensor:
+        """`[B,C]` with an axis of 1 for each further leading axis."""
+        return with_axes(x, *[1] * (len(self.static) - 1)) if len(x.shape) == 2 else x
+
+    @property
+    def sequences_per_row(self) -> Tensor:
+        return 1 if self.is_symbolic else math.prod(self.sizes[1:])
 
     def unfold(self, x: Tensor) -> Tensor:
         return x if len(self.static) == 1 else ops.reshape(x, (*self.sizes, *ops.shape(x)[1:]))

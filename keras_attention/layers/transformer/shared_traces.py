@@ -22,7 +22,15 @@ from keras_attention.support import sublayers
 from keras_attention.support.public_paths import is_from_this_package
 
 _KERAS_LAYERS = keras.layers.LayerNormalization, keras.layers.RMSNormalization
-_UNUSED_IN_INFERENCE = ("self", "name", "seed", "initializer", "regularizer", "constraint")
+_UNUSED_IN_INFERENCE = (
+    "self",
+    "name",
+    "seed",
+    "drop_path",
+    "initializer",
+    "regularizer",
+    "constraint",
+)
 
 
 class _UsersCode(Exception):

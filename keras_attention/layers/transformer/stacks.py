@@ -1,5 +1,6 @@
 """Stacks of Transformer layers, after Shumai's."""
 
+from collections import UserList
 from typing import Any
 
 import keras
@@ -13,7 +14,7 @@ from keras_attention.layers import scopes
 from keras_attention.layers.base import refuse_bypassed_call
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.token_wise import is_known_token_wise
-from keras_attention.layers.transformer import blocks, templates
+from keras_attention.layers.transformer import blocks, templates, token_layers
 from keras_attention.layers.transformer.base import TransformerBase
 from keras_attention.layers.transformer.initial_values import scale_initial_values
 from keras_attention.positions import PositionScheme, Sinusoidal
@@ -57,6 +58,7 @@ class Stack(TransformerBase):
     """Positions, then `layer_count` blocks, with a norm before and after them if asked for."""
 
     block_class: type[blocks.Block]
+    _sublayer_lists = ("blocks",)
     _has_builtin_extend = Shortcut("extend")
     _has_builtin_cache = Shortcut("new_cache", "extend")
 
@@ -75,7 +77,8 @@ class Stack(TransformerBase):
         final_norm: bool | keras.Layer | None = None,
         dropout: float = 0.0,
         input_dropout: float | None = None,
-        norm_first: bool = False,
+        drop_path: float = 0.0,
+        norm_first: bool | None = None,
         attention: templates.Attentions = None,
         cross_attention: MultiHeadAttention | bool | None = None,
         feed_forward: keras.Layer | None = None,
@@ -87,7 +90,9 @@ class Stack(TransformerBase):
         **kwargs: Any,
     ) -> None:
         others = {"cross_attention": cross_attention, "feed_forward": feed_forward, "norm": norm}
-        super().__init__(model_size, head_count, dropout, norm_first, recompute, seed, **kwargs)
+        norm_first = templates.is_norm_first(norm_first, norm)
+        options = dropout, drop_path, norm_first, recompute, seed
+        super().__init__(model_size, head_count, *options, **kwargs)
         self.layer_count = checks.count("layer_count", layer_count)
         self.init_sequence_length = checks.count("init_sequence_length", init_sequence_length)
         self.input_scale = checks.positive("input_scale", input_scale)
@@ -129,6 +134,8 @@ class Stack(TransformerBase):
             # Only if asked for, since a user's `block_class` may not take these.
             if norm_outputs is not False:
                 own["norm_outputs"] = norm_outputs
+            if drop_path:
+                own["drop_path"] = drop_path * (index / (layer_count - 1) if layer_count > 1 else 1)
             if index == 0 and not first_attention_norm:
                 own["attention_norm"] = False
             own["attention"] = clone(attentions[index], self, f"{name}_attention", **shared)
@@ -151,13 +158,28 @@ class Stack(TransformerBase):
         self.has_cross_attention = self.blocks[0].has_cross_attention
 
     def build(
-        self, x_shape: Shape | None = None, encoder_output_shape: Shape | None = None
+        self,
+        x_shape: Shape | None = None,
+        encoder_output_shape: Shape | None = None,
+        condition_shape: Shape | None = None,
     ) -> None:
         for scheme in filter(None, (self.position, self.relative_position)):
             scheme.build_for(self.model_size, self.head_count, self.blocks[0].attention.head_size)
         for block in self.blocks:
-            block.build((None, None, self.model_size), encoder_output_shape)
-        templates.build_sublayers(self.model_size, self.input_norm, self.final_norm)
+            own = scopes.extras_for(block, {"condition": condition_shape}).values()
+            block.build((None, None, self.model_size), encoder_output_shape, *own)
+        token_layers.build(self.model_size, condition_shape, self.input_norm, self.final_norm)
+
+    @property
+    def layers(self) -> UserList[keras.Layer]:
+        """The parts in the order in which they act, as `summary(expand_nested=True)` lists them."""
+        first = self.position, self.input_norm, self.relative_position
+        # Not a list, under whose name Keras would save these layers.
+        return UserList(filter(None, (*first, *self.blocks, self.final_norm)))
+
+    def _token_layers(self) -> list[keras.Layer | None]:
+        in_blocks = (x for block in self.blocks for x in getattr(block, "_token_layers", list)())
+        return [self.input_norm, *in_blocks, self.final_norm]
 
     @property
     def _adds_positions(self) -> bool:
@@ -166,6 +188,8 @@ class Stack(TransformerBase):
     @property
     def _extras_in_use(self) -> set[str]:
         own = {"coordinates"} if self._adds_positions and self.position.takes_coordinates else set()
+        if any(map(scopes.takes_condition, (self, self.input_norm, self.final_norm))):
+            own.add("condition")
         return own.union(*map(scopes.extras_in_use, self.blocks))
 
     def _check_positions(self, positions: Tensor | None) -> None:
@@ -178,9 +202,10 @@ class Stack(TransformerBase):
         is_used = self._adds_positions or any(map(_uses_positions, self.blocks))
         return is_used and not _uses_positions(block)
 
-    def _normalized(self, norm: keras.Layer | None, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _normalized(self, norm: keras.Layer | None, x: Tensor, scope: Scope | None) -> Tensor:
         # Zeroing also drops the Keras mask, about which some norms would warn.
-        return x if norm is None else templates.call_sublayer(norm, zero_rows(x, mask), mask)
+        real = scope and scope.real_inputs
+        return x if norm is None else token_layers.call(norm, zero_rows(x, real), scope)
 
     def _add_positions(self, x: Tensor, scope: Scope) -> Tensor:
         x = x if self.input_scale == 1 else x * self.input_scale
@@ -202,7 +227,7 @@ class Stack(TransformerBase):
         self, x: Tensor, encoder_output: Tensor | None, scope: Scope, training: bool | None
     ) -> Tensor:
         real = scope.real_inputs
-        x = self._normalized(self.input_norm, self._add_positions(x, scope), real)
+        x = self._normalized(self.input_norm, self._add_positions(x, scope), scope)
         x = self._drop(x, training, self.input_dropout)
         no_positions = scope if scope.positions is None else scope.replace(positions=None)
         others = () if encoder_output is None else (encoder_output,)
@@ -216,7 +241,7 @@ class Stack(TransformerBase):
                 x = block(x, *others, training=training, scope=own)
             else:
                 x = scopes.call_with_arguments(block, own, x, *others, training=training)
-        return self._normalized(self.final_norm, x, real)
+        return self._normalized(self.final_norm, x, scope)
 
     @backend.untransformed
     def new_cache(
@@ -253,9 +278,10 @@ class Stack(TransformerBase):
         *,
         coordinates: Tensor | None = None,
         prefix_lengths: Tensor | None = None,
+        condition: Tensor | None = None,
     ) -> tuple[Tensor, StackCache]:
         """The output for the new tokens `x`, `[B,F,model_size]`, and a cache that holds them."""
-        given = x, mask, positions, coordinates, prefix_lengths
+        given = x, mask, positions, coordinates, prefix_lengths, condition
         x, mask, positions, extras = scopes.checked_new_tokens(self, "model_size", *given)
         self._cached_lengths(cache, x.shape[0])
         return self._extend(x, cache, mask, positions, extras, full.SAFE_MODE)
@@ -270,7 +296,7 @@ class Stack(TransformerBase):
         mode: full.CacheMode,
     ) -> tuple[Tensor, StackCache]:
         refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
-        first = full.Append(cache[0]["attention"], x, mask, positions, extras.get("coordinates"))
+        first = full.Append(cache[0]["attention"], x, mask, positions, **extras)
         x = self._before_blocks(x, first)
         extended = []
         is_builtin, appends = self._has_builtin_blocks, {}
@@ -287,12 +313,13 @@ class Stack(TransformerBase):
             else:
                 x, own = block.extend(x, own, mask, given, **scopes.as_tensors(used))
             extended.append(own)
-        return self._normalized(self.final_norm, x, mask), extended
+        return self._normalized(self.final_norm, x, first.tokens), extended
 
     def _before_blocks(self, x: Tensor, append: full.Append) -> Tensor:
-        templates.check_decodable(self.model_size, self.input_norm, self.final_norm)
+        norms = self.input_norm, self.final_norm
+        token_layers.check_decodable(self.model_size, append.condition, *norms)
         x = self._add_positions(self._zero_padding(x, append.real), append.tokens)
-        return self._normalized(self.input_norm, x, append.tokens.key_mask)
+        return self._normalized(self.input_norm, x, append.tokens)
 
     @property
     def _has_builtin_blocks(self) -> bool:
@@ -331,6 +358,7 @@ class TransformerEncoder(Stack):
             of its own, in place of `norm`.
         dropout: in each layer.
         input_dropout: on the input; by default `dropout`.
+        drop_path: that of the last layer. It rises evenly from 0 in the first.
         attention: a template, or a list of them that is repeated in order, such as `[local, local,
             full]`. The scheme of a listed template is not shared: each layer gets its own.
         first_attention_norm: False leaves out the first layer's `attention_norm`, as ModernBERT

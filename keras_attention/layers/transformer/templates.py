@@ -1,24 +1,17 @@
-"""Fitting the templates that a block is given to its sizes, and calling their clones."""
+"""Fitting the templates that a block is given to its sizes."""
 
-import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import keras
-from keras import ops
 
-from keras_attention.backend.types import Tensor
 from keras_attention.core.masks import Causal
+from keras_attention.layers.adaptive_norm import AdaptiveNorm
 from keras_attention.layers.feed_forward import FeedForward
 from keras_attention.layers.multi_head import MultiHeadAttention
-from keras_attention.layers.projection import PARTS
-from keras_attention.layers.scopes import takes_scope
-from keras_attention.layers.token_wise import check_token_wise, is_known_token_wise
 from keras_attention.support import checks
-from keras_attention.support.public_paths import is_from_this_package
 from keras_attention.support.templates import as_child, check_template, clone, stated
-from keras_attention.support.tensors import both, for_batch, zero_rows
+from keras_attention.support.tensors import both
 
 Attentions: TypeAlias = MultiHeadAttention | Sequence[MultiHeadAttention] | None
 USE_TEMPLATES = "move the change into a template, such as feed_forward= or the hooks of attention="
@@ -109,68 +102,16 @@ def new_feed_forward(block: keras.Layer, template: Any, hidden_size: int | None)
     return clone(template, block, name)
 
 
-def new_norm(parent: keras.Layer, name: str, template: Any) -> keras.Layer:
+def new_norm(
+    parent: keras.Layer, name: str, template: Any, of_a_branch: bool = False
+) -> keras.Layer:
     if template is None:
         return keras.layers.LayerNormalization(epsilon=1e-6, **as_child(parent, name))
     check_template("norm", template)
-    return clone(template, parent, name)
+    if not isinstance(template, AdaptiveNorm):
+        return clone(template, parent, name)
+    return clone(template, parent, name, gated=of_a_branch and template.gated is not False)
 
 
-def build_sublayers(width: int, *layers: keras.Layer | None) -> None:
-    """Build any layers for sequences of `width`, even those that have no `build` of their own."""
-    shape = None, None, width
-    for layer in layers:
-        if isinstance(layer, FeedForward | keras.layers.LayerNormalization):
-            layer.build(shape)
-        elif layer is not None:
-            if _takes_mask(layer):  # It keeps the tokens. Keras would warn that it drops a mask.
-                layer.supports_masking = True
-            output = layer(keras.KerasTensor(shape, layer.compute_dtype))
-            checks.shape(f"{layer.name}'s output", output, "B, L, model_size", shape)
-
-
-def call_sublayer(
-    layer: keras.Layer | None, x: Tensor, mask: Tensor | None, **kwargs: Any
-) -> Tensor:
-    """Apply a feed-forward layer or a norm, if any, with the padding mask if it takes one."""
-    if layer is None:
-        return x
-    if mask is None or not _takes_mask(layer):
-        output = layer(x, **kwargs)
-    else:  # Zeroing the output also drops its Keras mask, about which the next layer might warn.
-        mask = for_batch(mask, x)
-        output = zero_rows(layer(zero_rows(x, mask), mask=mask, **kwargs), mask)
-    return ops.cast(output, x.dtype)  # The layers inside a Sequential keep their own dtypes.
-
-
-def _takes_mask(layer: keras.Layer) -> bool:
-    if type(layer) is keras.Sequential:
-        return any(map(_takes_mask, layer.layers))
-    return _has_mask_argument(type(layer).call)
-
-
-@functools.cache
-def _has_mask_argument(call: Any) -> bool:
-    """`FeedForward` would only zero the padding, which its block has done."""
-    return call is not FeedForward.call and "mask" in inspect.signature(call).parameters
-
-
-def projects_tokens_alone(attention: MultiHeadAttention) -> bool:
-    """Whether `attention` can take its inputs without their padding."""
-    if (
-        not (takes_scope(attention) and attention._has_builtin_hooks)
-        or attention.activity_regularizer
-    ):
-        return False
-    scheme = attention.position
-    if scheme and (scheme.is_absolute or not is_from_this_package(type(scheme))):
-        return False
-    projections = (getattr(attention, f"{part}_projection") for part in PARTS)
-    return all(map(is_known_token_wise, (*projections, attention.query_norm, attention.key_norm)))
-
-
-def check_decodable(width: int, *layers: keras.Layer | None) -> None:
-    """Refuse a feed-forward layer or a norm that mixes tokens."""
-    for layer in layers:
-        if layer is not None and not is_known_token_wise(layer):
-            check_token_wise(layer, functools.partial(layer, training=False), width)
+def is_norm_first(norm_first: bool | None, norm: Any) -> bool:
+    return isinstance(norm, AdaptiveNorm) if norm_first is None else bool(norm_first)

@@ -24,7 +24,7 @@ from keras_attention.support.tensors import widen, zero_rows
 from keras_attention.training.losses import check_takes_logits
 
 Backbone = TransformerModel
-_DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids"}
+_DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids", "decoder_embeddings"}
 _IS_LOADING = ContextVar("is_loading", default=False)
 
 
@@ -32,6 +32,7 @@ class TaskModel(TransformerModel):
     """A model that takes its backbone's inputs. A `Seq2SeqTransformer` may also get one text."""
 
     _compile_takes_keras_arguments = True
+    _parts = ("backbone", "hidden", "norm", "head")
     _poolings: ClassVar[tuple[str, ...]] = POOLINGS
 
     def __init__(self, backbone: Backbone, seed: int | None, kwargs: dict[str, Any]) -> None:
@@ -50,7 +51,10 @@ class TaskModel(TransformerModel):
         kwargs = {"dtype": policy.name.rpartition("_from_")[2], **kwargs}  # Never a quantized one.
         super().__init__(backbone.model_size, backbone.pad_token, seed, kwargs)
         self.backbone, self.max_length = backbone, backbone.max_length
-        self._token_type_count = backbone._token_type_count
+        self._token_type_count, self.condition_size = (
+            backbone._token_type_count,
+            backbone.condition_size,
+        )
         sizes = backbone.input_vocabulary_sizes.values()
         self.input_vocabulary_sizes = {"tokens": min(sizes)} if sizes else {}
         if not self.trainable:
@@ -86,7 +90,7 @@ class TaskModel(TransformerModel):
     @property
     def optional_inputs(self) -> tuple[str, ...]:  # type: ignore[override]
         is_pair = isinstance(self.backbone, Seq2SeqTransformer)
-        return () if is_pair else self.backbone.optional_inputs
+        return ("condition",) if is_pair else self.backbone.optional_inputs
 
     @property
     def _reads_tokens(self) -> bool:
@@ -116,7 +120,7 @@ class TaskModel(TransformerModel):
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """Those whose states the head reads."""
-        if "decoder_tokens" in inputs:
+        if not _DECODER_INPUTS.isdisjoint(inputs):
             return self.backbone._tokens(inputs, "decoder_")
         is_pair = isinstance(self.backbone, Seq2SeqTransformer)
         return super()._tokens(inputs) if is_pair else self.backbone._tokens(inputs)
@@ -127,7 +131,9 @@ class TaskModel(TransformerModel):
         """The backbone's states `[B,L,D]`, with zeros at the padding, and which are real."""
         tokens, real = self._tokens(inputs)
         if isinstance(self.backbone, Seq2SeqTransformer) and "tokens" in inputs:
-            inputs = self.backbone._reading_itself(tokens, real)
+            inputs = self.backbone._reading_itself(tokens, real) | {
+                "condition": inputs.get("condition")
+            }
         return zero_rows(self.backbone._states(inputs, training, **bound), real), real
 
     def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:

@@ -91,7 +91,7 @@ class Classifier(Classifying):
 
     Args:
         backbone: a `TokenEncoder`, `LanguageModel`, `Seq2SeqTransformer` or `ImageEncoder`. It is
-            held as it is, built or not, and its dtype policy is the default one.
+            held as it is, with its weights, and its dtype policy is the default one.
         class_count: C.
         pooling: the `"first"` or `"last"` real token's state, or the `"mean"` or `"max"` of all.
             A causal backbone refuses `"first"`, since its first token sees no other.

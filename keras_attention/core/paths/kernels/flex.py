@@ -13,6 +13,7 @@ from keras_attention.core.call import AttentionCall
 from keras_attention.core.masks.analysis import conjuncts
 from keras_attention.core.paths.kernels import common, trial
 from keras_attention.core.paths.tiling import Tiling
+from keras_attention.core.position_bias import ContentBias
 from keras_attention.support.checks import dtype_of
 from keras_attention.support.tensors import pad_to, swap_heads
 
@@ -23,6 +24,8 @@ def objection(call: AttentionCall) -> str | None:
     if call.dropout:
         return common.NO_DROPOUT
     bias = call.position_bias
+    if isinstance(bias, ContentBias):
+        return "a position bias that depends on content"
     if bias and bias.for_pairs is None:
         return "a position bias of your own"
     if bias and call.scope.coordinates is not None:
