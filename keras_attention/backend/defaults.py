@@ -50,6 +50,10 @@ def traces_apart(key: Hashable) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def variable_scope_of(model: keras.Model) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
 def may_be_replica_thread() -> bool:
     return False
 

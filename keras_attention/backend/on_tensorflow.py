@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -339,6 +340,12 @@ def device_of(x: Tensor) -> str:
         return "tpu" if "TPU" in kinds else "cpu"
     with tf.init_scope():  # A `tf.device` block may keep the work off the GPU.
         return "cpu" if "CPU" in tf.raw_ops.Empty(shape=[0], dtype=tf.float32).device else "gpu"
+
+
+def variable_scope_of(model: Any) -> AbstractContextManager[Any]:
+    is_outside = not tf.distribute.has_strategy()
+    has_own = model.distribute_strategy is not tf.distribute.get_strategy()
+    return model.distribute_strategy.scope() if is_outside and has_own else nullcontext()
 
 
 def may_be_replica_thread() -> bool:

@@ -13,7 +13,6 @@ from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder, Location, read_json
 from keras_attention.layers.multi_head import MultiHeadAttention
 from keras_attention.layers.transformer.base import TransformerBase
-from keras_attention.models.base import building_later
 from keras_attention.models.image_encoder import ImageEncoder
 from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.speech_to_text import SpeechToText
@@ -103,8 +102,7 @@ def from_huggingface(
     if kind is SpeechToText and task is not None:
         raise ValueError(f"{folder.name} loads as a SpeechToText, which has no {task=}.")
     own = {name: x for name, x in options.items() if name in _OPTIONS}
-    with building_later():
-        model = kind(**arguments | own | ({} if task is None else {"name": "backbone"}))
+    model = kind(**arguments | own | ({} if task is None else {"name": "backbone"}))
     if family.overflows_float16 and model.compute_dtype == "float16":
         _keep_states_in_float32(model)
     weights.fill(model, sources, tensors.shapes, tensors.read, f"the checkpoint {folder.name}")

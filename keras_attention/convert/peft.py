@@ -100,7 +100,6 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
 
     Example:
         >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
-        >>> model.build()
         >>> ka.enable_lora(model, rank=2)
         >>> ka.save_lora(model, "adapter")
     """
@@ -213,7 +212,7 @@ def load_lora(
 
     Example:
         >>> tuned, other = (ka.TokenEncoder(20, 8, 2, 1, seed=0) for _ in range(2))
-        >>> _ = tuned.build(), other.build(), ka.enable_lora(tuned, rank=2)
+        >>> ka.enable_lora(tuned, rank=2)
         >>> ka.save_lora(tuned, "adapter")
         >>> ka.load_lora(other, "adapter")
         >>> len(other.trainable_weights)

@@ -72,7 +72,9 @@ def task_model(
 ) -> keras.Model:
     task, name = str(stored.config.task), stored.folder.name
     if task == "embedding":
-        return SentenceEncoder(backbone, **sentence_transformers.read(stored.folder) | options)
+        model = SentenceEncoder(backbone, **sentence_transformers.read(stored.folder) | options)
+        model.build()
+        return model
 
     head = stored.family.heads(stored.config).get(task, PLAIN_HEAD)
     modules = {x: re.sub(f"^({stored.family.any_prefix})", "", y) for x, y in head.modules.items()}
@@ -88,6 +90,7 @@ def task_model(
     if task != "span":
         arguments |= {"class_count": class_count} if is_new else _classes(stored, modules["head"])
     model = TASKS[task].model(backbone, **arguments | options)
+    model.build()
 
     # As in transformers, a new head still starts from a trained pooler.
     loaded = {x: y for x, y in present.items() if x != "head"} if is_new else modules

@@ -176,7 +176,7 @@ def fill(
 
     `whole` says that these are all the weights of `layer`.
     """
-    done = set() if layer.built else _build(layer, sources, shapes, read)
+    done = set() if layer.weights else _build(layer, sources, shapes, read)
     transfers = list(_transfers(layer, sources))
     count = len(transfers) + sum(not x.has_bias for _, x in sublayers_in(layer, sources))
     assert not whole or count == len(layer.weights), "The table of names leaves a weight out."

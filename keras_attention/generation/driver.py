@@ -228,7 +228,9 @@ class Stages:
     def _request(self, batch: Batch) -> search.Request:
         decoder, continues = self._decoder, self._decoder.start_token is None
         prompt = Prompt(*decoder.prompt.as_tokens(batch.prompt), continues)
-        text = Prompt(*text_of(decoder, *batch[:2]), continues or batch.decoder_prompt is not None)
+        tokens, mask = text_of(decoder, *batch[:2])
+        # To a rule, an embedding that is no token's is -1.
+        text = Prompt(ops.maximum(tokens, -1), mask, continues or batch.decoder_prompt is not None)
         return search.Request(prompt, text, batch.limits, batch.settings)
 
 

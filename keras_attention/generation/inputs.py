@@ -174,7 +174,7 @@ class Embeddings(Features):
 
 
 class Embedded(Tokens):
-    """The tokens that such vectors embed, with -1 for any other vector. Rules read these."""
+    """The tokens that such vectors embed, and a negative hash of any other vector."""
 
     def conditions(self, name: str, rows: Rows) -> list[Condition]:
         return super().conditions("embeddings", rows)[1:]
@@ -291,12 +291,14 @@ def with_our_token_names(inputs: Mapping[str, Any], prefix: str, has_types: bool
     """A Hugging Face tokenizer's dict. `prefix` is that of the tokens which are read first."""
     ours = {
         "input_ids": f"{prefix}tokens",
+        "inputs_embeds": f"{prefix}embeddings",
         "attention_mask": f"{prefix}padding_mask",
         "token_type_ids": "token_types",
         "decoder_input_ids": "decoder_tokens",
         "decoder_attention_mask": "decoder_padding_mask",
     }
-    if "input_ids" not in inputs:  # An `attention_mask` beside our names may be meant for pairs.
+    # An `attention_mask` beside our names may be meant for pairs.
+    if {"input_ids", "inputs_embeds"}.isdisjoint(inputs):
         return dict(inputs)
     if twice := [theirs for theirs, name in ours.items() if theirs in inputs and name in inputs]:
         raise ValueError(f"{twice[0]} and {ours[twice[0]]} mean the same. Received both: pass one.")

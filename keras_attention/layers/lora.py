@@ -37,7 +37,6 @@ def enable_lora(
 
     Example:
         >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
-        >>> model.build()
         >>> ka.enable_lora(model, rank=2, projections=["query", "value"])
         >>> [tuple(weight.shape) for weight in model.trainable_weights]
         [(8, 2), (2, 8), (8, 2), (2, 8)]
@@ -75,7 +74,6 @@ def merge_lora(model: keras.Layer) -> keras.Layer:
 
     Example:
         >>> model = ka.LanguageModel(20, model_size=8, head_count=2, layer_count=1)
-        >>> model.build()
         >>> count = model.count_params()
         >>> ka.enable_lora(model, rank=2)
         >>> ka.merge_lora(model).count_params() == count

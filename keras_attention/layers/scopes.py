@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_attention.backend.types import Shape, Tensor
@@ -13,7 +14,7 @@ from keras_attention.core.coordinates import Coordinates
 from keras_attention.core.masks.analysis import paired_documents
 from keras_attention.core.scope import Scope
 from keras_attention.support import checks
-from keras_attention.support.tensors import both, with_axes
+from keras_attention.support.tensors import both, with_axes, zero_rows
 
 # What cross-attention calls the keys' padding and the mask tensor.
 CROSS_NAMES = "encoder_output_mask", "cross_attention_mask"
@@ -101,18 +102,20 @@ def checked_extras(
     if prefix_lengths is not None:
         found["prefix_lengths"] = arguments.checked_prefix_lengths(prefix_lengths, shape[0])
     if condition is not None:
-        found["condition"] = checked_condition(condition, shape[0])
+        found["condition"] = checked_condition(condition, shape[0], real)
     return found
 
 
-def checked_condition(condition: Any, batch: int | None) -> Tensor:
+def checked_condition(condition: Any, batch: int | None, real: Tensor | None) -> Tensor:
     condition = checks.as_tensor(condition)
     if "float" not in (dtype := checks.dtype_of(condition)):
         raise ValueError(
             f"condition must be floats [B, C]: embed a class or a time first. Received {dtype}."
         )
     checks.rows("condition", condition, "B, C", batch, None)
-    return condition
+    if real is None or any(isinstance(x, keras.KerasTensor) for x in (condition, real)):
+        return condition
+    return zero_rows(condition, ops.any(real, axis=1))  # That of a row of padding may hold NaN.
 
 
 def takes_condition(layer: Any) -> bool:

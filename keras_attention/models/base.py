@@ -2,9 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from collections.abc import Callable
+from contextvars import copy_context
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,16 +11,18 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_attention import backend
 from keras_attention.backend.types import Shape, Tensor
 from keras_attention.core.recording import is_recording
 from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.models.embedding import embed, new_embedding
+from keras_attention.models.embedding_node import EmbeddingNode
 from keras_attention.models.signature import Signature
 from keras_attention.models.token_model import TokenModel
 from keras_attention.positions import Sinusoidal
 from keras_attention.support import checks, sublayers
 from keras_attention.support.configured import builtin_class
-from keras_attention.support.keras_masks import padding_of
+from keras_attention.support.keras_masks import padding_of, with_mask
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import as_child, checked_seed, derive_seed
@@ -34,17 +35,6 @@ PLACES = (
     "coordinates",
     "prefix_lengths",
 )  # They go to a stack as given.
-_BUILDS_LATER = ContextVar("builds_later", default=False)
-
-
-@contextmanager
-def building_later() -> Iterator[None]:
-    """Models that are made here get no weights yet, so that a loader can change them first."""
-    token = _BUILDS_LATER.set(True)
-    try:
-        yield
-    finally:
-        _BUILDS_LATER.reset(token)
 
 
 def checked_token(name: str, token: Any, vocabulary_size: int) -> int:
@@ -76,6 +66,7 @@ class TransformerModel(TokenModel):
     _has_builtin_call = Shortcut("__call__", "call")
     max_length: int | None
     condition_size: int | None = None
+    _builds_on_demand = _is_built = False
 
     def __init__(
         self, model_size: int, pad_token: int | None, seed: int | None, kwargs: dict[str, Any]
@@ -88,8 +79,29 @@ class TransformerModel(TokenModel):
         """A subclass's own `build` may need a shape, or may run only once."""
         super()._constructed()
         builtin: Any = builtin_class(self)
-        if type(self).build is builtin.build and not _BUILDS_LATER.get():
-            self.build()
+        self._builds_on_demand = type(self).build is builtin.build
+
+    @property
+    def built(self) -> bool:
+        """True, since a model that has no weights yet makes them when this is first read.
+
+        Keras's tools read it before they start. Until then, the sublayers can still be changed.
+        """
+        if self._builds_on_demand:
+            self._builds_on_demand = False
+            if not self._is_built:
+                with backend.variable_scope_of(self):
+                    self.build(None)
+        return self._is_built
+
+    @built.setter
+    def built(self, is_built: bool) -> None:
+        self._is_built = is_built
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's `summary`."""
+        _ = self.built  # Keras asks only the sublayers.
+        super().summary(*args, **kwargs)
 
     @property
     def layers(self) -> list[keras.Layer]:
@@ -117,7 +129,7 @@ class TransformerModel(TokenModel):
         size = checks.optional_count("condition_size", arguments.get("condition_size"))
         if "condition" in stack._extras_in_use:
             self.condition_size = size or self.model_size
-        elif size:
+        elif size and (name == "decoder" or "decoder" not in self._parts):  # The last stack.
             raise ValueError(
                 "condition_size has no effect without a template whose call takes condition, such "
                 "as norm=ka.AdaptiveNorm()."
@@ -136,6 +148,28 @@ class TransformerModel(TokenModel):
     def _embedding_of(self, prefix: str) -> keras.layers.Embedding:
         return getattr(self, f"{prefix}embedding")
 
+    @backend.untransformed
+    def embed(self, tokens: Tensor) -> Tensor:
+        """The `embeddings` `[B,L,model_size]` that stand for `tokens`; in a pair, the encoder's.
+
+        The padding is their Keras mask. In a functional model, use this and not the sublayer
+        `embedding`, of which Keras would load a second copy.
+        """
+        if not self.input_vocabulary_sizes:
+            raise ValueError(f"This {type(self).__name__} reads no tokens.")
+        if not self.built:
+            self.build()
+        if isinstance(tokens, keras.KerasTensor):
+            return EmbeddingNode(self, dtype=self.compute_dtype)(tokens)
+        tokens, extent = backend.densify(tokens)
+        tokens = checks.integers("tokens", checks.as_exact_tensor("tokens", tokens))
+        checks.shape("tokens", tokens, "B, L", (None, None))
+        real = self._real_tokens(tokens) if extent is None else extent
+        return with_mask(embed(self._embedding_of(self._prefixes[0]), "tokens", tokens, real), real)
+
+    def _real_tokens(self, tokens: Tensor) -> Tensor | None:
+        return None if self.pad_token is None else ops.not_equal(tokens, self.pad_token)
+
     def _embed(
         self, prefix: str, tokens: Tensor, real: Tensor | None, embeddings: Tensor | None = None
     ) -> Tensor:
@@ -148,18 +182,20 @@ class TransformerModel(TokenModel):
         return x * self.model_size**0.5 if self.scale_embeddings else x
 
     def _stack_inputs(
-        self, inputs: dict[str, Tensor], prefix: str = ""
+        self, inputs: dict[str, Tensor], stack: Stack, prefix: str = ""
     ) -> tuple[Tensor, dict[str, Tensor | None]]:
-        """The vectors of one sequence, and the keywords with which its stack is called."""
+        """The vectors of one sequence, and the keywords with which its `stack` is called."""
         tokens, real = self._tokens(inputs, prefix)
         given = {name: inputs.get(prefix + name) for name in PLACES}
-        given |= {"mask": real, "condition": self._condition(inputs)}
+        given |= {"mask": real, "condition": self._condition(inputs, stack)}
         return self._embed(prefix, tokens, real, inputs.get(f"{prefix}embeddings")), given
 
-    def _condition(self, inputs: dict[str, Tensor]) -> Tensor | None:
-        if (condition := inputs.get("condition")) is not None and self.condition_size:
-            checks.shape("condition", condition, "B, condition_size", (None, self.condition_size))
-        return condition
+    def _condition(self, inputs: dict[str, Tensor], stack: Stack) -> Tensor | None:
+        """The one for `stack`, which refuses it if no other stack of the model takes it either."""
+        if (condition := inputs.get("condition")) is None or not self.condition_size:
+            return condition
+        checks.shape("condition", condition, "B, condition_size", (None, self.condition_size))
+        return condition if "condition" in stack._extras_in_use else None
 
     def _tokens(self, inputs: dict[str, Tensor], prefix: str = "") -> tuple[Tensor, Tensor | None]:
         """For embeddings, stand-ins that are no token."""
@@ -176,7 +212,7 @@ class TransformerModel(TokenModel):
         return ops.full(ops.shape(x)[:2], -checks.INT32_MAX, "int32"), real
 
     def build(self, input_shape: Any = None) -> None:
-        """Make any weights that are missing. There is no need to: a new model has them all."""
+        """Make any weights that are missing. The model does so by itself when they are needed."""
         for _, child in sublayers.children(self):
             if not child.built:
                 takes_tokens = isinstance(child, keras.layers.Embedding)
@@ -189,9 +225,9 @@ class TransformerModel(TokenModel):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        with building_later():
-            model = super().from_config({name: x for name, x in config.items() if name != "origin"})
+        model = super().from_config({name: x for name, x in config.items() if name != "origin"})
         model._origin = config.get("origin")
+        model._builds_on_demand = False  # Keras would skip `build_from_config`.
         return model
 
     def call(self, inputs: Any, training: bool | None = None) -> Tensor:

@@ -27,6 +27,7 @@ class StackModel(Protocol):
 
     decoder: TransformerDecoder
     model_size: int
+    condition_size: int | None
     input_vocabulary_sizes: dict[str, int]
     end_token: int | Sequence[int] | None
     pad_token: int | None

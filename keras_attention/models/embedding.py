@@ -1,18 +1,16 @@
 """From tokens to vectors, and from states back to logits."""
 
-from typing import Any
-
 import keras
-import numpy as np
 from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.core.dropout import mix
 from keras_attention.layers import int8
 from keras_attention.layers.projection import Projection
 from keras_attention.support.target_device import on_device
 from keras_attention.support.templates import as_child, fresh_initializer
-from keras_attention.support.tensors import fill, widen, with_axes
+from keras_attention.support.tensors import fill, indices, widen, with_axes
 
 
 def new_embedding(
@@ -39,20 +37,28 @@ def embed(
     return fill(with_axes(known, -1), embedding(fill(known, tokens, 0)), float("nan"))
 
 
-def tokens_of(embedding: keras.layers.Embedding, vectors: Any) -> Any:
-    """For each of the `vectors` `[B,P,D]`, the token that it embeds, or -1. In a graph, all -1."""
-    if not isinstance(vectors, np.ndarray):
-        return ops.full(ops.shape(vectors)[:2], -1, "int32")
-    if not backend.is_concrete(ops.zeros(()) + 1):
-        return np.full(vectors.shape[:2], -1, "int32")
-    # So many features tell the tokens apart, and spare a copy of the whole table.
+def tokens_of(embedding: keras.layers.Embedding, vectors: Tensor) -> Tensor:
+    """For each of the `vectors` `[B,P,D]`, the token that it embeds, or else a hash below -1."""
     is_plain = not embedding.quantization_mode
     table = embedding.embeddings if is_plain else embedding(ops.arange(embedding.input_dim))
-    table = ops.cast(ops.convert_to_tensor(table)[:, :16], embedding.compute_dtype)
-    table, vectors = ops.convert_to_numpy(table).astype("float32"), vectors[..., :16]
-    near = np.flatnonzero(np.isin(table[:, 0], vectors[..., 0]))
-    known = {table[token].tobytes(): token for token in near[::-1]}
-    return np.array([[known.get(x.tobytes(), -1) for x in row] for row in vectors], "int32")
+    table, vectors = ops.convert_to_tensor(table), ops.cast(vectors, embedding.compute_dtype)
+    # So many features nearly tell the tokens apart, and spare a pass over the whole table.
+    keys = _hashed(ops.cast(table[:, :16], embedding.compute_dtype))
+    order, wanted = ops.argsort(keys), ops.reshape(_hashed(vectors[..., :16]), (-1,))
+    slots = ops.reshape(ops.searchsorted(ops.take(keys, order), wanted), ops.shape(vectors)[:2])
+    found = -2 - _hashed(vectors) % 2**30
+    for slot in (slots + 1, slots):  # Two tokens may have one key.
+        tokens = ops.cast(ops.take(order, ops.minimum(slot, embedding.input_dim - 1)), "int32")
+        own = ops.cast(ops.take(table, tokens, axis=0), embedding.compute_dtype)
+        found = ops.where(ops.all(ops.equal(own, vectors), axis=-1), tokens, found)
+    return found
+
+
+def _hashed(x: Tensor) -> Tensor:
+    """An int32 for each vector on the last axis."""
+    digits = ops.cast(ops.clip(ops.nan_to_num(widen(x)), -1000, 1000) * 2**20, "int32")
+    words = ops.cast(digits + indices(x.shape[-1]) * 7919, backend.HASH_DTYPE)
+    return ops.cast(ops.sum(ops.cast(mix(words), "int32"), axis=-1), "int32")
 
 
 def logits(head: keras.Layer, states: Tensor) -> Tensor:

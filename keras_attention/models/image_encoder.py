@@ -142,7 +142,7 @@ class ImageEncoder(TransformerModel):
         return self.image_size[0] // self.patch_size, self.image_size[1] // self.patch_size
 
     def build(self, input_shape: Any = None) -> None:
-        """Make any weights that are missing. There is no need to: a new model has them all."""
+        """Make any weights that are missing. The model does so by itself when they are needed."""
         if not self.patch_projection.built:
             self.patch_projection.build((None, self.channel_count * self.patch_size**2))
         super().build()
@@ -167,7 +167,7 @@ class ImageEncoder(TransformerModel):
                 table = self.position_embedding(ops.arange(table.shape[0]))
             table = [table[:first], patches.resized(table[first:], self._grid, *grid)]
             x = x + ops.cast(ops.concatenate(table), x.dtype)
-        placing = {"condition": self._condition(inputs)}
+        placing = {"condition": self._condition(inputs, self.encoder)}
         if "coordinates" in self.encoder._extras_in_use:
             cells = ops.pad(patches.places(*grid), [[first, 0], [0, 0]])
             placing["coordinates"] = with_axes(cells, 0)

@@ -46,7 +46,7 @@ class LanguageModel(NextTokenModel):
             `pad_token`), `document_ids` and `positions`, each `[B,L]`. Positions that start again
             mark packed documents, as `document_ids` do.
             It may also hold the stack's `coordinates`, `prefix_lengths` and `condition`, and in
-            place of the tokens `embeddings` `[B,L,model_size]`, such as `embedding(tokens)` gives.
+            place of the tokens `embeddings` `[B,L,model_size]`, such as `embed(tokens)` gives.
         training: whether dropout acts.
 
     Example:
@@ -106,7 +106,7 @@ class LanguageModel(NextTokenModel):
         return self._inputs()["tokens"]
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        x, given = self._stack_inputs(inputs)
+        x, given = self._stack_inputs(inputs, self.decoder)
         return self.decoder(x, training=training, **given, **bound)
 
     def new_cache(self, batch_size: int | Tensor, max_length: int | Tensor) -> StackCache:

@@ -16,6 +16,7 @@ from keras_attention.layers import scopes
 from keras_attention.models.decoders import StackDecoder, StackModel
 from keras_attention.models.embedding import tokens_of
 from keras_attention.models.extras_decoder import Extras, ExtrasDecoder
+from keras_attention.support import checks
 from keras_attention.support.tensors import for_batch
 
 
@@ -46,6 +47,9 @@ def with_extras(
     else:
         rows = kind.read(kind.name, *arguments.unpack(kind, named, padding_mask))
     extras |= _checked(extras, rows.mask, decoder.start_token is None)
+    if "condition" in extras:
+        sizes = None, model.condition_size
+        checks.shape("condition", extras["condition"], "B, condition_size", sizes)
     if extras.keys() - {"condition"}:
         extras |= {"mask": rows.mask} | ({} if "embeddings" in extras else {"tokens": rows.values})
     return ExtrasDecoder(model, kind, decoder.start_token, extras) if extras else decoder, rows

@@ -182,11 +182,11 @@ class Seq2SeqTransformer(NextTokenModel):
     def _encode(
         self, inputs: dict[str, Tensor], training: bool | None, **bound: int
     ) -> tuple[Tensor, Tensor]:
-        x, given = self._stack_inputs(inputs, "encoder_")
+        x, given = self._stack_inputs(inputs, self.encoder, "encoder_")
         return self.encoder(x, training=training, **given, **bound), given["mask"]
 
     def _encode_prompts(
-        self, tokens: Tensor, real: Tensor | None, condition: Tensor | None = None, **extras: Any
+        self, tokens: Tensor, real: Tensor | None, *, condition: Tensor | None = None, **extras: Any
     ) -> tuple[Tensor, Tensor]:
         given = {"tokens": tokens, "padding_mask": real, **extras}
         inputs = {f"encoder_{name}": x for name, x in given.items()}
@@ -194,7 +194,7 @@ class Seq2SeqTransformer(NextTokenModel):
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         encoded, encoder_real = self._encode(inputs, training, **bound)
-        x, given = self._stack_inputs(inputs, "decoder_")
+        x, given = self._stack_inputs(inputs, self.decoder, "decoder_")
         given["encoder_output_mask"] = encoder_real
         if self._is_packed(inputs):
             given["encoder_document_ids"] = inputs["encoder_document_ids"]
@@ -228,7 +228,7 @@ class Seq2SeqTransformer(NextTokenModel):
         tokens, real = backend.densify(encoder_tokens)
         tokens = checks.as_exact_tensor("encoder_tokens", tokens)
         real = real if encoder_padding_mask is None else encoder_padding_mask
-        encoded = self._encode_prompts(tokens, real, condition)
+        encoded = self._encode_prompts(tokens, real, condition=condition)
         return self.decoder.new_cache(batch_size, max_length, *encoded)
 
     def start_decoding(

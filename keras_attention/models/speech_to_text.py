@@ -143,7 +143,7 @@ class SpeechToText(NextTokenModel):
         return keras.layers.Conv1D(self.model_size, 3, stride, **options)
 
     def build(self, input_shape: Any = None) -> None:
-        """Make any weights that are missing. There is no need to: a new model has them all."""
+        """Make any weights that are missing. The model does so by itself when they are needed."""
         if not self.first_convolution.built:
             self.first_convolution.build((None, None, self.feature_size))
         super().build()
@@ -224,7 +224,7 @@ class SpeechToText(NextTokenModel):
         ), real
 
     def _states(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        x, given = self._stack_inputs(inputs, "decoder_")
+        x, given = self._stack_inputs(inputs, self.decoder, "decoder_")
         features = inputs["features"], inputs.get("feature_mask")
         encoded, frames = self._encode_prompts(*features, training, condition=given["condition"])
         return self.decoder(x, encoded, encoder_output_mask=frames, training=training, **given)

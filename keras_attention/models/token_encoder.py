@@ -39,7 +39,7 @@ class TokenEncoder(TransformerModel):
             `pad_token`), `document_ids`, `positions` and `token_types` (else 0), each `[B,L]`.
             Unless the attention is causal, only `document_ids` keep packed documents apart.
             It may also hold the stack's `coordinates`, `prefix_lengths` and `condition`, and in
-            place of the tokens `embeddings` `[B,L,model_size]`, such as `embedding(tokens)` gives.
+            place of the tokens `embeddings` `[B,L,model_size]`, such as `embed(tokens)` gives.
         training: whether dropout acts.
 
     Example:
@@ -93,7 +93,7 @@ class TokenEncoder(TransformerModel):
         )
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
-        x, given = self._stack_inputs(inputs)
+        x, given = self._stack_inputs(inputs, self.encoder)
         if self.token_type_embedding is not None:
             types = inputs.get("token_types", ops.zeros(ops.shape(x)[:2], "int32"))
             types = checks.integers("token_types", types)

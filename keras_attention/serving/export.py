@@ -130,7 +130,6 @@ def export_saved_model(
         ...     joined = tf.strings.reduce_join(tf.gather(sounds, outputs["tokens"]), 1, False, " ")
         ...     return {"phonemes": tf.strings.strip(joined), "scores": outputs["scores"]}
         >>> model = ka.Seq2SeqTransformer(5, 6, model_size=8, head_count=2, layer_count=1)
-        >>> model.build()
         >>> ka.export_saved_model(
         ...     model, "pronounce", max_new_tokens=4, preprocess=read, postprocess=write
         ... )

@@ -13,7 +13,7 @@ def layout_map(
     Projections into heads or hidden units are split by column, and every `output_projection` by
     row, so that a sublayer needs one sum over devices (https://arxiv.org/abs/1909.08053). LoRA's
     factors follow their projection. Every other weight is copied to each device, unless you add
-    an entry for it. Set the distribution before making the model.
+    an entry for it. Set the distribution before building the model.
 
     Args:
         mesh: a `keras.distribution.DeviceMesh`.

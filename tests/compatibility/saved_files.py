@@ -92,6 +92,11 @@ def conditioned():
     return wired(lambda x, y: stack(x, condition=keras.layers.Dense(3)(y[:, -1])), 0, 1)
 
 
+def embedded():
+    model, tokens = ka.TokenEncoder(V, D, 2, 1), keras.Input((None,), dtype="int32")
+    return keras.Model(tokens, model({"embeddings": model.embed(tokens)}))
+
+
 def relative_vectors():
     def attention(**options):
         scheme = positions.RelativeVectors(5, terms=("query", "key"), **options)
@@ -273,6 +278,7 @@ CASES = {
     "condition_size": lambda: ka.LanguageModel(
         V, D, 2, 1, norm=ka.AdaptiveNorm(), condition_size=3
     ),
+    "embedded": embedded,
     "relative_vectors": relative_vectors,
 }
 # What is done to a model once it has its weights.
@@ -291,6 +297,7 @@ CHANGES = {
 
 def make(name):
     model = CASES[name]()
+    assert model.built  # Asking makes the weights of one of our models.
     shake(model.weights)
     if name in CHANGES:
         CHANGES[name](model)

@@ -78,10 +78,10 @@ def test_a_replaced_sublayer_is_refused_on_saving_unless_a_constructor_replaced_
             self.encoder.blocks[0].feed_forward.activation = lambda x: x
 
     assert set(shaken(Rms()).get_config()) == {"name", "trainable", "dtype"}
-    stack = ka.TransformerEncoder(8, 2, 1)
-    stack.blocks[0].attention_norm = keras.layers.RMSNormalization()
+    model = ka.TokenEncoder(13, 8, 2, 1)
+    model.encoder.blocks[0].attention_norm = keras.layers.RMSNormalization()
     with pytest.raises(ValueError, match="attention_norm of the layer .* RMSNormalization"):
-        keras.Sequential([keras.Input((3, 8)), stack]).save(tmp_path / "model.keras")
+        shaken(model).save(tmp_path / "model.keras")
 
 
 def test_a_subclass_may_edit_its_blocks_in_its_constructor_but_not_later():

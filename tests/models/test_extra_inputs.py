@@ -7,6 +7,7 @@ from keras import ops
 
 import keras_attention as ka
 from keras_attention.generation import driver
+from keras_attention.models.embedding import tokens_of
 from tests.helpers import gradients, sweep, to_numpy
 from tests.models.tiny import language_model, shaken, translator
 from tests.references.basics import softmax
@@ -61,6 +62,27 @@ def test_the_keras_mask_of_embeddings_flows_through_a_functional_model():
     states = backbone({"embeddings": keras.layers.Embedding(13, 8, mask_zero=True)(tokens)})
     model = keras.Model(tokens, keras.layers.GlobalAveragePooling1D()(states))
     assert_close(model(TOKENS)[1:2], model(TOKENS[1:2, 2:]))
+
+
+def test_a_soft_prompt_in_a_functional_model_is_saved_with_one_table(tmp_path):
+    frozen, tokens = language_model(), keras.Input((None,), dtype="int32")
+    vectors = [keras.layers.Embedding(13, 8)(tokens[:, :1]), frozen.embed(tokens)]
+    model = keras.Model(tokens, frozen({"embeddings": keras.layers.Concatenate(1)(vectors)}))
+    assert_close(model(TOKENS)[2, :2], model(TOKENS[:, :1])[2])
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert len(loaded.weights) == len(model.weights)
+    assert_close(loaded(TOKENS), model(TOKENS))
+
+
+@sweep("dtype", ["float32", "mixed_bfloat16"], every_backend=["float32"])
+def test_only_a_tokens_own_vector_counts_as_that_token(dtype):
+    table = shaken(ka.LanguageModel(13, 32, 2, 1, dtype=dtype)).embedding
+    vectors = to_numpy(table.embeddings)[TOKENS]
+    np.testing.assert_array_equal(to_numpy(tokens_of(table, vectors)), TOKENS)
+    vectors[..., 20] += 1
+    others = to_numpy(tokens_of(table, vectors))
+    assert others.max() < -1 and len(np.unique(others)) == len(np.unique(TOKENS))
 
 
 def test_images_and_sound_take_a_condition():

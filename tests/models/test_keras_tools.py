@@ -1,4 +1,4 @@
-"""A new model has its weights, so Keras's own tools can read it."""
+"""A new model makes its weights when asked, so Keras's own tools can read it."""
 
 import re
 
@@ -32,7 +32,11 @@ def test_the_summary_lists_the_parts_in_order(parts, capsys):
     model.summary(expand_nested=True, line_length=200)
     printed = capsys.readouterr().out
     assert re.findall(r"(\w+) \([A-Z]\w+\)", printed) == parts.split()
-    assert "unbuilt" not in printed and f"Total params: {model.count_params():,} " in printed
+    assert (
+        "unbuilt" not in printed
+        and "?" not in printed
+        and f"Total params: {model.count_params():,} " in printed
+    )
 
 
 def test_plot_model_needs_no_build():
@@ -63,5 +67,29 @@ def test_a_subclass_adds_parts_in_its_constructor_or_keeps_its_own_build():
             self.extra = self.add_weight((1,))
 
     model = Headed()
-    assert tuple(model.extra.kernel.shape) == (8, 3) and model.layers[-1] is model.extra
+    assert (
+        model.built
+        and tuple(model.extra.kernel.shape) == (8, 3)
+        and model.layers[-1] is model.extra
+    )
     assert not Late(11, *SIZES).built
+
+
+def test_a_new_model_can_still_be_changed():
+    model = ka.LanguageModel(11, *SIZES)
+    model.embedding.embeddings_initializer = keras.initializers.Ones()
+    model.decoder.final_norm = keras.layers.RMSNormalization()
+    assert model.count_params() and np.all(model.embedding.get_weights()[0] == 1)
+
+
+@pytest.mark.tensorflow
+def test_weights_follow_the_strategy_that_the_model_was_made_or_built_under():
+    import tensorflow as tf
+
+    strategy, outside = tf.distribute.MirroredStrategy(["/cpu:0"]), ka.TokenEncoder(11, *SIZES)
+    with strategy.scope():
+        inside = ka.TokenEncoder(11, *SIZES)
+        outside.build()
+    inside.summary(print_fn=lambda *_: None)
+    for model in (inside, outside):
+        assert strategy.extended.variable_created_in_scope(model.weights[0].value)

@@ -48,6 +48,8 @@ def _recipe(config: Config, tensors: Tensors) -> Recipe:
         score=Dot((size // head_count * (1 + len(terms))) ** -0.5),
         position=_vectors(as_bert, terms) if config.flag("relative_attention", False) else None,
     )
+    if not config.flag("relative_attention", False):
+        tensors.discard(r"encoder\.LayerNorm\..*")
     scheme = "encoder.relative_position" if is_absolute else "encoder.position"
     sources |= table({scheme: "encoder.rel_embeddings", f"{scheme}.norm": "encoder.LayerNorm"})
     sources |= blocks(_BLOCK, arguments["layer_count"], "encoder.blocks", "encoder.layer")

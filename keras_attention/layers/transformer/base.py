@@ -157,7 +157,7 @@ class TransformerBase(Layer):
                 "coordinates", given["coordinates"], "..., L", x.shape[:-1], given.get("mask")
             )
         if "condition" not in given:
-            token_layers.require_no_condition(*self._token_layers())
+            token_layers.check_none_needs_condition(*self._token_layers())
         leading = LeadingAxes(x)
         given = leading.fold_arguments(given) | {"sequences_per_row": leading.sequences_per_row}
         x, encoder_output = given.pop("x"), given.pop("encoder_output", None)

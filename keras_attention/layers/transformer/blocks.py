@@ -236,7 +236,7 @@ class Block(TransformerBase):
     ) -> tuple[Tensor, BlockCache]:
         refuse_bypassed_call(self, "extend", self._has_builtin_extend, templates.USE_TEMPLATES)
         if append.condition is None:
-            token_layers.require_no_condition(*self._token_layers())
+            token_layers.check_none_needs_condition(*self._token_layers())
         elif scopes.takes_condition(self.cross_attention):
             raise ValueError("In decoding, a cross-attention's read cannot be given condition.")
         token_layers.check_decodable(self.model_size, append.condition, *self._token_layers())

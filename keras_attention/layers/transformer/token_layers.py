@@ -30,6 +30,11 @@ def build(width: int, condition_shape: Shape | None, *layers: keras.Layer | None
     for layer in layers:
         if layer is None:
             continue
+        if type(layer) is keras.Sequential and any(map(takes_condition, layer.layers)):
+            raise ValueError(
+                f"A Sequential, such as {layer.name!r}, cannot hand a condition to its layers. "
+                "Write a layer whose call takes condition."
+            )
         is_plain = isinstance(layer, FeedForward | keras.layers.LayerNormalization)
         if is_plain and not takes_condition(layer):
             layer.build(shape)
@@ -62,7 +67,7 @@ def _condition_for(
     layer: keras.Layer, condition: Tensor | None, x: Tensor, scope: Scope | None
 ) -> dict[str, Any]:
     if condition is None:
-        require_no_condition(layer)
+        check_none_needs_condition(layer)
     if condition is None or not takes_condition(layer):
         return {}
     if scope and scope.source_unpadding:  # The layer is then an `AdaptiveNorm`.
@@ -75,7 +80,7 @@ def needs_condition(layer: keras.Layer | None) -> bool:
     return takes_condition(layer) and call_arguments(layer)["condition"].default is empty
 
 
-def require_no_condition(*layers: keras.Layer | None) -> None:
+def check_none_needs_condition(*layers: keras.Layer | None) -> None:
     """For a call that has none."""
     for layer in filter(needs_condition, layers):
         assert layer is not None

@@ -99,7 +99,10 @@ class TaskModel(TransformerModel):
     def build(self, input_shape: Any = None) -> None:
         """Make the weights that are missing. The backbone keeps any that it has."""
         if not self.backbone.built:
-            self.backbone.build()
+            self.backbone.build(None)
+
+    def _embedding_of(self, prefix: str) -> keras.layers.Embedding:
+        return self.backbone._embedding_of(self.backbone._prefixes[0])
 
     def _checked_pooling(self, pooling: str) -> str:
         stack = getattr(self.backbone, "decoder", None) or self.backbone.encoder

@@ -151,7 +151,7 @@ class Classifier(Classifying):
             if value is not None and not self._reads_tokens:
                 raise ValueError("ignore_token has no effect, since the backbone reads images.")
             return checks.optional_count(name, value, minimum=0)
-        if name == "pooling" and self.built and "first_and_mean" in {value} ^ {self.pooling}:
+        if name == "pooling" and self._is_built and "first_and_mean" in {value} ^ {self.pooling}:
             raise ValueError(
                 f"pooling cannot change from {self.pooling!r} to {value!r}, since the head is "
                 "built for another width."

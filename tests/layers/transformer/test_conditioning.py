@@ -119,6 +119,12 @@ def test_one_condition_serves_all_rows_and_all_windows_of_a_row():
     assert_close(windows[:, 1], block(-X, condition=C))
 
 
+def test_the_condition_of_a_row_of_padding_may_hold_nan():
+    stack, real, c = decoder(), REAL & (np.arange(B) > 0)[:, None], np.vstack([[np.nan] * 3, C[1:]])
+    loss = lambda: ops.sum(stack(X, MEMORY, condition=c.astype("float32"), mask=real))  # noqa: E731
+    assert all(np.isfinite(x).all() for x in gradients(loss, [], stack.trainable_weights))
+
+
 class Film(keras.Layer):
     def call(self, x, condition):
         return x * ops.sum(condition, axis=-1)[:, None, None]
@@ -145,6 +151,7 @@ def test_any_template_that_asks_gets_the_condition():
     ("norm", "condition", "message"),
     [
         (None, C, "condition has no effect"),
+        (keras.Sequential([Film()]), None, "cannot hand a condition"),
         (ka.AdaptiveNorm(), None, "needs a condition"),
         (ka.AdaptiveNorm(), C[:2], r"condition must have shape \[B, C\]"),
         (ka.AdaptiveNorm(), X, r"condition must have shape \[B, C\]"),
