@@ -4,9 +4,9 @@ from typing import Any
 
 from keras_attention.convert.config import Config
 from keras_attention.convert.origin import Origin
-from keras_attention.convert.whisper_languages import CODES
 from keras_attention.decoding.one_of import OneOf
 from keras_attention.decoding.unsupported import Unsupported
+from keras_attention.text.whisper_languages import CODES
 
 Prompt = list[list[int | OneOf]] | Unsupported | None
 

@@ -16,6 +16,8 @@ from keras_attention.support import checks
 from keras_attention.support.keras_masks import padding_of
 from keras_attention.support.tensors import fill
 
+_UNREAD = "offsets", "text_index", "word_index"  # A tokenizer gives these, and no model reads them.
+
 
 class Input:
     """What generation and serving know of one input of a model."""
@@ -297,6 +299,7 @@ def with_our_token_names(inputs: Mapping[str, Any], prefix: str, has_types: bool
         "decoder_input_ids": "decoder_tokens",
         "decoder_attention_mask": "decoder_padding_mask",
     }
+    inputs = {name: x for name, x in inputs.items() if name not in _UNREAD}
     # An `attention_mask` beside our names may be meant for pairs.
     if {"input_ids", "inputs_embeds"}.isdisjoint(inputs):
         return dict(inputs)

@@ -28,6 +28,11 @@ class Signature:
     token_type_count: int | None = None
     # Further floats in that dict, which a request sends as they are, also beside a text.
     row_inputs: dict[str, Shape] = field(default_factory=dict)
+    answers: str = ""  # "classes", "entities", "span", "masks" or "embedding", for a task.
+    # `call` in two parts, to states for each token and from any of those to logits.
+    in_two: (
+        tuple[Callable[[dict[str, Tensor], bool], Tensor], Callable[[Tensor], Tensor]] | None
+    ) = None
 
 
 @runtime_checkable

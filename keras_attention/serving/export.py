@@ -16,6 +16,7 @@ from keras_attention.generation.generative import Generative
 from keras_attention.models.signature import HasSignature
 from keras_attention.serving.versions import new_version
 from keras_attention.support import checks
+from keras_attention.support.progress import Progress
 from keras_attention.support.target_device import tuned_for
 from keras_attention.text import Tokenizer
 
@@ -29,6 +30,8 @@ def export_saved_model(
     *,
     tokenizer: Tokenizer | None = None,
     pairs: bool = False,
+    chat: bool = False,
+    max_answers: int | None = None,
     input_signature: Any = None,
     max_new_tokens: int | None = None,
     strategy: Strategy | None = None,
@@ -81,10 +84,16 @@ def export_saved_model(
         base_path: A local folder, which the server gets as `--model_base_path`.
         tokenizer: Makes the signatures that `preprocess` would wrap take `text` `[B]`. Those that
             generate then add `text`, and those that answer for each token `tokens` and `lengths`.
-            A prompt is read whole or refused, but an encoder's is cut to a `max_length` that you
-            gave the tokenizer. Any other text is cut to the tokenizer's length.
+            A task model adds the answers of a `ka.Pipeline`, with `class_`, `entity_`, `span_` or
+            `mask_` before each field's name. A prompt is read whole or refused, but an encoder's
+            is cut to a `max_length` that you gave the tokenizer. Entities, spans and masks are
+            sought in the whole text. Any other text is cut to the tokenizer's length.
         pairs: Whether a row has two texts. It adds the input `text_pair`, or without a tokenizer
             `token_types` `[B, T]`.
+        chat: Whether `generate` and `sample` take conversations in place of `text`: `roles` and
+            `contents` `[B, M]`, as in `Tokenizer.chat`.
+        max_answers: The width of the outputs that list a text's entities or masks. A text with
+            more is refused. By default it is 512 for entities and 32 for masks.
         input_signature: A `tf.TensorSpec`, or a list or dict of them, for the input of `preprocess`
             if there is one, and otherwise of the model. A key or a spec's name names the input.
             For `preprocess` the default is one string for each row, named `text`. Subclassed
@@ -172,19 +181,35 @@ def export_saved_model(
             f"SpeechToText or ka.Generative. Received a {type(model).__name__}."
         )
     if tokenizer is not None:
-        texts.check(inputs, tokenizer, preprocess=preprocess, input_signature=input_signature)
+        served = generates.decoder if generates else signature
+        texts.check(served, tokenizer, preprocess=preprocess, input_signature=input_signature)
     has_types = signature and signature.token_type_count and not (preprocess or input_signature)
     if checks.choice("pairs", pairs, False, True) and tokenizer is None and not has_types:
         raise ValueError("pairs needs a tokenizer, or a model with token types and no preprocess.")
+    reads_text = generates and generates.decoder.prompt.is_text
+    if pairs and generates and tokenizer and (chat or not reads_text):
+        raise ValueError("pairs go with texts, not with conversations or sound.")
+    if checks.choice("chat", chat, False, True) and not (tokenizer and reads_text):
+        raise ValueError("chat needs a tokenizer, and max_new_tokens for a model that reads text.")
+    if checks.optional_count("max_answers", max_answers) and (generates or not tokenizer):
+        raise ValueError("max_answers needs a tokenizer, and a model that does not generate.")
 
-    processing = input_signature, preprocess, postprocess, tokenizer, pairs
+    processing = input_signature, preprocess, postprocess, tokenizer, pairs, chat, max_answers
     tracer = signatures.Tracer(model, signature, generates, limits, *processing, jit_compile)
-    with tuned_for(device), new_version(base_path, version) as draft, FloatWeights() as floats:
+    with (
+        Progress("Export") as progress,
+        tuned_for(device),
+        new_version(base_path, version) as draft,
+        FloatWeights() as floats,
+    ):
+        progress.status = "step 1 of 3, tracing"
         with only_proven():
             functions = tracer.trace(floats)
         saved_model.check_operations(functions, allow_xla=jit_compile)
+        progress.status = "step 2 of 3, running the warm-up requests"
         least_size = max((x.example_size for x in inputs.values()), default=1)
         warmup.write(functions, warmup_requests, draft.path, least_size)
+        progress.status = "step 3 of 3, writing"
         sources = floats, tokenizer, preprocess, postprocess, model
         saved_model.write(functions, resources.used_by(functions.values(), sources), draft.path)
     return str(draft.path)

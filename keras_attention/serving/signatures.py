@@ -35,6 +35,8 @@ class Tracer:
     postprocess: Function | None
     tokenizer: Tokenizer | None
     pairs: bool
+    chat: bool
+    max_answers: int | None
     jit_compile: bool
 
     def trace(self, float_weights: Function) -> dict[str, Any]:
@@ -53,6 +55,11 @@ class Tracer:
         if signature and (given is None or len(specs) == len(tf.nest.flatten(given)) == 1):
             if self.pairs and signature.token_type_count:
                 specs["token_types"] = specs["tokens"]
+            if self.tokenizer is not None and not generates:
+                from keras_attention.serving.answers import answers_for  # It needs the text extra.
+
+                self._answers = answers_for(signature, self.tokenizer)
+                signature = self._answers.signature
             run = forward.forward(signature, self.jit_compile, limits)
             own = requests.float_specs(signature.row_inputs)
             served, specs = signature, specs if given is None else given
@@ -75,14 +82,23 @@ class Tracer:
         is_lifted = self.postprocess is not None and limits.max_tokens is None
         return limits._replace(answer_bytes=None) if is_lifted else limits
 
+    def _on_text(
+        self, served: Signature | Generating, tokenizer: Tokenizer, run: Function
+    ) -> tuple[Specs, Function]:
+        from keras_attention.serving import on_text  # It needs the text extra.
+
+        if isinstance(served, Generating):
+            return on_text.generating(served, tokenizer, self.pairs, self.chat, run)
+        options = tokenizer, self.pairs, self.max_answers
+        return on_text.answering(self._answers, *options, run, self.limits)
+
     def _trace(
         self, specs: Any, run: Function, settings: Specs, served: Served, is_processed: bool
     ) -> Any:
         limits, preprocess = self.limits, self.preprocess if is_processed else None
         postprocess = self.postprocess if is_processed else None
         if is_processed and self.tokenizer is not None and served is not None:
-            own = served.limits if isinstance(served, Generating) else limits
-            specs, run = texts.wrapped(served, self.tokenizer, self.pairs, run, own)
+            specs, run = self._on_text(served, self.tokenizer, run)
         if preprocess is not None:
             specs = self._raw_specs
             run = run if served is None else texts.taking_a_tokenizers_dict(served, run)

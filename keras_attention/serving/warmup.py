@@ -78,7 +78,8 @@ def _made_up_records(functions: Mapping[str, Any], least_size: int) -> list[byte
 def _made_up(spec: tf.TensorSpec, least_size: int) -> np.ndarray:
     """Ones are valid as tokens, lengths and sampling settings alike."""
     shape = [(least_size if axis else 1) if n is None else n for axis, n in enumerate(spec.shape)]
-    return np.full(shape, "a") if spec.dtype == tf.string else tf.ones(shape, spec.dtype).numpy()
+    text = "user" if spec.name == "roles" else "a"
+    return np.full(shape, text) if spec.dtype == tf.string else tf.ones(shape, spec.dtype).numpy()
 
 
 def _specs(function: Any) -> dict[str, tf.TensorSpec]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from keras_attention.text import alignment
 from keras_attention.text.strings import Lookup, letters_of, matches, moved, pair_key, texts_of
 
 _SHORT = 6  # bytes
@@ -42,6 +43,12 @@ class Charsmap:
         spans = tf.ragged.range(tf.gather(splits, rules), tf.gather(splits[1:], rules))
         replaced = tf.gather(tf.concat([self._letters, distinct], 0), spans.values)
         return texts_of(replaced, tf.gather(spans.row_splits, letters.row_splits))
+
+    def align(self, texts: tf.Tensor) -> tf.RaggedTensor:
+        letters = letters_of(texts)
+        distinct, rules = self._rule_of_each(letters)
+        counts = tf.gather(tf.concat([self._lengths, tf.ones_like(distinct)], 0), rules)
+        return alignment.of_counts(letters, tf.cast(counts, tf.int64))
 
     def _rule_of_each(self, letters: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The distinct letters, and the number of each letter's rule."""

@@ -13,6 +13,7 @@ _OTHER_NAMES_OF_GENERIC = ("pretrained", "pythonbackend")
 _MODEL_TYPES = {
     "bert": "bert convbert distilbert electra ernie megatron-bert nomic_bert squeezebert",
     "mpnet": "mpnet",
+    "debertav2": "deberta-v2",
     "xlmroberta": "xlm-roberta xmod",
     "t5": "t5 mt5 switch_transformers",
     "gemma": "gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text recurrent_gemma t5gemma",

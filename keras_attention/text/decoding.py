@@ -1,8 +1,11 @@
 """From rows of tokens back to texts."""
 
+import re
+
 import tensorflow as tf
 
 from keras_attention.support import checks
+from keras_attention.text.alphabet import bytes_of
 from keras_attention.text.pieces import BYTE
 from keras_attention.text.recipes import SPACE, Recipe, Step
 from keras_attention.text.steps import prepend_scheme
@@ -10,7 +13,8 @@ from keras_attention.text.strings import joined, literal, replace, valid_utf8
 
 # English that is written without the spaces which splitting put in.
 _JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_KINDS = ("WordPiece", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip")
+_KINDS = ("WordPiece", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip", "ByteLevel")
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")  # Whisper's tokenizer leaves these out of a text.
 _EVEN_FOR_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
@@ -30,6 +34,8 @@ def _written(step: Step, piece: bytes, is_first: bool) -> bytes:
         return piece.replace(step["pattern"]["String"].encode(), step["content"].encode())
     if kind == "ByteFallback" and (match := BYTE.fullmatch(piece.decode())):
         return bytes.fromhex(match[1])
+    if kind == "ByteLevel":
+        return bytes_of(piece.decode()) or piece
     if kind == "Strip" and is_first and step["start"]:
         return piece.removeprefix(step["content"].encode())
     return piece
@@ -41,10 +47,11 @@ class Detokenizer:
     def __init__(self, recipe: Recipe) -> None:
         for step in recipe.decoders:
             checks.choice("A decoder", step["type"], *_KINDS)
-        pieces = {token: piece for piece, token in recipe.vocabulary.ids.items()}
-        pieces |= {token: x.content for token, x in recipe.added.items()}
+        pieces = recipe.pieces
         self.token_count = max(pieces) + 1
         skipped = {token for token, x in recipe.added.items() if x.special}
+        if recipe.class_name == "whisper":
+            skipped |= {token for token, piece in pieces.items() if _TIMESTAMP.fullmatch(piece)}
 
         def written(token: int, is_first: bool) -> bytes:
             piece = pieces.get(token, "").encode()
@@ -54,8 +61,11 @@ class Detokenizer:
 
         tokens = range(self.token_count)
         self._is_written = tf.constant([x in pieces and x not in skipped for x in tokens])
-        self._first = tf.constant([written(token, is_first=True) for token in tokens])
-        self._later = tf.constant([written(token, is_first=False) for token in tokens])
+        self.later = tf.constant([written(token, is_first=False) for token in tokens])
+        firsts = (
+            None if recipe.is_byte_level else [written(token, is_first=True) for token in tokens]
+        )
+        self.first = self.later if firsts is None else tf.constant(firsts)
         is_cleanable = recipe.vocabulary.kind != "BPE" or recipe.settings.get(_EVEN_FOR_BPE)
         self._cleans_up = recipe.settings.get("clean_up_tokenization_spaces") and is_cleanable
 
@@ -84,7 +94,7 @@ class Detokenizer:
 
     def _texts(self, tokens: tf.RaggedTensor) -> tf.Tensor:
         is_first = tf.equal(tf.ragged.range(tokens.row_lengths()).values, 0)
-        first, later = (tf.gather(x, tokens.values) for x in (self._first, self._later))
+        first, later = (tf.gather(x, tokens.values) for x in (self.first, self.later))
         texts = valid_utf8(joined(tokens.with_values(tf.where(is_first, first, later))))
         for spaced in _JOINED if self._cleans_up else ():
             texts = replace(texts, literal(spaced), spaced.strip())

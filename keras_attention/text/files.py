@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from keras_attention.files.hub import Folder
+from keras_attention.files.hub import Folder, read_json
 from keras_attention.support.extras import import_extra
 
 ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
@@ -38,6 +38,7 @@ class Vocabulary:
     ids: dict[str, int]
     scores: dict[str, float] = field(default_factory=dict)  # Under BPE, the highest merges first.
     charsmap: bytes = b""  # SentencePiece's compiled rules of normalization
+    merges: list[tuple[str, str]] = field(default_factory=list)
 
 
 class TokenizerFiles:
@@ -90,16 +91,28 @@ class TokenizerFiles:
             return Vocabulary("WordPiece", {piece: token for token, piece in enumerate(pieces)})
         if path := next(filter(None, map(self.folder.find, _SENTENCEPIECE_FILES)), None):
             return _from_sentencepiece(path)
-        if self.folder.find("merges.txt"):
-            raise self.byte_level_error()
-        raise self.folder.error(f"has no tokenizer.json, vocab.txt or {_SENTENCEPIECE_FILES}.")
+        if path := self.folder.find("merges.txt"):
+            lines = path.read_text(encoding="utf-8-sig").split("\n")
+            merges = [_pair(line) for line in lines if line and not line.startswith("#version")]
+            return Vocabulary("BPE", read_json(self.folder.require("vocab.json")), merges=merges)
+        others = "vocab.txt, merges.txt"
+        raise self.folder.error(f"has no tokenizer.json, {others} or {_SENTENCEPIECE_FILES}.")
 
-    def byte_level_error(self) -> ValueError:
-        return ValueError(
-            f"The tokenizer of {self.folder.name} is a byte-level BPE, which is not supported as "
-            "TensorFlow ops. Tokenize with the `tokenizers` or `transformers` package, whose dict "
-            "the models take, and export without tokenizer=, so that clients send tokens."
+    @cached_property
+    def chat_template(self) -> str | None:
+        if path := self.folder.find("chat_template.jinja"):
+            return path.read_text(encoding="utf-8-sig")
+        listed = self.settings.get("chat_template")
+        return (
+            {x["name"]: x["template"] for x in listed}.get("default")
+            if isinstance(listed, list)
+            else listed
         )
+
+
+def _pair(merge: str | list[str]) -> tuple[str, str]:
+    first, second = merge.partition(" ")[::2] if isinstance(merge, str) else merge
+    return first, second
 
 
 def steps(node: dict[str, Any] | None) -> list[dict[str, Any]]:
@@ -119,9 +132,9 @@ def _from_pipeline(pipeline: dict[str, Any]) -> Vocabulary:
         return Vocabulary("Unigram", ids, dict(model["vocab"]), charsmap)
     if "merges" not in model:
         return Vocabulary(model.get("type", "WordPiece"), model["vocab"])
-    merged = ("".join(x.split(" ") if isinstance(x, str) else x) for x in model["merges"])
-    scores = {piece: -float(rank) for rank, piece in enumerate(dict.fromkeys(merged))}
-    return Vocabulary("BPE", model["vocab"], scores, charsmap)
+    merges = [*map(_pair, model["merges"])]
+    scores = {piece: -float(rank) for rank, piece in enumerate(dict.fromkeys(map("".join, merges)))}
+    return Vocabulary("BPE", model["vocab"], scores, charsmap, merges)
 
 
 def _from_sentencepiece(path: Path) -> Vocabulary:

@@ -32,6 +32,8 @@ def margin_of(recipe: Recipe, sought: Sequence[str], from_left: bool) -> Margin 
     strips = "Strip" in kinds or any(x.lstrip or x.rstrip for x in recipe.added.values())
     uncounted = WHITESPACE + SPACE if strips or expressions else ""
     uncounted += r"\pM" if kinds & {*FORMS, "BertNormalizer"} else ""
+    # A byte-level pattern cuts a run of whitespace by its end, and one of digits from its start.
+    uncounted += WHITESPACE + r"\pN" * from_left if recipe.is_byte_level else ""
     return Margin(max(map(len, sought), default=0) + _SLACK, uncounted)
 
 

@@ -6,16 +6,18 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from keras_attention.support import checks
-from keras_attention.support.extras import import_extra
+from keras_attention.text.byte_level import ByteEncoder
 from keras_attention.text.recipes import Recipe
-from keras_attention.text.strings import rows_of_values, tensorflow_text
+from keras_attention.text.strings import new_sentencepiece_model, rows_of_values, tensorflow_text
 
 BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-WordEncoder = Callable[[tf.Tensor], tf.RaggedTensor]
+WordEncoder = Callable[[tf.Tensor, bool], tuple[tf.RaggedTensor, tf.Tensor]]
+"""From words `[n]` to their int32 tokens `[n, None]`, and if asked to their sizes in bytes."""
 
 
 def word_encoder(recipe: Recipe) -> WordEncoder:
-    """A function from words `[n]` to their int32 tokens `[n, None]`."""
+    if recipe.is_byte_level:
+        return ByteEncoder(recipe)
     ids = recipe.vocabulary.ids
     # Where a file lists a piece twice, the last one counts. No word holds a space.
     pieces = [f" {token}" for token in range(max(recipe.unknown_token, *ids.values()) + 1)]
@@ -35,16 +37,23 @@ def _wordpiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
         no_pretokenization=True,
     )
 
-    def encode(words: tf.Tensor) -> tf.RaggedTensor:
+    def encode(words: tf.Tensor, with_sizes: bool) -> tuple[tf.RaggedTensor, tf.Tensor]:
         is_long = tf.strings.length(words, "UTF8_CHAR") > longest
-        return matcher.tokenize(tf.where(is_long, pieces[recipe.unknown_token], words))
+        short = tf.where(is_long, pieces[recipe.unknown_token], words)
+        tokens, starts, ends = matcher.tokenize_with_offsets(short)
+        if not with_sizes:
+            return tokens, None
+        whole = tf.cast(tf.strings.length(words), tf.int64)
+        whole, is_long = (
+            tf.gather(x, rows_of_values(tokens.row_limits())) for x in (whole, is_long)
+        )
+        return tokens, tf.where(is_long, whole, ends.values - starts.values)
 
     return encode
 
 
 def _sentencepiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
-    """A model that only cuts words up, since the steps before it have normalized them."""
-    model = import_extra("sentencepiece.sentencepiece_model_pb2", "text").ModelProto()
+    model = new_sentencepiece_model()
     spec, scores, options = model.trainer_spec, recipe.vocabulary.scores, recipe.model_options
     is_bpe = recipe.vocabulary.kind == "BPE"
     for key in ("continuing_subword_prefix", "end_of_word_suffix", "dropout", "ignore_merges"):
@@ -54,8 +63,6 @@ def _sentencepiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
     if is_bpe and not spec.byte_fallback:
         checks.choice("The tokenizer's fuse_unk", options.get("fuse_unk", True), True)
     spec.model_type = spec.BPE if is_bpe else spec.UNIGRAM
-    for option in ("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces"):
-        setattr(model.normalizer_spec, option, False)
     for token, piece in enumerate(pieces):
         entry = model.pieces.add(piece=piece, score=scores.get(piece, 0.0))
         if token == recipe.unknown_token:
@@ -64,11 +71,25 @@ def _sentencepiece(recipe: Recipe, pieces: list[str]) -> WordEncoder:
             entry.type = entry.BYTE
         elif is_bpe and len(piece) > 1 and piece not in scores:  # No merge makes it.
             entry.type = entry.CONTROL
-    encode = tensorflow_text.SentencepieceTokenizer(model.SerializeToString()).tokenize
-    return encode if is_bpe else _with_ties_ordered(encode, pieces)
+    matcher = tensorflow_text.SentencepieceTokenizer(model.SerializeToString())
+    settle = None if is_bpe else _ordering_ties(pieces)
+    sizes = [1 if x.type == x.BYTE else len(x.piece.encode()) for x in model.pieces]
+
+    def encode(words: tf.Tensor, with_sizes: bool) -> tuple[tf.RaggedTensor, tf.Tensor]:
+        tokens, *bounds = (
+            matcher.tokenize_with_offsets(words) if with_sizes else [matcher.tokenize(words)]
+        )
+        tokens = settle(tokens) if settle else tokens
+        if not with_sizes:
+            return tokens, None
+        own = tf.gather(tf.constant(sizes, tf.int64), tokens.values)
+        spanned = tf.cast(bounds[1].values - bounds[0].values, tf.int64)
+        return tokens, tf.where(tf.equal(tokens.values, recipe.unknown_token), spanned, own)
+
+    return encode
 
 
-def _with_ties_ordered(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
+def _ordering_ties(pieces: list[str]) -> Callable[[tf.RaggedTensor], tf.RaggedTensor]:
     """Pieces that repeat one string, as "00" and "000" do, score the same in any order.
 
     SentencePiece leaves their order to rounding. Hugging Face puts the longer one last.
@@ -78,8 +99,7 @@ def _with_ties_ordered(encode: WordEncoder, pieces: list[str]) -> WordEncoder:
     roots = tf.constant([numbers[text] for text in repeated], tf.int64)
     lengths, longest = tf.constant([*map(len, pieces)], tf.int64), max(map(len, pieces))
 
-    def settled(words: tf.Tensor) -> tf.RaggedTensor:
-        tokens = encode(words)
+    def settled(tokens: tf.RaggedTensor) -> tf.RaggedTensor:
         rows = rows_of_values(tokens.row_limits())
         kinds = rows * len(pieces) + tf.gather(roots, tokens.values)
         runs = tf.cumsum(tf.cast(tf.not_equal(kinds, tf.roll(kinds, 1, 0)), tf.int64))

@@ -7,6 +7,7 @@ follows the file.
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from keras_attention.files.hub import Folder
@@ -14,6 +15,7 @@ from keras_attention.support import checks
 from keras_attention.text import choice
 from keras_attention.text.files import ROLES, AddedToken, TokenizerFiles, Vocabulary, steps
 from keras_attention.text.sentence_files import SentenceFiles
+from keras_attention.text.whisper_languages import CODES
 
 Step: TypeAlias = dict[str, Any]
 Stages: TypeAlias = tuple[list[Step], list[Step], list[Step]]  # normalizers, splitters, decoders
@@ -21,6 +23,11 @@ Template: TypeAlias = list[tuple[int | str, int]]
 """The parts of a row, each with its token type. A part is a token, or "A" or "B" for a text."""
 
 SPACE = "▁"  # SentencePiece's sign for a space
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @dataclass
@@ -33,12 +40,31 @@ class Recipe:
     single: Template
     pair: Template
     added: dict[int, AddedToken]
-    unknown_token: int
-    pad_token: int | None
+    unknown_token: int  # -1 for a byte-level BPE, which needs none
+    roles: dict[str, int]  # The named tokens, by those of `ROLES` that it has.
     settings: dict[str, Any]  # of `tokenizer_config.json`, as sentence-transformers changes them
     model_options: dict[str, Any]  # of the model in `tokenizer.json`
     has_types: bool
+    trimming: Step | None  # The step that leaves spaces out of the offsets, if there is one.
+    files: TokenizerFiles
     prompt: str = ""  # It goes before each text, or before the first of a pair.
+
+    @property
+    def pad_token(self) -> int | None:
+        return self.roles.get("pad")
+
+    @property
+    def is_byte_level(self) -> bool:
+        return _has_bytes(self.splitters)
+
+    @cached_property
+    def pieces(self) -> dict[int, str]:
+        found = {token: piece for piece, token in self.vocabulary.ids.items()}
+        return found | {token: x.content for token, x in self.added.items()}
+
+
+def _has_bytes(splitters: list[Step]) -> bool:
+    return any(step["type"] == "ByteLevel" for step in splitters)
 
 
 @dataclass(frozen=True)
@@ -86,6 +112,39 @@ def _gemma_steps(files: TokenizerFiles) -> Stages:
     return [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}], [], _BYTES
 
 
+def _deberta_steps(files: TokenizerFiles) -> Stages:
+    checks.choice(
+        "The tokenizer's split_by_punct", files.settings.get("split_by_punct"), None, False
+    )
+    strip: Step = {"type": "Strip", "strip_left": False, "strip_right": True}
+    has_rules = bool(files.vocabulary.charsmap)
+    runs = {"Regex": " {2,}" if has_rules else r"\s{2,}|[\n\r\t]"}
+    join: Step = {"type": "Replace", "pattern": runs, "content": " "}
+    normalizers = (
+        [{"type": "Precompiled"}, strip, join] if has_rules else [join, {"type": "NFC"}, strip]
+    )
+    lower: list[Step] = [{"type": "Lowercase"}] if files.settings.get("do_lower_case") else []
+    scheme = "always" if files.settings.get("add_prefix_space", True) else "first"
+    spaces = {"type": "Metaspace", "prepend_scheme": scheme}
+    return [*lower, *normalizers], [spaces], [spaces]
+
+
+def _gpt2_steps(files: TokenizerFiles) -> Stages:
+    step = {"type": "ByteLevel", "add_prefix_space": files.settings.get("add_prefix_space")}
+    return [], [step], [step]
+
+
+def _qwen_steps(files: TokenizerFiles) -> Stages:
+    words = {
+        "type": "Split",
+        "pattern": {"Regex": _QWEN_PATTERN},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    _, (step,), decoders = _gpt2_steps(files)
+    return [{"type": "NFC"}], [words, step | {"use_regex": False}], decoders
+
+
 def _listed_steps(files: TokenizerFiles) -> Stages:
     if not files.pipeline:
         raise files.folder.error("has no tokenizer.json, which its tokenizer class needs.")
@@ -101,6 +160,8 @@ _BERT = _Class(
     "unk=[UNK] sep=[SEP] pad=[PAD] cls=[CLS] mask=[MASK]",
     ("cls A sep", "cls A sep B:1 sep:1"),
 )
+_GPT2 = _Class("BPE", _gpt2_steps, "unk=<|endoftext|> bos=<|endoftext|> eos=<|endoftext|>")
+_ROBERTA = _Class("BPE", _gpt2_steps, f"{_ROBERTA_NAMES} unk=<unk>", _ROBERTA_ROWS)
 _GENERIC = _Class(None, _listed_steps)
 _CLASSES = {
     "bert": _BERT,
@@ -110,6 +171,14 @@ _CLASSES = {
     "t5": _Class("Unigram", _t5_steps, "eos=</s> unk=<unk> pad=<pad>", ("A eos", "A eos B eos")),
     "llama": _Class("BPE", _llama_steps, "bos=<s> eos=</s> unk=<unk>"),
     "gemma": _Class("BPE", _gemma_steps, "bos=<bos> eos=<eos> unk=<unk> pad=<pad> mask=<mask>"),
+    "debertav2": _Class(
+        "Unigram", _deberta_steps, f"{_BERT.names} bos=[CLS] eos=[SEP]", _BERT.templates
+    ),
+    "gpt2": _GPT2,
+    "whisper": _GPT2,
+    "qwen2": _Class("BPE", _qwen_steps, "unk=<|endoftext|> eos=<|endoftext|> pad=<|endoftext|>"),
+    "roberta": _ROBERTA,
+    "bart": _ROBERTA,
     choice.GENERIC: _GENERIC,
 }
 
@@ -130,9 +199,6 @@ def recipe_of(folder: Folder) -> Recipe:
 
 def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
     folder, vocabulary = files.folder, files.vocabulary
-    stages = [files.pipeline.get(stage) for stage in ("pre_tokenizer", "decoder")]
-    if any(step["type"] == "ByteLevel" for stage in stages for step in steps(stage)):
-        raise files.byte_level_error()
     name = choice.class_name(files, config, _CLASSES)
     kind, origin = _CLASSES[name], f"The tokenizer model of {folder.name}"
     kinds = ("WordPiece", "Unigram", "BPE") if kind.kind is None else (kind.kind,)
@@ -150,8 +216,20 @@ def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
     ids = vocabulary.ids | {x.content: token for token, x in added.items()}
     roles = {role: ids[x.content] for role, x in named.items()}
     options = files.pipeline.get("model", {}) if kind is _GENERIC else {}
-    unknown = options.get("unk_id", ids.get(options.get("unk_token", ""), roles.get("unk")))
-    single, pair = _templates(files, kind, roles)
+    unknown: Any = options.get("unk_id", ids.get(options.get("unk_token", ""), roles.get("unk")))
+    stages = kind.steps(files)
+    if _has_bytes(stages[1]):
+        checks.choice(origin, vocabulary.kind, "BPE")
+    elif vocabulary.merges and any(
+        x["type"] == "ByteLevel" for x in steps(files.pipeline.get("decoder"))
+    ):
+        raise ValueError(f"{origin} is a byte-level BPE, which its tokenizer class does not read.")
+    else:
+        checks.count(f"The unknown token of {folder.name}", unknown, minimum=0)
+    is_whisper = name == "whisper"
+    single, pair = (
+        _whisper_templates(files, ids, roles) if is_whisper else _templates(files, kind, roles)
+    )
     model_type = config.get("model_type", "bert")
     is_like_bert = choice.BY_MODEL_TYPE.get(model_type) == "bert" and model_type != "distilbert"
     type_count = config.get("type_vocab_size", 2 * is_like_bert)
@@ -159,16 +237,37 @@ def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
     return Recipe(
         name,
         vocabulary,
-        *kind.steps(files),
+        *stages,
         single=single,
         pair=pair,
         added=added,
-        unknown_token=checks.count(f"The unknown token of {folder.name}", unknown, minimum=0),
-        pad_token=roles.get("pad"),
+        unknown_token=-1 if _has_bytes(stages[1]) else unknown,
+        roles=roles,
         settings=files.settings,
         model_options=options,
         has_types=type_count > 1 and "token_type_ids" in inputs and any(x for _, x in pair),
+        trimming=_trimming(files, kind),
+        files=files,
     )
+
+
+def _trimming(files: TokenizerFiles, kind: _Class) -> Step | None:
+    own = {"trim_offsets": True, "add_prefix_space": False} | files.settings
+    listed = [] if kind.templates else steps(files.pipeline.get("post_processor"))
+    return next((x for x in ([own] if kind is _ROBERTA else listed) if x.get("trim_offsets")), None)
+
+
+def _whisper_templates(
+    files: TokenizerFiles, ids: dict[str, int], roles: dict[str, int]
+) -> list[Template]:
+    settings, end = files.settings, roles["eos"]
+    language = (settings.get("language") or "").lower()
+    last = None if settings.get("predict_timestamps") else "notimestamps"
+    names = filter(
+        None, ("startoftranscript", CODES.get(language, language), settings.get("task"), last)
+    )
+    start: Template = [*((ids[f"<|{name}|>"], 0) for name in names), ("A", 0)]
+    return [[*start, (end, 0)], [*start, ("B", 1), (end, 1)]]
 
 
 def _complete_sentencepiece(name: str, vocabulary: Vocabulary, settings: dict[str, Any]) -> None:
@@ -214,7 +313,8 @@ def _added_tokens(
 
 
 def _templates(files: TokenizerFiles, kind: _Class, roles: dict[str, int]) -> list[Template]:
-    rows, listed = kind.templates, steps(files.pipeline.get("post_processor"))
+    listed = [x for x in steps(files.pipeline.get("post_processor")) if x["type"] != "ByteLevel"]
+    rows = kind.templates
     if rows is None and listed:
         processor, names = listed[-1], {"BertProcessing": _BERT.templates}
         names |= {"RobertaProcessing": _ROBERTA_ROWS, "TemplateProcessing": None}

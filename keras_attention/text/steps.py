@@ -6,14 +6,26 @@ from functools import partial
 import tensorflow as tf
 
 from keras_attention.support import checks
+from keras_attention.text import alignment, byte_level
+from keras_attention.text.alignment import Edit
 from keras_attention.text.charsmap import Charsmap
 from keras_attention.text.normal_forms import FORMS, NormalForm
-from keras_attention.text.recipes import SPACE, Step
-from keras_attention.text.strings import WHITESPACE, literal, matches, replace, split
+from keras_attention.text.recipes import GPT2_PATTERN, SPACE, Step
+from keras_attention.text.strings import (
+    WHITESPACE,
+    isolate,
+    letter_counts,
+    literal,
+    matches,
+    ragged,
+    replace,
+    split,
+)
+from keras_attention.text.words import Aligner
 
-Normalizer = Callable[[tf.Tensor], tf.Tensor]
-Splitter = Callable[[tf.Tensor, tf.Tensor], tf.RaggedTensor]
-"""From pieces of text `[n]`, and which of them begin their whole text, to words `[n, None]`."""
+Normalizer = tuple[Edit, Aligner]
+# The function goes from pieces of text `[n]`, and which of them begin their whole text, to words.
+Splitter = tuple[Callable[[tf.Tensor, tf.Tensor], tf.RaggedTensor], Aligner | None]
 
 _PUNCTUATION = r"[\pP!-/:-@\[-`{-~]"
 _IDEOGRAPHS = (
@@ -27,7 +39,7 @@ def _lower(texts: tf.Tensor) -> tf.Tensor:
     return tf.strings.lower(replace(texts, "Σ", "σ"), "utf-8")
 
 
-def _as_bert_does(step: Step, decompose: Normalizer | None, texts: tf.Tensor) -> tf.Tensor:
+def _as_bert_does(step: Step, decompose: Edit | None, texts: tf.Tensor) -> tf.Tensor:
     if step.get("clean_text", True):
         texts = replace(texts, r"[\t\n\r]|[^\PZ ]", " ")
         texts = replace(texts, r"[\p{Cc}\p{Cf}\p{Co}\x{fffd}]+", "")
@@ -38,34 +50,39 @@ def _as_bert_does(step: Step, decompose: Normalizer | None, texts: tf.Tensor) ->
     return _lower(texts) if step["lowercase"] else texts
 
 
-def _replace(step: Step, texts: tf.Tensor) -> tf.Tensor:
-    pattern = step["pattern"]
-    return replace(texts, pattern.get("Regex") or literal(pattern["String"]), step["content"])
+def _replacing(pattern: str, content: str) -> Normalizer:
+    return partial(replace, pattern=pattern, text=content), partial(
+        alignment.by_match, pattern, len(content)
+    )
 
 
-def _prepend(step: Step, texts: tf.Tensor) -> tf.Tensor:
-    return tf.where(tf.equal(texts, ""), texts, tf.strings.join([step["prepend"], texts]))
+def _prepending(prefix: str) -> Normalizer:
+    def edit(texts: tf.Tensor) -> tf.Tensor:
+        return tf.where(tf.equal(texts, ""), texts, tf.strings.join([prefix, texts]))
 
-
-def _strip(step: Step, texts: tf.Tensor) -> tf.Tensor:
-    texts = replace(texts, f"^[{WHITESPACE}]+", "") if step["strip_left"] else texts
-    return replace(texts, f"[{WHITESPACE}]+$", "") if step["strip_right"] else texts
-
-
-_NORMALIZERS = {"Prepend": _prepend, "Replace": _replace, "Strip": _strip}
+    return edit, lambda x: alignment.of_whole_texts(letter_counts(x), letter_counts(edit(x)))
 
 
 def normalizer(step: Step, charsmap: bytes) -> Normalizer:
-    kinds = "BertNormalizer", "Precompiled", *FORMS, "Lowercase", *_NORMALIZERS
+    kinds = "BertNormalizer", "Precompiled", *FORMS, "Lowercase", "Prepend", "Replace", "Strip"
     kind = checks.choice("A normalizer", step["type"], *kinds)
     if kind == "BertNormalizer":
         strips = step["lowercase"] if step["strip_accents"] is None else step["strip_accents"]
-        return partial(_as_bert_does, step, NormalForm("NFD") if strips else None)
+        edit = partial(_as_bert_does, step, NormalForm("NFD") if strips else None)
+        return edit, partial(alignment.by_letter, edit)
     if kind == "Lowercase":
-        return _lower
+        return _lower, partial(alignment.by_letter, _lower)
     if kind in FORMS:
-        return NormalForm(kind)
-    return Charsmap(charsmap) if kind == "Precompiled" else partial(_NORMALIZERS[kind], step)
+        return (form := NormalForm(kind)), partial(alignment.by_cluster, form)
+    if kind == "Precompiled":
+        return (rules := Charsmap(charsmap)), rules.align
+    if kind == "Prepend":
+        return _prepending(step["prepend"])
+    if kind == "Replace":
+        pattern = step["pattern"].get("Regex") or literal(step["pattern"]["String"])
+        return _replacing(pattern.replace(r"\s{", f"[{WHITESPACE}]{{"), step["content"])
+    sides = {"strip_left": f"^[{WHITESPACE}]+", "strip_right": f"[{WHITESPACE}]+$"}
+    return _replacing("|".join(x for side, x in sides.items() if step[side]) or "^$", "")
 
 
 def prepend_scheme(step: Step) -> str:
@@ -82,12 +99,42 @@ def _mark_spaces(step: Step, texts: tf.Tensor, is_start: tf.Tensor) -> tf.Ragged
     return split(replace(texts, SPACE, f" {SPACE}") if step.get("split", True) else texts, " ")
 
 
+def _byte_level(step: Step) -> Splitter:
+    to_words = byte_level.splitter(GPT2_PATTERN) if step.get("use_regex", True) else None
+
+    def split_words(texts: tf.Tensor, _: tf.Tensor) -> tf.RaggedTensor:
+        if step.get("add_prefix_space", True):
+            texts = tf.where(matches(texts, "[^ ].*"), " " + texts, texts)
+        return (
+            to_words(texts) if to_words else ragged(texts, tf.range(tf.size(texts, tf.int64) + 1))
+        )
+
+    return split_words, None
+
+
 def splitter(step: Step) -> Splitter:
-    kinds = "BertPreTokenizer", "WhitespaceSplit", "Metaspace"
+    kinds = "BertPreTokenizer", "WhitespaceSplit", "Metaspace", "ByteLevel", "Split", "Digits"
     kind = checks.choice("A pre_tokenizer", step["type"], *kinds)
     if kind == "Metaspace":
         checks.choice("Metaspace's replacement", step.get("replacement", SPACE), SPACE)
-        return partial(_mark_spaces, step)
-    if kind == "WhitespaceSplit":
-        return lambda texts, _: split(texts, f"[{WHITESPACE}]+")
-    return lambda texts, _: split(texts, f"[{WHITESPACE}]+|{_PUNCTUATION}", _PUNCTUATION)
+        return partial(_mark_spaces, step), None
+    if kind == "ByteLevel":
+        return _byte_level(step)
+    if kind == "Split":
+        checks.choice(
+            "Split's behavior and invert", (step["behavior"], step["invert"]), ("Isolated", False)
+        )
+        to_words = byte_level.splitter(step["pattern"].get("Regex", str(step["pattern"])))
+        return lambda texts, _: to_words(texts), None
+    if kind == "Digits":
+        return lambda texts, _: isolate(
+            texts, r"\pN" if step["individual_digits"] else r"\pN+"
+        ), None
+    spaces = f"[{WHITESPACE}]+"
+
+    def at_spaces(texts: tf.Tensor, _: tf.Tensor) -> tf.RaggedTensor:
+        if kind == "BertPreTokenizer":
+            texts = tf.strings.regex_replace(texts, _PUNCTUATION, r" \0 ")
+        return split(texts, spaces)
+
+    return at_spaces, partial(alignment.by_letter, partial(replace, pattern=spaces, text=""))

@@ -1,6 +1,6 @@
 """Small string operations that the steps of a tokenizer share. Patterns are RE2's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +10,7 @@ from keras_attention.support.extras import import_extra
 tensorflow_text = import_extra("tensorflow_text", "text")
 
 WHITESPACE = r"\t-\r\x{85}\pZ"  # Unicode's, for use between brackets
+CUT = b"\xff"  # It marks where to split. No valid text holds this byte, and no pattern matches it.
 
 
 def checked(x: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
@@ -33,12 +34,30 @@ def replace(texts: tf.Tensor, pattern: str, text: str) -> tf.Tensor:
     return tf.strings.regex_replace(texts, pattern, text.replace("\\", "\\\\"))
 
 
-def split(texts: tf.Tensor, pattern: str, kept: str = "") -> tf.RaggedTensor:
-    """The pieces between the matches of `pattern`, and those of its matches that are `kept`."""
-    # The op would stop at a NUL, so a surrogate, which no valid text holds, stands in for it.
-    hidden = tf.strings.regex_replace(texts, r"\x00", b"\xed\xa0\x80")
-    pieces = tensorflow_text.regex_split(hidden, pattern, kept)
-    return pieces.with_values(replace(pieces.values, r"\x{d800}", "\0"))
+def split(texts: tf.Tensor, pattern: str) -> tf.RaggedTensor:
+    """The pieces between the matches of `pattern`, without the empty ones."""
+    return _at_cuts(tf.strings.regex_replace(texts, pattern, CUT))
+
+
+def isolate(texts: tf.Tensor, pattern: str) -> tf.RaggedTensor:
+    """The same, and the matches too."""
+    return _at_cuts(tf.strings.regex_replace(texts, pattern, CUT + b"\\0" + CUT))
+
+
+def _at_cuts(texts: tf.Tensor) -> tf.RaggedTensor:
+    places, pieces, _ = tf.raw_ops.StringSplit(input=texts, delimiter=CUT, skip_empty=True)
+    rows = tf.range(tf.size(texts, tf.int64) + 1)
+    return ragged(pieces, tf.searchsorted(places[:, 0], rows, out_type=tf.int64))
+
+
+def ragged(values: tf.Tensor, splits: tf.Tensor) -> tf.RaggedTensor:
+    return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+
+
+def spans(values: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.RaggedTensor:
+    """A row for each run of `values`."""
+    places = tf.ragged.range(starts, starts + lengths)
+    return places.with_values(tf.gather(values, places.values))
 
 
 def rows_of_values(ends: tf.Tensor) -> tf.Tensor:
@@ -64,6 +83,18 @@ def letters_of(texts: tf.Tensor) -> tf.RaggedTensor:
     return tf.strings.unicode_decode(texts, "UTF-8")
 
 
+def letter_counts(texts: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.strings.length(texts, "UTF8_CHAR"), tf.int64)
+
+
+def for_each_letter(
+    function: Callable[[tf.Tensor], tf.Tensor], letters: tf.RaggedTensor
+) -> tf.Tensor:
+    """What `function` gives for each letter as a text. It is run on the distinct ones alone."""
+    distinct, kinds = tf.unique(letters.values)
+    return tf.gather(function(texts_of(distinct, tf.range(tf.size(distinct, tf.int64) + 1))), kinds)
+
+
 def texts_of(letters: tf.Tensor, splits: tf.Tensor) -> tf.Tensor:
     """The text of the code points between each two neighbours among `splits`."""
     return tf.raw_ops.UnicodeEncode(
@@ -75,7 +106,7 @@ def cut_at(letters: tf.RaggedTensor, starts: tf.Tensor) -> tf.RaggedTensor:
     """Each row as strings. `starts` are rising places in all the letters, each row's among them."""
     parts = texts_of(letters.values, tf.concat([starts, letters.row_splits[-1:]], 0))
     splits = tf.searchsorted(starts, letters.row_splits, out_type=tf.int64)
-    return tf.RaggedTensor.from_row_splits(parts, splits, validate=False)
+    return ragged(parts, splits)
 
 
 def moved(x: tf.Tensor, places: int) -> tf.Tensor:
@@ -88,6 +119,14 @@ def moved(x: tf.Tensor, places: int) -> tf.Tensor:
 def pair_key(first: Any, second: Any) -> Any:
     """One number for two code points, which are integers, or arrays or tensors of int64."""
     return (first + 1) * 2**21 + second
+
+
+def new_sentencepiece_model() -> Any:
+    """One without pieces, which will only cut words up, and change none of their letters."""
+    model = import_extra("sentencepiece.sentencepiece_model_pb2", "text").ModelProto()
+    for option in ("add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces"):
+        setattr(model.normalizer_spec, option, False)
+    return model
 
 
 class Lookup:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from keras_attention.text.strings import checked
+from keras_attention.text.strings import checked, spans
 
 _BYTES_A_TOKEN = 6  # for the first window; most text has fewer
 _GROWTH = 4
@@ -29,6 +29,7 @@ class Truncation(NamedTuple):
     """`tokenize` takes texts and which of them are windows, and gives their final tokens."""
 
     tokenize: Callable[[tf.Tensor, tf.Tensor], tf.RaggedTensor]
+    width: int  # The numbers that it gives for each token.
     budget: int | None  # The most tokens of a row's texts together.
     from_left: bool
     margin: int | None  # The letters at a window's edge that give no token. None reads all.
@@ -55,12 +56,12 @@ class Truncation(NamedTuple):
             lengths = lengths.write(lengths.size(), kept)
             return end, count + tf.reduce_sum(kept), values, lengths
 
-        begun = (0, tf.zeros((), tf.int64), _new_list(tf.int32), _new_list(tf.int64))
+        begun = (0, tf.zeros((), tf.int64), _new_list(tf.int32, self.width), _new_list(tf.int64))
         *_, values, lengths = tf.while_loop(has_more, next_group, begun, parallel_iterations=1)
         lengths = lengths.concat()
         lengths = tf.pad(lengths, [[0, tf.size(sizes) - tf.size(lengths)]])
         values, starts, step = values.concat(), tf.cumsum(lengths, exclusive=True), len(columns)
-        return [_spans(values, starts[i::step], lengths[i::step]) for i in range(step)]
+        return [spans(values, starts[i::step], lengths[i::step]) for i in range(step)]
 
     def _first_windows(self, sizes: tf.Tensor) -> tf.Tensor:
         if self.budget is None or self.margin is None:
@@ -78,23 +79,29 @@ class Truncation(NamedTuple):
                 taken = checked(taken, fits, _TOO_LONG)
             begins = sizes - taken if self.from_left else tf.zeros_like(sizes)
             found = self.tokenize(tf.strings.substr(texts, begins, taken), windows < sizes)
-            starts = tf.where(is_open, tf.size(values, tf.int64) + found.row_starts(), starts)
+            starts = tf.where(is_open, tf.shape(values, tf.int64)[0] + found.row_starts(), starts)
             counts = tf.where(is_open, found.row_lengths(), counts)
             is_open = (windows < sizes) & self._needs_more(counts, column_count)
             windows = tf.where(is_open, _widened(windows, sizes), windows)
             return is_open, windows, tf.concat([values, found.values], 0), starts, counts
 
-        zeros = tf.zeros_like(sizes)
+        zeros, free = tf.zeros_like(sizes), tf.TensorShape([None])
         *_, values, starts, counts = tf.while_loop(
             lambda is_open, *_: tf.reduce_any(is_open),
             read,
-            (sizes >= 0, self._first_windows(sizes), tf.zeros([0], tf.int32), zeros, zeros),
-            shape_invariants=(tf.TensorShape([None]),) * 5,
+            (
+                sizes >= 0,
+                self._first_windows(sizes),
+                tf.zeros([0, self.width], tf.int32),
+                zeros,
+                zeros,
+            ),
+            shape_invariants=(free, free, tf.TensorShape([None, self.width]), free, free),
             parallel_iterations=1,
         )
         kept = self._kept_counts(counts, column_count)
         starts = starts + counts - kept if self.from_left else starts
-        return _spans(values, starts, kept).values, kept
+        return spans(values, starts, kept).values, kept
 
     def _needs_more(self, counts: tf.Tensor, column_count: int) -> tf.Tensor:
         budget = self.budget or 0
@@ -123,12 +130,9 @@ def _widened(windows: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
     return tf.cast(whole / growth**steps, tf.int64)
 
 
-def _spans(values: tf.Tensor, starts: tf.Tensor, lengths: tf.Tensor) -> tf.RaggedTensor:
-    places = tf.ragged.range(starts, starts + lengths)
-    return places.with_values(tf.gather(values, places.values))
-
-
-def _new_list(dtype: tf.DType) -> tf.TensorArray:
+def _new_list(dtype: tf.DType, *sizes: int) -> tf.TensorArray:
     """With one empty entry, so that it can be joined even if there are no rows."""
-    entries = tf.TensorArray(dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None])
-    return entries.write(0, tf.zeros([0], dtype))
+    entries = tf.TensorArray(
+        dtype, 0, dynamic_size=True, infer_shape=False, element_shape=[None, *sizes]
+    )
+    return entries.write(0, tf.zeros([0, *sizes], dtype))

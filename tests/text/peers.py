@@ -75,18 +75,30 @@ def rows_of(encoded, name="tokens"):
     return [row[real].tolist() for row, real in pairs]
 
 
-def assert_like_transformers(name, texts, pairs=None, max_length=10**6, decode=True):
+def assert_like_transformers(name, texts, pairs=None, max_length=10**6, decode=True, offsets=True):
     tokenizer = ka.text.Tokenizer.from_huggingface(name, max_length=max_length)
     peer = transformers.AutoTokenizer.from_pretrained(name)
     assert (tokenizer.vocabulary_size, tokenizer.pad_token) == (len(peer), peer.pad_token_id)
     encoded = tokenizer(texts, pairs)
     expected = peer(
-        texts, pairs, truncation=True, max_length=max_length, return_token_type_ids=True
+        texts,
+        pairs,
+        truncation=True,
+        max_length=max_length,
+        return_token_type_ids=True,
+        return_offsets_mapping=True,
     )
     for text, found, wanted in zip(texts, rows_of(encoded), expected["input_ids"], strict=True):
         assert found == wanted, ascii(text)
     if "token_types" in encoded:
         assert rows_of(encoded, "token_types") == expected["token_type_ids"]
+    if offsets:
+        found = tokenizer(texts, pairs, offsets=True)
+        assert rows_of(found) == expected["input_ids"]
+        for text, spans, wanted in zip(
+            texts, rows_of(found, "offsets"), expected["offset_mapping"], strict=True
+        ):
+            assert [*map(tuple, spans)] == wanted, ascii(text)
     if decode:
         decoded = np.asarray(tokenizer.decode(expected["input_ids"]))
         wanted = peer.batch_decode(expected["input_ids"], skip_special_tokens=True)

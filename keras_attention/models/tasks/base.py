@@ -1,5 +1,6 @@
 """What the task models share: holding a backbone, and a head that gives logits."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from keras_attention.layers.transformer.templates import new_norm
 from keras_attention.models.base import TransformerModel
 from keras_attention.models.next_token import NextTokenModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
-from keras_attention.models.signature import Output
+from keras_attention.models.signature import Output, Signature
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks.pooling import POOLINGS
 from keras_attention.support import checks
@@ -33,6 +34,7 @@ class TaskModel(TransformerModel):
 
     _compile_takes_keras_arguments = True
     _parts = ("backbone", "hidden", "norm", "head")
+    _answers: ClassVar[str]  # As in `Signature`.
     _poolings: ClassVar[tuple[str, ...]] = POOLINGS
 
     def __init__(self, backbone: Backbone, seed: int | None, kwargs: dict[str, Any]) -> None:
@@ -145,6 +147,9 @@ class TaskModel(TransformerModel):
     def _inputs(self) -> dict[str, Input]:
         return super()._inputs() or self.backbone._inputs()
 
+    def _signature(self) -> Signature:
+        return dataclasses.replace(super()._signature(), answers=self._answers)
+
     def _default_objective(self) -> tuple[Any, Any]:
         """The loss and the metric."""
         raise NotImplementedError
@@ -175,7 +180,10 @@ class HeadedTask(TaskModel):
         self.dropout = checks.probability("dropout", dropout)
         if self.dropout:
             self.seed_generator = keras.random.SeedGenerator(self.seed)
-        self.head = new_projection(self, "head", size, use_bias=bool(use_bias))
+        self.head = self._new_head(size, bool(use_bias))
+
+    def _new_head(self, size: int, use_bias: bool) -> keras.Layer:
+        return new_projection(self, "head", size, use_bias=use_bias)
 
     @property
     def _state_size(self) -> int:
@@ -195,11 +203,14 @@ class HeadedTask(TaskModel):
         for layer in self._head_layers:
             x = layer(x)
 
-    def _logits(self, x: Tensor, training: bool | None) -> Tensor:
-        """In at least float32, from `[B,D]` or `[B,L,D]`."""
+    def _head_input(self, x: Tensor, training: bool | None) -> Tensor:
+        """As a matrix, from `[B,D]` or `[B,L,D]`."""
         rows = ops.cast(ops.reshape(x, (-1, self._state_size)), self.compute_dtype)
         for layer in filter(None, (self.hidden, self.norm)):
             rows = layer(rows)
-        if training and self.dropout:
-            rows = drop(rows, self.dropout, self.seed_generator)
-        return widen(ops.reshape(self.head(rows), (*ops.shape(x)[:-1], self.head.units)))
+        return drop(rows, self.dropout, self.seed_generator) if training and self.dropout else rows
+
+    def _logits(self, x: Tensor, training: bool | None) -> Tensor:
+        """In at least float32."""
+        logits = self.head(self._head_input(x, training))
+        return widen(ops.reshape(logits, (*ops.shape(x)[:-1], self.head.units)))

@@ -122,6 +122,7 @@ class Classifier(Classifying):
 
     _has_a_label_per_token = False
     _poolings = (*POOLINGS, "first_and_mean")
+    _answers = "classes"
     _settable = ("class_names", "problem", "pooling", "ignore_token")
 
     def __init__(
@@ -200,6 +201,8 @@ class TokenClassifier(Classifying):
         >>> tuple(model(np.array([[3, 4, 5, 0]])).shape)
         (1, 4, 3)
     """
+
+    _answers = "entities"
 
     def __init__(
         self,

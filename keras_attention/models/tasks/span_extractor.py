@@ -38,6 +38,8 @@ class SpanExtractor(HeadedTask):
         (1, 2, 4)
     """
 
+    _answers = "span"
+
     def __init__(
         self,
         backbone: TransformerModel,
