@@ -54,7 +54,14 @@ DOCTEST_MARKS = {
 # A backend's module imports its framework, which may not be installed. They have no doctests.
 collect_ignore_glob = ["keras_attention/backend/on_*.py", "tests/core/paths/cudnn_*.py"]
 if importlib.util.find_spec("tensorflow_text") is None:
-    collect_ignore_glob.append("keras_attention/text/*")
+    modules = (
+        "text/*",
+        "serving/answers/*",
+        "serving/on_text.py",
+        "serving/pipeline_*",
+        "serving/reading.py",
+    )
+    collect_ignore_glob += [f"keras_attention/{x}" for x in modules]
 
 
 def _is_defined_in(finder: doctest.DocTestFinder, module: Any, x: Any) -> bool:

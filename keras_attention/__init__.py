@@ -46,11 +46,13 @@ from keras_attention.models.language_model import LanguageModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks.classifiers import Classifier, TokenClassifier
+from keras_attention.models.tasks.masked_language_model import MaskedLanguageModel
 from keras_attention.models.tasks.sentence_encoder import SentenceEncoder
 from keras_attention.models.tasks.span_extractor import SpanExtractor
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.models.token_model import TokenModel
 from keras_attention.serving.export import export_saved_model
+from keras_attention.serving.pipeline import Pipeline
 from keras_attention.support.public_paths import publish as _publish
 from keras_attention.support.target_device import tuned_for
 from keras_attention.training import losses
@@ -75,8 +77,10 @@ __all__ = [
     "ImageEncoder",
     "LanguageModel",
     "LayerScale",
+    "MaskedLanguageModel",
     "MultiHeadAttention",
     "MultiHeadedAttention",
+    "Pipeline",
     "SentenceEncoder",
     "Seq2SeqTransformer",
     "SpanExtractor",

@@ -36,6 +36,7 @@ may_be_replica_thread()            whether this may be a thread that a strategy 
 replica_id(), replica_count()      this replica's index, and how many there are
 replica_sum(x)                     the sum of `x` over all replicas
 strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Keras's `fit` can use
+without_gradients()                a context in which nothing is kept for a backward pass
 variable_scope_of(model)           a context in which new variables follow the model's strategy
 HASH_DTYPE                         a 32-bit integer type whose products wrap around
 GPU_INTEGER                        a signed integer type whose arithmetic stays on a GPU

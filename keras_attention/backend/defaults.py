@@ -12,6 +12,7 @@ from keras_attention.backend.types import Tensor
 GPU_INTEGER = "int32"
 
 fresh_zeros = zero_tiles = keras.ops.zeros
+without_gradients: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 def _unchanged(x: Any) -> Any:

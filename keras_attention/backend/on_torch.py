@@ -179,3 +179,6 @@ def device_of(x: Tensor) -> str:
 def replica_id() -> int:
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_rank() if is_distributed else 0
+
+
+without_gradients = torch.no_grad

@@ -91,6 +91,8 @@ def _config(model: keras.Model, origin: Origin, names: Names) -> dict[str, Any]:
     dropped = (*_OF_A_HEAD, "torch_dtype", "_name_or_path")
     config = {key: x for key, x in origin.config.items() if key not in dropped}
     config |= {"architectures": [names.class_name], "dtype": model.variable_dtype}
+    if names.task == "masked_lm":
+        config["tie_word_embeddings"] = True
     if names.task == "span":
         config["num_labels"] = 2
     if count := getattr(model, "class_count", None):

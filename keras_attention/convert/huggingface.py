@@ -51,9 +51,9 @@ def from_huggingface(
         name_or_directory: a name on the Hugging Face hub, or a directory with `config.json` and
             the weights, in one file or in shards. An adapter beside them is loaded too, as by
             `load_lora`.
-        task: `"classification"`, `"token_classification"`, `"span"` or `"embedding"`, for a task
-            model with the checkpoint's head and `class_names`, or its sentence-transformers
-            pooling. With None, the result is the backbone, without any task head.
+        task: `"classification"`, `"token_classification"`, `"span"`, `"masked_lm"` or
+            `"embedding"`, for a task model with the checkpoint's head and `class_names`, or its
+            sentence-transformers pooling. With None, the result is the backbone, without any head.
         class_count: starts a new head with this many classes; 2 for a span.
         revision, subfolder, token, cache_dir: as in `huggingface_hub`.
         dropout: replaces every dropout rate of the checkpoint.
@@ -63,8 +63,8 @@ def from_huggingface(
 
     Returns:
         A built `TokenEncoder`, `LanguageModel`, `Seq2SeqTransformer`, `ImageEncoder` or
-        `SpeechToText`; with a task, a `Classifier`, `TokenClassifier`, `SpanExtractor` or
-        `SentenceEncoder`.
+        `SpeechToText`; with a task, a `Classifier`, `TokenClassifier`, `SpanExtractor`,
+        `MaskedLanguageModel` or `SentenceEncoder`.
 
     Example:
         >>> name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -71,6 +71,8 @@ class _Modules(NamedTuple):
         if isinstance(model, HeadedTask) and not head:  # A head that transformers lacks.
             parts = (part for part in ("hidden", "norm", "head") if getattr(model, part))
             head, class_name = weights.table({part: part for part in parts}), ""
+        if isinstance(model, HeadedTask):  # A tied head's bias is not trained.
+            head = {k: x for k, x in head.items() if getattr(model, k) in [*model._head_layers]}
         found = defaultdict(list)
         outside_head = ((path, x) for path, x, _ in sublayers.walk(model) if path not in head)
         own = ((x, weights.module(path)) for path, x in outside_head)
@@ -125,7 +127,9 @@ def save_lora(model: keras.Layer, directory: Location) -> None:
         ranks[name], alphas[name] = len(b), len(b) * scale
     rank, alpha = (min(x.values()) for x in (ranks, alphas))
     # PEFT saves a module with all that is below it.
-    heads = {re.sub(r"\.(dense|out_proj|norm)$", "", x.module) for x in modules.head.values()}
+    heads = {x.module for x in modules.head.values()}
+    if "head" in modules.head:  # Else a tied table would be below it.
+        heads = {re.sub(r"\.(dense|out_proj|norm)$", "", x) for x in heads}
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": modules.task_type,

@@ -4,13 +4,16 @@ import re
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from keras_attention.convert import sentence_transformers, weights
 from keras_attention.convert.config import OWN_PADDING, Config, token_list
+from keras_attention.convert.families import FAMILIES
 from keras_attention.convert.families.family import Family, Head
 from keras_attention.convert.origin import Origin
 from keras_attention.files.hub import Folder
 from keras_attention.models.tasks.classifiers import Classifier, TokenClassifier
+from keras_attention.models.tasks.masked_language_model import MaskedLanguageModel
 from keras_attention.models.tasks.sentence_encoder import SentenceEncoder
 from keras_attention.models.tasks.span_extractor import SpanExtractor
 from keras_attention.models.token_encoder import TokenEncoder
@@ -29,6 +32,7 @@ TASKS = {
     ),
     "token_classification": Task(TokenClassifier, "ForTokenClassification", ("class_names",)),
     "span": Task(SpanExtractor, "ForQuestionAnswering", ()),
+    "masked_lm": Task(MaskedLanguageModel, "ForMaskedLM", ()),
     "embedding": Task(SentenceEncoder, "Model", ("pooling", "normalize")),
 }
 PROBLEM_TYPES = {
@@ -67,6 +71,18 @@ def checked_options(
     return {name: x for name, x in options.items() if name in (*own, *shared)}
 
 
+def stated_task(folder: Folder) -> str | None:
+    """The one that a checkpoint was saved for. None for a backbone, and for one that generates."""
+    config = folder.json("config.json")
+    family, names = FAMILIES.get(config.get("model_type", "")), config.get("architectures") or ()
+    for task, (_, suffix, _) in TASKS.items():
+        endings = suffix, family.class_name(suffix) if family else suffix
+        if task != "embedding" and any(name.endswith(endings) for name in names):
+            # sentence-transformers may keep the name of the class that it started from.
+            return "embedding" if task == "masked_lm" and folder.find("modules.json") else task
+    return "embedding" if folder.find("modules.json") else None
+
+
 def task_model(
     backbone: keras.Model, stored: Stored, class_count: int | None, options: dict[str, Any]
 ) -> keras.Model:
@@ -77,6 +93,8 @@ def task_model(
         return model
 
     head = stored.family.heads(stored.config).get(task, PLAIN_HEAD)
+    if task == "masked_lm":
+        return _masked_language_model(backbone, stored, head, options)
     modules = {x: re.sub(f"^({stored.family.any_prefix})", "", y) for x, y in head.modules.items()}
     present = {x: y for x, y in modules.items() if f"{y}.weight" in stored.heads}
     is_new = class_count is not None or not ("head" in present and _is_for_task(stored))
@@ -97,6 +115,31 @@ def task_model(
     shapes = {x: y for x, y in stored.heads.items() if x.rpartition(".")[0] in loaded.values()}
     origin = f"the checkpoint {name}"
     weights.fill(model, weights.table(loaded), shapes, stored.read, origin, whole=False)
+    return model
+
+
+def _masked_language_model(
+    backbone: keras.Model, stored: Stored, head: Head, options: dict[str, Any]
+) -> keras.Model:
+    name, shapes = stored.folder.name, stored.heads
+    if f"{head.modules.get('hidden')}.weight" not in shapes:
+        raise ValueError(
+            f"{name} has no head for task='masked_lm'. To start one, load it without a task, and "
+            "give it to ka.MaskedLanguageModel."
+        )
+    model = MaskedLanguageModel(backbone, **head.arguments | options)
+    model.build()
+    is_tied, copy = stored.config.flag("tie_word_embeddings", True), f"{head.tied}.weight"
+    if copy in shapes:  # As in transformers, a stored head that differs wins over the config.
+        table = backbone.embedding.get_weights()[0]
+        is_tied = np.array_equal(stored.read(copy).astype(table.dtype), table)
+    if not is_tied:
+        raise ValueError(f"The head of {name} is not tied to its embedding, as ours has to be.")
+    bias = f"{head.modules['head']}.bias"
+    modules = head.modules | ({} if bias in shapes else {"head": str(head.tied)})
+    names = {f"{x}.{part}" for x in modules.values() for part in ("weight", "bias")} - {copy}
+    own = {key: x for key, x in shapes.items() if key in names}
+    weights.fill(model, weights.table(modules), own, stored.read, f"the checkpoint {name}", False)
     return model
 
 

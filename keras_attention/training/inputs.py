@@ -18,7 +18,7 @@ def for_batching(x: Any) -> Any:
     """The inputs of `fit`, `evaluate` or `predict`, in a form that Keras cuts up without loss."""
     if not isinstance(x, Mapping):
         return x
-    x = {k: checks.as_array(k, rows) if isinstance(rows, list) else rows for k, rows in x.items()}
+    x = {k: checks.as_array(k, y) if isinstance(y, list) else for_batching(y) for k, y in x.items()}
     for name, ids in x.items():
         if name.endswith("document_ids"):
             checks.survives_conversion(name, ids)

@@ -129,7 +129,16 @@ def partners(groups: Tensor) -> Tensor:
 
 
 def _neighbours(groups: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits `[B,B]` of each row's choice of another, the right choices, and who has any."""
+    """The logits `[B,B]` of each row's choice of another, the right choices, and who has any.
+
+    Embeddings `[B,K,D]` are those of pairs: each row's first chooses among the others of all rows.
+    """
+    if len(embeddings.shape) == 3:
+        anchors, *others = ops.unstack(directions(widen(embeddings)), axis=1)
+        logits = _SHARPNESS * backend.matmul(anchors, ops.concatenate(others), transpose_b=True)
+        rows, columns = (indices(size) for size in ops.shape(logits))
+        is_partner = ops.cast(ops.equal(rows[:, None], columns), logits.dtype)
+        return logits, is_partner, ops.ones_like(logits[:, 0])
     groups = ops.convert_to_tensor(groups)
     groups = groups[:, 0] if len(groups.shape) == 2 and groups.shape[1] == 1 else groups
     checks.shape("y", groups, "B", (embeddings.shape[0],))

@@ -381,11 +381,14 @@ class TokenObjective(Configured, keras.Model):
         self, x: Any, y_true: Any, y_pred: Any, sample_weight: Tensor | None = None
     ) -> None:
         metrics, kind = self._compiled_metrics, self._loss_kind
-        if self._compiled is None or y_true is None or keras.tree.is_nested(y_pred):
+        if self._compiled is None or keras.tree.is_nested(y_pred):
             type(metrics).update_state(metrics, y_true, y_pred, sample_weight)
             return
         y_pred = checks.as_tensor(y_pred)
         y, weight, counted, _ = self._batch(x, y_true, y_pred, sample_weight)
+        if y is None:
+            type(metrics).update_state(metrics, None, y_pred, sample_weight)
+            return
         if not metrics.built:
             metrics.build(y, y_pred)
         by_loss = "multi_label" if kind.form == "binary" else "single_label"

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from keras.layers import Dense, LayerNormalization
 
@@ -36,6 +37,11 @@ _DISTILBERT_BLOCK = {
     "feed_forward_norm": "output_layer_norm",
 }
 _UNUSED = r"embeddings\.(position|token_type)_ids"
+# The modules of a masked language model's head. RoBERTa's has GELU, whatever its layers have.
+PREDICTIONS = tuple(
+    f"cls.predictions{x}" for x in (".transform.dense", ".transform.LayerNorm", "", ".decoder")
+)
+_LM_HEAD = "lm_head.dense", "lm_head.layer_norm", "lm_head", "lm_head.decoder", "gelu"
 _DISTILBERT_KEYS = size_keys("dim", "n_heads", "n_layers")
 
 
@@ -113,7 +119,22 @@ def _mpnet(config: Config, tensors: Tensors) -> Recipe:
     return kind, arguments, sources
 
 
-def _heads(config: Config, pooler: str, classifier: str) -> dict[str, Head]:
+def masked_head(
+    config: Config, hidden: str, norm: str, head: str, tied: str, activation: Any = None
+) -> Head:
+    """The arguments name the modules. `config` has BERT's keys."""
+    arguments = {
+        "hidden": Dense(
+            config.count("hidden_size", 768), activation or config.activation("hidden_act", "gelu")
+        ),
+        "norm": LayerNormalization(epsilon=config.positive("layer_norm_eps", 1e-12)),
+    }
+    return Head({"hidden": hidden, "norm": norm, "head": head}, arguments, tied)
+
+
+def _heads(
+    config: Config, pooler: str, classifier: str, masked: tuple[str, ...]
+) -> dict[str, Head]:
     rate = config.dropout("classifier_dropout", config.get("hidden_dropout_prob", 0.1))
     hidden = Dense(config.count("hidden_size", 768), "tanh")
     pooled = {"hidden": hidden, "pooling": "first", "dropout": rate}
@@ -121,6 +142,7 @@ def _heads(config: Config, pooler: str, classifier: str) -> dict[str, Head]:
         "classification": Head({"hidden": pooler, "head": classifier}, pooled),
         "token_classification": Head({"head": "classifier"}, {"dropout": rate}),
         "span": Head({"head": "qa_outputs"}),
+        "masked_lm": masked_head(config, *masked),
     }
 
 
@@ -132,11 +154,20 @@ def _distilbert_heads(config: Config) -> dict[str, Head]:
         "classification": Head({"hidden": "pre_classifier", "head": "classifier"}, pooled),
         "token_classification": Head({"head": "classifier"}, {"dropout": rate}),
         "span": Head({"head": "qa_outputs"}, {"dropout": config.dropout("qa_dropout", 0.1)}),
+        "masked_lm": masked_head(
+            config.changed(hidden_size=config.count("dim", 768), layer_norm_eps=1e-12),
+            *("vocab_transform", "vocab_layer_norm", "vocab_projector", "vocab_projector"),
+            config.activation("activation", "gelu"),
+        ),
     }
 
 
-_bert_heads = partial(_heads, pooler="bert.pooler.dense", classifier="classifier")
-_roberta_heads = partial(_heads, pooler="classifier.dense", classifier="classifier.out_proj")
+_bert_heads = partial(
+    _heads, pooler="bert.pooler.dense", classifier="classifier", masked=PREDICTIONS
+)
+_roberta_heads = partial(
+    _heads, pooler="classifier.dense", classifier="classifier.out_proj", masked=_LM_HEAD
+)
 
 BERT = Family(recipe, "bert.", _UNUSED, "Bert", _bert_heads)
 DISTILBERT = Family(

@@ -17,6 +17,7 @@ _BLOCK = {
     "attention.position_key_projection": "attention.self.pos_key_proj",
     "attention.position_query_projection": "attention.self.pos_query_proj",
 }
+_LM_PREDICTIONS = tuple(f"lm_predictions.lm_head{x}" for x in (".dense", ".LayerNorm", "", ""))
 _TERMS = {"c2p": "query", "p2c": "key"}
 _UNUSED = r"embeddings\.(position_ids|word_embeddings\._weight|position_embeddings\._weight)"
 
@@ -95,6 +96,12 @@ def _heads(config: Config) -> dict[str, Head]:
         "classification": Head({"hidden": "pooler.dense", "head": "classifier"}, pooled),
         "token_classification": Head({"head": "classifier"}, {"dropout": rate}),
         "span": Head({"head": "qa_outputs"}),
+        "masked_lm": bert.masked_head(
+            config.changed(
+                hidden_size=size, layer_norm_eps=config.positive("layer_norm_eps", 1e-7)
+            ),
+            *(bert.PREDICTIONS if config.flag("legacy", True) else _LM_PREDICTIONS),
+        ),
     }
 
 

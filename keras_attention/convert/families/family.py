@@ -22,6 +22,7 @@ class Head:
 
     modules: dict[str, str]  # For "head", and any of "hidden" and "norm": its name in a file.
     arguments: dict[str, Any] = field(default_factory=dict)  # of our task model
+    tied: str | None = None  # The module that shares the embedding's weight, and the head's bias.
 
 
 @dataclass(frozen=True)

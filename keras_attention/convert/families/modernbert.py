@@ -92,6 +92,15 @@ def _heads(config: Config) -> dict[str, Head]:
         "classification": Head(modules, arguments | {"pooling": "mean" if is_mean else "first"}),
         "token_classification": Head(modules, arguments),
         "span": Head(modules, arguments),
+        "masked_lm": Head(
+            modules | {"head": "decoder"},
+            {
+                "hidden": hidden,
+                "norm": _norm(config),
+                "use_bias": config.flag("decoder_bias", True),
+            },
+            tied="decoder",
+        ),
     }
 
 

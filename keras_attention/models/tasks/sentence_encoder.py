@@ -1,5 +1,6 @@
 """A model that gives one vector for each text."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -16,18 +17,29 @@ from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.tensors import both, wide_dtype
 from keras_attention.training import losses
+from keras_attention.training.groups import NO_PAIRS, AfterTraining, with_whole_groups
 from keras_attention.training.objective import Batch
 
 _EXACT = 2**24  # Below this, float32 holds every integer.
+_SIDES = "anchor", "positive", "negative"
+
+
+def _is_paired(inputs: Any) -> bool:
+    return isinstance(inputs, Mapping) and any(side in inputs for side in _SIDES)
 
 
 @register
 class SentenceEncoder(TaskModel):
     """A `backbone` and pooling: tokens `[B,L]` to embeddings `[B,model_size]`.
 
-    The labels are `[B]`, equal for texts that belong together, such as a question and its answer.
-    The default loss teaches each text to find those among the others of its batch, by their
-    cosines, so keep a group in one batch. A text with no partner there serves as a wrong choice.
+    It trains on a dict of `"anchor"`, `"positive"` and perhaps `"negative"`, each of which holds
+    the backbone's inputs, without labels. The default loss then teaches each anchor to find its
+    positive among all positives and negatives of the batch, as sentence-transformers'
+    `MultipleNegativesRankingLoss` does. A call on such a dict gives `[B, 2 or 3, model_size]`.
+
+    Or it trains on texts with labels `[B]`, equal for those that belong together. Each text then
+    learns to find those among the others of its batch. `fit` shuffles arrays by whole groups, and
+    refuses data in which no batch holds a pair.
 
     Args:
         backbone, pooling: as for `Classifier`.
@@ -45,6 +57,7 @@ class SentenceEncoder(TaskModel):
         ((1, 8), 1.0)
     """
 
+    _answers = "embedding"
     _has_a_label_per_token = False
     _settable = ("pooling", "normalize", "embedding_size")
 
@@ -71,7 +84,29 @@ class SentenceEncoder(TaskModel):
             return value and int(value)
         return super()._checked_attribute(name, value)
 
-    def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
+    def _named(self, inputs: Any) -> dict[str, Any]:
+        if not _is_paired(inputs):
+            return super()._named(inputs)
+        sides = [side for side in _SIDES if inputs.get(side) is not None]
+        if sides[:2] != [*_SIDES[:2]] or not set(inputs) <= set(_SIDES):
+            raise ValueError(
+                'Pairs are a dict of "anchor", "positive" and optionally "negative". '
+                f"Received {list(inputs)}."
+            )
+        return {side: TaskModel._named(self, inputs[side]) for side in sides}
+
+    def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
+        if not _is_paired(inputs := self._named(inputs)):
+            return super().compute_output_spec(inputs)
+        found = super().compute_output_spec(inputs["anchor"])
+        return keras.KerasTensor((found.shape[0], len(inputs), found.shape[1]), found.dtype)
+
+    def _outputs(self, inputs: dict[str, Any], training: bool | None, **bound: int) -> Tensor:
+        if _is_paired(inputs):
+            found = [self._outputs(x, training, **bound) for x in inputs.values()]
+            for side, x in zip(inputs, found, strict=True):
+                checks.shape(f"The embeddings of {side}", x, "B, D", tuple(found[0].shape))
+            return ops.stack(found, axis=1)
         pooled = pool(*self._read(inputs, training, **bound), self.pooling)
         pooled = losses.directions(pooled) if self.normalize else pooled
         return pooled if self.embedding_size is None else pooled[:, : self.embedding_size]
@@ -90,6 +125,29 @@ class SentenceEncoder(TaskModel):
     def _is_contrastive(self) -> bool:
         return self.loss is losses.contrastive_loss
 
+    def _prepared(self, method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = super()._prepared(method, args, kwargs)
+        if method is not keras.Model.fit or not self._compiled or not self._is_contrastive:
+            return given
+        if given.get("y") is not None and not _is_paired(given.get("x")):
+            given = with_whole_groups(given, self._named)
+        if isinstance(callbacks := given.get("callbacks") or [], list | tuple):
+            given["callbacks"] = [AfterTraining(self._check_saw_a_pair), *callbacks]
+        return given
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `evaluate`."""
+        results = super().evaluate(*args, **kwargs)
+        self._check_saw_a_pair()
+        return results
+
+    def _check_saw_a_pair(self) -> None:
+        if self._compiled is not None and self._is_contrastive:
+            loss = self._compiled.loss
+            rows, pairs = (ops.convert_to_numpy(x.count) for x in (loss.by_rows, loss.by_tokens))
+            if rows and not pairs:
+                raise ValueError(NO_PAIRS)
+
     def _labels_for_batching(self, y: Any) -> Any:
         """Keras may cut an array to 32 bits, so large ids are replaced by their ranks."""
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
@@ -101,6 +159,13 @@ class SentenceEncoder(TaskModel):
         return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
 
     def _batch(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> Batch:
+        if len(y_pred.shape) == 3:  # Of pairs, whose weights and labels are for each row.
+            if y is not None and self._is_contrastive:
+                raise ValueError("Pairs take no labels: an anchor's positive is that of its row.")
+            y = ops.zeros(ops.shape(y_pred)[:1], "int32") if y is None else y
+            return super()._batch(x, None, y_pred[:, 0], weight)._replace(y=y)
+        if y is None and self._is_contrastive:
+            raise ValueError('Texts need labels, unless they come as "anchor" and "positive".')
         y = self._labels_for_batching(y) if isinstance(y, np.ndarray) else y
         batch = super()._batch(x, y, y_pred, weight)
         if batch.y is None or not checks.is_tensor(batch.y):
@@ -120,6 +185,8 @@ class SentenceEncoder(TaskModel):
         return batch._replace(y=ops.where(is_large, ops.cast(first, dtype), groups))
 
     def _divisor(self, y_pred: Tensor, batch: Batch, dtype: Any) -> Tensor:
+        if len(y_pred.shape) == 3:
+            return super()._divisor(y_pred[:, 0], batch, dtype)
         if not self._is_contrastive:
             return super()._divisor(y_pred, batch, dtype)
         return ops.sum(ops.cast(ops.any(losses.partners(batch.y), axis=1), dtype))

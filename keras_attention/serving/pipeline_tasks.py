@@ -1,0 +1,113 @@
+"""A `Pipeline`'s work for a task model: the export's steps, with the model on Keras's backend."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+
+from keras_attention import backend
+from keras_attention.backend.types import Tensor
+from keras_attention.generation import buckets
+from keras_attention.generation.programs import Programs
+from keras_attention.generation.runtime import CompiledRuntime, Runtime
+from keras_attention.models.signature import Signature
+from keras_attention.serving.answers import answers_for
+from keras_attention.serving.limits import Limits
+from keras_attention.serving.microbatches import MicrobatchSize
+from keras_attention.serving.pipeline_batches import by_length, joined
+from keras_attention.serving.reading import Reader
+from keras_attention.support.tensors import widen
+from keras_attention.text import Tokenizer, arguments
+from keras_attention.text.rows import Encoded
+
+CHUNK = MicrobatchSize(tokens=2**16, rows=1024)  # In bytes: the texts that are tokenized at once.
+BATCH = MicrobatchSize(tokens=4096, rows=256, padding=1024)
+
+
+def answers(
+    model: keras.Model, tokenizer: Tokenizer, given: list[list[Any]]
+) -> Iterator[tuple[np.ndarray, list[Any]]]:
+    """Some of the texts at a time: their indices, and their answers."""
+    write, columns = (
+        answers_for(model._signature(), tokenizer),
+        arguments.text_columns(*(*given, None)[:2]),
+    )
+    signature = write.signature
+    _check(signature, tokenizer, columns)
+    options = {"in_windows": write.in_windows, "limits_bytes": True}
+    read, run = (
+        Reader.of(signature, tokenizer, Limits(None, None, None), **options),
+        _Forward(model, signature),
+    )
+    for rows in by_length(tf.add_n([*map(tf.strings.length, columns)]).numpy(), CHUNK):
+        own = [tf.gather(x, rows) for x in columns]
+        encoded = read(own)
+        outputs = run(read.encoder.inputs(encoded), encoded)
+        fields = write({name: tf.constant(x) for name, x in outputs.items()}, encoded, own[-1])
+        lists = {
+            name: x.to_list() if isinstance(x, tf.RaggedTensor) else x.numpy().tolist()
+            for name, x in fields.items()
+        }
+        yield rows, _as_dicts(lists) if fields else [*outputs["embeddings"]]
+
+
+def _check(signature: Signature, tokenizer: Tokenizer, columns: list[tf.Tensor]) -> None:
+    """Refuse what could only give answers without a meaning."""
+    if signature.row_inputs:
+        raise ValueError(f"A Pipeline has no {min(signature.row_inputs)} to give the model.")
+    if signature.answers == "span" and len(columns) == 1:
+        raise ValueError("To find spans, pass the questions as texts, and the contexts as pairs.")
+    if signature.answers == "masks":
+        assert tokenizer.mask_token is not None
+        mask = tokenizer._encoder.recipe.pieces[tokenizer.mask_token]
+        if not any(mask.encode() in x for x in columns[-1].numpy()):
+            raise ValueError(f"No text holds a mask, which this tokenizer writes as {mask}.")
+
+
+class _Forward:
+    """Runs the model on batches of like rows. Where Keras would compile it, sizes are buckets."""
+
+    def __init__(self, model: keras.Model, signature: Signature) -> None:
+        self._signature, self._is_compiled = signature, bool(model.jit_compile)
+        programs = Programs.of(model, SimpleNamespace()) if self._is_compiled else None
+        self._runtime = CompiledRuntime(programs, 0, True) if programs else Runtime(0)
+
+    def __call__(self, inputs: dict[str, tf.Tensor], encoded: Encoded) -> dict[str, np.ndarray]:
+        has_types = self._signature.token_type_count
+        arrays = {k: x.numpy() for k, x in inputs.items() if has_types or k != "token_types"}
+        lengths = encoded.tokens.row_lengths().numpy()
+        batches, found = [*by_length(lengths, BATCH)], []
+        for rows in batches:
+            count, width = len(rows), max(int(lengths[rows[0]]), 1)
+            if self._is_compiled:
+                count, width = buckets.bucket(count), buckets.width_bucket(width, least=16)
+            batch = {name: _resized(x[rows], count, width) for name, x in arrays.items()}
+            with backend.without_gradients():
+                outputs = self._runtime.run(self._outputs, batch)
+            found.append(
+                {name: ops.convert_to_numpy(x)[: len(rows)] for name, x in outputs.items()}
+            )
+        places = np.argsort(np.concatenate(batches))
+        return {name: joined([x[name] for x in found])[places] for name in found[0]}
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        result, outputs = widen(self._signature.call(inputs, False)), self._signature.outputs
+        return {name: x.compute(result) for name, x in outputs.items() if x.names is None}
+
+
+def _resized(x: np.ndarray, count: int, width: int) -> Tensor:
+    x = x[:, :width]
+    return ops.convert_to_tensor(np.pad(x, [(0, count - len(x)), (0, width - x.shape[1])]))
+
+
+def _as_dicts(fields: dict[str, Any]) -> Any:
+    """From a dict of nested lists to nested lists of dicts."""
+    if not isinstance(next(iter(fields.values())), list):
+        return {name: x.decode() if isinstance(x, bytes) else x for name, x in fields.items()}
+    return [
+        _as_dicts(dict(zip(fields, x, strict=True))) for x in zip(*fields.values(), strict=True)
+    ]

@@ -1,0 +1,124 @@
+"""Batching texts that have group labels, so that those which belong together meet."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+NO_PAIRS = (
+    "No batch holds two texts with the same label, so there is nothing to learn or to measure. "
+    'Keep each group in one batch, or pass {"anchor": …, "positive": …} without labels.'
+)
+_KERAS_BATCH_SIZE = 32
+Data = tuple[Any, ...]  # x, y, and perhaps sample_weight
+
+
+def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dict[str, Any]:
+    """The arguments of `fit`, with arrays as batches. `named` makes a dense dict of `x`."""
+    if not hasattr(given["y"], "__len__") or np.ndim(given["y"]) not in (1, 2):
+        return given  # The loss names what is wrong.
+    given, size = dict(given), given.get("batch_size") or _KERAS_BATCH_SIZE
+    labels = _as_array(given["y"]).reshape(len(given["y"]), -1)[:, 0]
+    if not given.get("shuffle", True):
+        batches = np.split(labels, range(size, len(labels), size))
+        if all(len(np.unique(x)) == len(x) for x in batches):
+            raise ValueError(NO_PAIRS)
+        return given
+    if size < 2 or len(np.unique(labels)) == len(labels):
+        raise ValueError(NO_PAIRS)
+
+    x = {name: _as_array(x) for name, x in named(given.pop("x")).items() if x is not None}
+    others = (given.pop(name, None) for name in ("y", "sample_weight"))
+    data: Any = x, *(_as_array(part) for part in others if part is not None)
+    if len(counts := {len(part) for part in keras.tree.flatten(data)}) > 1:
+        raise ValueError(f"x, y and sample_weight need equally many rows. Received {counts}.")
+    if (share := given.get("validation_split")) and given.get("validation_data") is None:
+        pieces = sorted(_pieces(labels, np.arange(len(labels)), size), key=min)
+        count = np.searchsorted(np.cumsum([*map(len, pieces)]), len(labels) * (1 - share), "right")
+        if not 0 < count < len(pieces):
+            raise ValueError(f"validation_split={share} leaves no group on one of its sides.")
+        kept, held = np.concatenate(pieces[:count]), pieces[count:]
+        held_size = given.pop("validation_batch_size", None) or size
+        given["validation_data"] = Batches(data, _packed(held, held_size))
+        data, labels, given["validation_split"] = _rows(data, kept), labels[kept], 0.0
+    return given | {"x": ShuffledGroups(data, labels, size), "batch_size": None}
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, data: Data, batches: list[np.ndarray]) -> None:
+        super().__init__()
+        self._data, self._batches = data, batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> Data:
+        return _rows(self._data, self._batches[index])
+
+
+class ShuffledGroups(Batches):
+    """Groups change places only with others of their size, so each epoch has as many batches."""
+
+    def __init__(self, data: Data, labels: np.ndarray, batch_size: int) -> None:
+        self._labels, self._batch_size = labels, batch_size
+        pieces = self._shuffled()
+        self._ranks = np.argsort(np.argsort([*map(len, pieces)]))
+        super().__init__(data, _packed(pieces, batch_size))
+
+    def _shuffled(self) -> list[np.ndarray]:
+        # Keras's own shuffle draws from this generator too, which `set_random_seed` seeds.
+        permuted = np.random.permutation
+        pieces = _pieces(self._labels, permuted(len(self._labels)), self._batch_size)
+        return [pieces[index] for index in permuted(len(pieces))]
+
+    def on_epoch_end(self) -> None:
+        pieces = sorted(self._shuffled(), key=len)
+        self._batches = _packed([pieces[rank] for rank in self._ranks], self._batch_size)
+
+
+class AfterTraining(keras.callbacks.Callback):
+    """Calls `check` while the metrics are still those of an epoch's training steps."""
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        super().__init__()
+        self._check = check
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._check()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._check()
+
+
+def _pieces(labels: np.ndarray, order: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """The rows of each group. One of over half a batch is cut up, or it would meet no other."""
+    rows = order[np.argsort(labels[order], kind="stable")]
+    starts = np.unique(labels[rows], return_index=True)[1]
+    pieces = []
+    for start, end in pairwise([*starts, len(rows)]):
+        count = (end - start) // max(batch_size // 4, 2) if end - start > batch_size // 2 else 1
+        pieces += np.array_split(rows[start:end], count) if count > 1 else [rows[start:end]]
+    return pieces
+
+
+def _packed(pieces: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
+    batches: list[list[np.ndarray]] = []
+    room = 0
+    for piece in pieces:
+        if len(piece) > room:
+            batches.append([])
+            room = batch_size
+        batches[-1].append(piece)
+        room -= len(piece)
+    return [np.concatenate(batch) for batch in batches]
+
+
+def _rows(data: Data, rows: np.ndarray) -> Data:
+    return keras.tree.map_structure(lambda x: x[rows], data)
+
+
+def _as_array(x: Any) -> np.ndarray:
+    return ops.convert_to_numpy(x) if ops.is_tensor(x) else np.asarray(x)
