@@ -1,6 +1,7 @@
 """A `Pipeline`'s work for a task model: the export's steps, with the model on Keras's backend."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,10 +11,11 @@ import tensorflow as tf
 from keras import ops
 
 from keras_attention import backend
+from keras_attention.backend.compilation import TRACES, has_dynamic_shapes
 from keras_attention.backend.types import Tensor
 from keras_attention.generation import buckets
 from keras_attention.generation.programs import Programs
-from keras_attention.generation.runtime import CompiledRuntime, Runtime
+from keras_attention.generation.runtime import CompiledRuntime
 from keras_attention.models.signature import Signature
 from keras_attention.serving.answers import answers_for
 from keras_attention.serving.limits import Limits
@@ -69,12 +71,16 @@ def _check(signature: Signature, tokenizer: Tokenizer, columns: list[tf.Tensor])
 
 
 class _Forward:
-    """Runs the model on batches of like rows. Where Keras would compile it, sizes are buckets."""
+    """Runs the model on batches of like rows. Under XLA, their sizes are buckets."""
 
     def __init__(self, model: keras.Model, signature: Signature) -> None:
-        self._signature, self._is_compiled = signature, bool(model.jit_compile)
-        programs = Programs.of(model, SimpleNamespace()) if self._is_compiled else None
-        self._runtime = CompiledRuntime(programs, 0, True) if programs else Runtime(0)
+        self._signature, self._is_compiled = signature, bool(model.jit_compile) and TRACES
+        self._run: Callable[[dict[str, Tensor]], dict[str, Tensor]] = self._outputs
+        programs = Programs.of(model, SimpleNamespace())
+        if self._is_compiled:
+            self._run = partial(CompiledRuntime(programs, 0, True).run, self._outputs)
+        elif has_dynamic_shapes(jit_compile=False):
+            self._run = programs.memo.setdefault("pipeline", _one_graph(self._outputs))
 
     def __call__(self, inputs: dict[str, tf.Tensor], encoded: Encoded) -> dict[str, np.ndarray]:
         has_types = self._signature.token_type_count
@@ -87,7 +93,7 @@ class _Forward:
                 count, width = buckets.bucket(count), buckets.width_bucket(width, least=16)
             batch = {name: _resized(x[rows], count, width) for name, x in arrays.items()}
             with backend.without_gradients():
-                outputs = self._runtime.run(self._outputs, batch)
+                outputs = self._run(batch)
             found.append(
                 {name: ops.convert_to_numpy(x)[: len(rows)] for name, x in outputs.items()}
             )
@@ -95,8 +101,22 @@ class _Forward:
         return {name: joined([x[name] for x in found])[places] for name in found[0]}
 
     def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        result, outputs = widen(self._signature.call(inputs, False)), self._signature.outputs
+        result, outputs = (
+            widen(self._signature.call(inputs, not self._is_compiled)),
+            self._signature.outputs,
+        )
         return {name: x.compute(result) for name, x in outputs.items() if x.names is None}
+
+
+def _one_graph(function: Callable[[dict[str, Tensor]], Any]) -> Callable[[dict[str, Tensor]], Any]:
+    """For inputs `[B,L]` of all sizes. It spares a short call most of its time."""
+    traced = tf.function(function, autograph=False)
+
+    def run(inputs: dict[str, Tensor]) -> Any:
+        specs = {name: tf.TensorSpec([None, None], x.dtype) for name, x in inputs.items()}
+        return traced.get_concrete_function(specs)(inputs)
+
+    return run
 
 
 def _resized(x: np.ndarray, count: int, width: int) -> Tensor:

@@ -30,8 +30,8 @@ def _strings(name: str, texts: Any, rank: int = 1) -> tf.Tensor:
         texts = tf.constant(encoded, tf.string, texts.shape)
     if texts.dtype != tf.string or texts.shape.rank != rank:
         raise ValueError(
-            f"{name} must be a batch of strings, [{'B, M' if rank == 2 else 'B'}]: put one text in a "
-            f"list, and batch a dataset before mapping it. Received {texts.dtype.name} of "
+            f"{name} must be a batch of strings, [{'B, M' if rank == 2 else 'B'}]: put one text "
+            f"in a list, and batch a dataset before mapping it. Received {texts.dtype.name} of "
             f"shape {texts.shape}."
         )
     return texts

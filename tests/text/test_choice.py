@@ -102,8 +102,8 @@ def test_the_generic_class_takes_what_transformers_takes_from_each_file(original
     ("config", "stated", "message"),
     [
         ({"model_type": "bert", "tokenizer_class": "BertJapaneseTokenizer"}, None, "BertJapanese"),
-        ({"model_type": "roberta"}, None, "model_type='roberta'"),
-        ({"model_type": "qwen2"}, "BertTokenizer", "model_type='qwen2'"),
+        ({"model_type": "marian"}, None, "model_type='marian'"),
+        ({"model_type": "qwen2"}, "BertTokenizer", "Received 'WordPiece'"),
         ({"model_type": "nystromformer"}, "BertTokenizer", "model_type='nystromformer'"),
     ],
 )

@@ -69,9 +69,9 @@ def test_no_more_is_read_than_is_kept(folder, side, monkeypatch):
     tokenizer, sizes = load(folder, max_length=16), []
     tokenize = tokenizer._encoder._tokens
 
-    def counting(texts, is_window):
+    def counting(with_offsets, texts, is_window):
         sizes.append(int(tf.reduce_sum(tf.strings.length(texts))))
-        return tokenize(texts, is_window)
+        return tokenize(with_offsets, texts, is_window)
 
     monkeypatch.setattr(tokenizer._encoder, "_tokens", counting)
     texts = [unit * 100_000 for unit in ("a good film. ", "中文。", "</s>[SEP]")]

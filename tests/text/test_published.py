@@ -1,8 +1,7 @@
-"""Published tokenizers give exactly the ids of transformers."""
+"""Published tokenizers give exactly the ids, offsets and texts of transformers."""
 
 import pytest
 
-import keras_attention as ka
 from tests.text.peers import assert_like_transformers
 from tests.text.strings import seeded_strings
 
@@ -15,9 +14,14 @@ STRINGS = seeded_strings(10_000)
     "name",
     [
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",  # vocab.txt alone
-        "dslim/bert-base-NER",  # cased
+        pytest.param("dslim/bert-base-NER", marks=pytest.mark.manual),  # cased
         pytest.param("sentence-transformers/all-mpnet-base-v2", marks=pytest.mark.manual),
         "google-t5/t5-small",
+        "FacebookAI/roberta-base",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.manual),
+        pytest.param("openai/whisper-tiny", marks=pytest.mark.manual),
+        pytest.param("cross-encoder/nli-deberta-v3-xsmall", marks=pytest.mark.manual),
         pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.manual),
     ],
 )
@@ -30,7 +34,6 @@ def test_truncated_pairs(name):
     assert_like_transformers(name, STRINGS[:1000], STRINGS[1000:2000], max_length=24)
 
 
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-def test_byte_level_bpe_is_refused_with_what_to_do(name):
-    with pytest.raises(ValueError, match=f"{name} is a byte-level BPE.*`transformers` package"):
-        ka.text.Tokenizer.from_huggingface(name)
+def test_whispers_own_tokens():
+    texts = [*STRINGS[:200], "<|de|><|0.00|> Guten Tag.<|1.20|>"]
+    assert_like_transformers("openai/whisper-tiny", texts)

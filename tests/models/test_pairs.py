@@ -1,0 +1,112 @@
+"""Training a `SentenceEncoder` on anchors and positives, and on groups."""
+
+import numpy as np
+import pytest
+
+import keras_attention as ka
+from keras_attention.training.groups import with_whole_groups
+from tests.helpers import to_numpy
+from tests.references.basics import softmax
+from tests.references.compare import randomize
+
+RANDOM = np.random.default_rng(0)
+SIDES = {
+    x: RANDOM.integers(1, 20, (6, n)) for n, x in enumerate(("anchor", "positive", "negative"), 3)
+}
+
+
+def new_model(**options):
+    model = ka.SentenceEncoder(ka.TokenEncoder(20, 8, 2, 1))
+    model.build()
+    randomize(model).compile("adam", **{"run_eagerly": True} | options)
+    return model
+
+
+def expected_loss(model, sides):
+    anchors, *others = (to_numpy(model(x)).astype("float64") for x in sides.values())
+    return -np.log(np.diag(softmax(20 * anchors @ np.concatenate(others).T, True))).mean()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_each_anchor_chooses_among_all_positives_and_negatives(count):
+    model, sides = new_model(), dict([*SIDES.items()][:count])
+    assert model.evaluate(sides, verbose=0)[0] == pytest.approx(
+        expected_loss(model, sides), rel=1e-4
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.every_backend
+def test_fit_learns_from_pairs():
+    model = new_model(run_eagerly=False)
+    before = expected_loss(model, SIDES)
+    losses = model.fit(SIDES, epochs=3, verbose=0).history["loss"]
+    assert losses[0] == pytest.approx(before, rel=1e-4) and losses[2] < losses[0]
+
+
+def batches_of(labels, **arguments):
+    given = {"x": np.arange(len(labels)), "y": labels, **arguments}
+    return with_whole_groups(given, lambda x: {"rows": x})
+
+
+def rows_in(batches):
+    return [batches[index][0]["rows"] for index in range(len(batches))]
+
+
+def test_a_shuffle_keeps_each_group_together_and_loses_no_row():
+    labels = np.concatenate([np.arange(500), np.arange(500), np.arange(100)])
+    given = batches_of(labels, validation_split=0.2)
+    first = rows_in(given["x"])
+    given["x"].on_epoch_end()
+    second, held = rows_in(given["x"]), rows_in(given["validation_data"])
+    assert [*map(len, first)] == [*map(len, second)] and set(first[0]) != set(second[0])
+    assert sum(map(len, held)) == 220 and max(map(len, first)) == 32
+    for batches in (first + held, second + held):
+        assert sorted(np.concatenate(batches)) == [*range(1100)]
+        assert sum(len(set(labels[rows])) for rows in batches) == 500
+
+
+def test_a_class_that_would_fill_a_batch_is_mixed_with_others():
+    labels = np.repeat(np.arange(5), 200)
+    batches = rows_in(batches_of(labels)["x"])
+    assert np.mean([len(set(labels[rows])) > 1 for rows in batches]) > 0.8
+
+
+@pytest.mark.slow
+@pytest.mark.every_backend
+def test_fit_shuffles_by_groups():
+    """With one text for all, the loss is that of a guess, and a text with no partner has none."""
+    tokens, labels = np.ones((16, 3), "int32"), np.tile(np.arange(8), 2)
+    model = new_model(run_eagerly=False)
+    history = model.fit(tokens, labels, batch_size=4, epochs=2, validation_split=0.25, verbose=0)
+    np.testing.assert_allclose(
+        history.history["loss"] + history.history["val_loss"], np.log(3), 1e-4
+    )
+    assert to_numpy(model.optimizer.iterations) == 6
+
+
+def test_data_without_a_pair_is_refused():
+    model, tokens, apart = new_model(), SIDES["anchor"], np.tile(np.arange(3), 2)
+
+    def batches():
+        yield tokens[:3], apart[:3]
+
+    calls = [
+        lambda: model.fit(tokens, np.arange(6), verbose=0),
+        lambda: model.fit(tokens, apart, batch_size=3, shuffle=False, verbose=0),
+        lambda: model.fit(batches(), verbose=0),
+        lambda: model.evaluate(tokens, apart, batch_size=3, verbose=0),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="No batch holds two texts"):
+            call()
+
+
+def test_mistaken_pairs_are_named():
+    model = new_model()
+    with pytest.raises(ValueError, match='"anchor", "positive" and optionally'):
+        model({"anchor": SIDES["anchor"], "negative": SIDES["negative"]})
+    with pytest.raises(ValueError, match="Pairs take no labels"):
+        model.evaluate(SIDES, np.arange(6), verbose=0)
+    with pytest.raises(ValueError, match="Texts need labels"):
+        model.evaluate(SIDES["anchor"], verbose=0)
