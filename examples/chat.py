@@ -1,26 +1,23 @@
 """Chat with SmolLM2 in the terminal. Answers stream, and each turn reads only what is new.
 
-Needs the `huggingface` extra, and `pip install transformers jinja2` for the tokenizer and its chat
-template. An empty line or the end of the input ends the chat.
+Needs the `huggingface` and `text` extras. An empty line or the end of the input ends the chat.
 """
 
 import argparse
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
 
 import keras_attention as ka
 
 
-def as_text(steps: Iterable[np.ndarray], tokenizer: Any) -> Iterator[str]:
+def as_text(steps: Iterable[np.ndarray], tokenizer: ka.text.Tokenizer) -> Iterator[str]:
     """The text that each token adds. A letter may take several tokens, and waits for its last."""
     tokens, shown, text = [], 0, ""
     for step in steps:
         tokens.append(int(step[0]))
-        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        text = np.asarray(tokenizer.decode([tokens]))[0].decode()
         if not text.endswith("\ufffd"):
             yield text[shown:]
             shown = len(text)
@@ -35,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
 
     model = ka.from_huggingface(options.checkpoint)
-    tokenizer = AutoTokenizer.from_pretrained(options.checkpoint)
+    tokenizer = ka.text.Tokenizer.from_huggingface(options.checkpoint)
     strategy = ka.decoding.Sample(options.temperature, top_k=50)
     cache, history = ka.decoding.PrefixCache(), []
     while True:
@@ -43,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
         if not (line := sys.stdin.readline().strip()):
             break
         history.append({"role": "user", "content": line})
-        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True)["input_ids"]
+        prompt = np.asarray(tokenizer.chat([history])["tokens"])[0].tolist()
         steps = model.stream(
             [prompt], max_new_tokens=options.max_new_tokens, strategy=strategy, prefix_cache=cache
         )

@@ -1,16 +1,16 @@
 """Teach distilgpt2 to rewrite dates, by training only low-rank updates of its attention.
 
 "March 7, 1984 =" is to be continued with " 1984-03-07". The test dates are not among those trained
-on. Needs the `huggingface` extra, and `pip install tokenizers`.
+on. Needs the `huggingface` and `text` extras.
 """
 
 import argparse
 import datetime
+from collections.abc import Sequence
 from pathlib import Path
 
 import keras
 import numpy as np
-from tokenizers import Tokenizer
 
 import keras_attention as ka
 
@@ -26,13 +26,20 @@ def make_pairs(count: int) -> list[tuple[str, str]]:
     return [(f"{date:%B} {date.day}, {date.year} =", f" {date.isoformat()}") for date in dates]
 
 
+def tokenized(tokenizer: ka.text.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    """Without padding."""
+    inputs = {name: np.asarray(x) for name, x in tokenizer(texts).items()}
+    rows = zip(inputs["tokens"], inputs["padding_mask"], strict=True)
+    return [tokens[real].tolist() for tokens, real in rows]
+
+
 def training_arrays(
-    tokenizer: Tokenizer, pairs: list[tuple[str, str]], end_token: int
+    tokenizer: ka.text.Tokenizer, pairs: list[tuple[str, str]], end_token: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Tokens, and the next token wherever that is part of the answer."""
     inputs, labels = [], []
-    for pair in pairs:
-        prompt, answer = (tokenizer.encode(text).ids for text in pair)
+    prompts, answers = (tokenized(tokenizer, texts) for texts in zip(*pairs, strict=True))
+    for prompt, answer in zip(prompts, answers, strict=True):
         inputs.append(prompt + answer)
         labels.append([IGNORED] * (len(prompt) - 1) + answer + [end_token])
     # No real token sees what comes after it, so padding on the right needs no mask.
@@ -41,14 +48,12 @@ def training_arrays(
 
 
 def report(
-    when: str, model: keras.Model, tokenizer: Tokenizer, pairs: list[tuple[str, str]]
+    when: str, model: keras.Model, tokenizer: ka.text.Tokenizer, pairs: list[tuple[str, str]]
 ) -> None:
-    prompts = [tokenizer.encode(prompt).ids for prompt, _ in pairs]
-    result = model.generate(prompts, max_new_tokens=ANSWER_LENGTH)
-    rows, lengths = (
-        keras.ops.convert_to_numpy(x).tolist() for x in (result.tokens, result.lengths)
-    )
-    texts = [tokenizer.decode(row[:length]) for row, length in zip(rows, lengths, strict=True)]
+    prompts = [prompt for prompt, _ in pairs]
+    texts = [
+        x["text"] for x in ka.Pipeline(model, tokenizer)(prompts, max_new_tokens=ANSWER_LENGTH)
+    ]
     right = sum(text == answer for text, (_, answer) in zip(texts, pairs, strict=True))
     print(f"{when}: {right} of {len(pairs)} right, such as {pairs[0][0] + texts[0]!r}")
 
@@ -61,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
     options = parser.parse_args(argv)
 
     keras.utils.set_random_seed(0)
-    tokenizer = Tokenizer.from_pretrained(CHECKPOINT)
+    tokenizer = ka.text.Tokenizer.from_huggingface(CHECKPOINT)
     model = ka.from_huggingface(CHECKPOINT, dropout=0.0)
     pairs = make_pairs(TEST_COUNT + options.steps * BATCH_SIZE)
     test, train = pairs[:TEST_COUNT], pairs[TEST_COUNT:]

@@ -77,6 +77,11 @@ def test_each_architecture_takes_at_most_30_lines():
         assert len(code.splitlines()) <= 30 and "._" not in code.replace(".__init__", "")
 
 
+def test_each_recipe_takes_at_most_20_lines():
+    blocks = FENCE.finditer(read(ROOT / "docs/recipes.md"))
+    assert max(len(block[2].splitlines()) for block in blocks) <= 20
+
+
 def test_the_api_reference_is_current():
     is_current = read(api_reference.PAGE) == api_reference.page()
     assert is_current, "Run `python -m tools.api_reference`."

@@ -54,8 +54,13 @@ def by_cluster(edit: Edit, texts: tf.Tensor) -> tf.RaggedTensor:
     joins = strings.for_each_letter(lambda x: strings.matches(x, _JOINS), letters)
     is_first = tf.equal(tf.ragged.range(letters.row_lengths()).values, 0)
     clusters = strings.cut_at(letters, tf.where(is_first | ~joins)[:, 0])
-    old, new = letter_counts(clusters.values), letter_counts(edit(clusters.values))
-    return of_segments(old, new, clusters.row_splits, keeps_first=True)
+    # First each letter takes its own form, and then those of a cluster compose.
+    apart = by_letter(edit, texts).values
+    ends = tf.cumsum(tf.pad(letter_counts(clusters.values), [[1, 0]]))
+    ends = tf.searchsorted(apart, ends, out_type=tf.int64)
+    old, new = ends[1:] - ends[:-1], letter_counts(edit(clusters.values))
+    found = of_segments(old, new, clusters.row_splits, keeps_first=True)
+    return found.with_values(tf.gather(apart, found.values))
 
 
 def by_match(pattern: str, count: int, texts: tf.Tensor) -> tf.RaggedTensor:

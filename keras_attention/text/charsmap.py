@@ -37,7 +37,7 @@ class Charsmap:
 
     def __call__(self, texts: tf.Tensor) -> tf.Tensor:
         letters = letters_of(texts)
-        distinct, rules = self._rule_of_each(letters)
+        distinct, rules, _ = self._rule_of_each(letters)
         # After the rules comes one for each distinct letter, which keeps it.
         splits = tf.cumsum(tf.concat([[0], self._lengths, tf.ones_like(distinct)], 0))
         spans = tf.ragged.range(tf.gather(splits, rules), tf.gather(splits[1:], rules))
@@ -46,12 +46,14 @@ class Charsmap:
 
     def align(self, texts: tf.Tensor) -> tf.RaggedTensor:
         letters = letters_of(texts)
-        distinct, rules = self._rule_of_each(letters)
+        distinct, rules, is_dropped = self._rule_of_each(letters)
         counts = tf.gather(tf.concat([self._lengths, tf.ones_like(distinct)], 0), rules)
-        return alignment.of_counts(letters, tf.cast(counts, tf.int64))
+        # Where a grapheme is replaced whole, the later letters stand for its mark.
+        later = tf.where(moved(is_dropped, -1), tf.maximum(counts - 1, 0), 0)
+        return alignment.of_counts(letters, tf.cast(counts - later + moved(later, 1), tf.int64))
 
-    def _rule_of_each(self, letters: tf.RaggedTensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The distinct letters, and the number of each letter's rule."""
+    def _rule_of_each(self, letters: tf.RaggedTensor) -> tuple[tf.Tensor, ...]:
+        """The distinct letters, each letter's rule, and which are marks that a rule takes along."""
         codes, rule_count = letters.values, self._lengths.shape[0]
         distinct, kinds = tf.unique(codes)
         own = self._rules(distinct)
@@ -65,7 +67,7 @@ class Charsmap:
         whole = tf.tensor_scatter_nd_update(tf.fill(tf.shape(codes), -1), heads, whole)
         is_dropped = joins & moved(whole >= 0, 1)
         is_dropped |= joins & moved(is_dropped, 1)
-        return distinct, tf.where(is_dropped, 0, tf.where(whole < 0, rules, whole))
+        return distinct, tf.where(is_dropped, 0, tf.where(whole < 0, rules, whole)), is_dropped
 
 
 def _graphemes(

@@ -73,6 +73,7 @@ class _Class:
     steps: Callable[[TokenizerFiles], Stages]
     names: str = ""  # The default token of each role, as "role=token".
     templates: tuple[str, str] | None = None  # of roles and texts, each with a ":1" for type 1
+    strips_names: bool = True  # Whether a named token may take the spaces beside it.
 
 
 def _bert_steps(files: TokenizerFiles) -> Stages:
@@ -176,7 +177,12 @@ _CLASSES = {
     ),
     "gpt2": _GPT2,
     "whisper": _GPT2,
-    "qwen2": _Class("BPE", _qwen_steps, "unk=<|endoftext|> eos=<|endoftext|> pad=<|endoftext|>"),
+    "qwen2": _Class(
+        "BPE",
+        _qwen_steps,
+        "unk=<|endoftext|> eos=<|endoftext|> pad=<|endoftext|>",
+        strips_names=False,
+    ),
     "roberta": _ROBERTA,
     "bart": _ROBERTA,
     choice.GENERIC: _GENERIC,
@@ -306,7 +312,8 @@ def _added_tokens(
             known = ids.get(x.content)
             listed[x.content] = max([*ids.values(), *added]) + 1 if known is None else known
         token = listed[x.content]
-        added[token] = dataclasses.replace(added.get(token, x), special=True)
+        own = added.get(token, x) if kind.strips_names else AddedToken(x.content)
+        added[token] = dataclasses.replace(own, special=True)
     if words := [x.content for x in added.values() if x.single_word]:
         raise ValueError(f"single_word is not supported, but the token {words[0]!r} has it.")
     return added

@@ -280,6 +280,7 @@ CASES = {
     ),
     "embedded": embedded,
     "relative_vectors": relative_vectors,
+    "masked_language_model": lambda: task(ka.MaskedLanguageModel),
 }
 # What is done to a model once it has its weights.
 CHANGES = {

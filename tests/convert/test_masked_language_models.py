@@ -45,10 +45,10 @@ def test_an_adapter_gives_the_same_logits_in_peft(tmp_path):
     model = load(peer, tmp_path / "base", task="masked_lm")
     ka.enable_lora(model, 2)
     peers.shake_lora(model)
-    ka.save_adapter(model, tmp_path / "adapter")
+    ka.save_lora(model, tmp_path / "adapter")
     assert task_error(model, peft.PeftModel.from_pretrained(peer, tmp_path / "adapter")) < 1e-5
     again = ka.from_huggingface(tmp_path / "base", task="masked_lm")
-    ka.load_adapter(again, tmp_path / "adapter")
+    ka.load_lora(again, tmp_path / "adapter")
     np.testing.assert_allclose(again(TOKENS), model(TOKENS), atol=1e-5)
 
 

@@ -144,6 +144,7 @@ CASES = {
         pooled,
     ),
     "TokenClassifier": (lambda: ka.TokenClassifier(encoder(), 3), from_tokens),
+    "MaskedLanguageModel": (lambda: ka.MaskedLanguageModel(encoder()), from_tokens),
     "SpanExtractor": (lambda: ka.SpanExtractor(encoder()), spanning),
     "SentenceEncoder": (lambda: ka.SentenceEncoder(encoder()), pooled),
     "LanguageModel": (

@@ -47,7 +47,8 @@ def test_a_step_without_logits_equals_one_with_all_of_them(use_bias, monkeypatch
 def test_a_backbone_that_cannot_see_ahead_or_a_head_of_another_width_is_refused():
     with pytest.raises(ValueError, match="must be a TokenEncoder"):
         ka.MaskedLanguageModel(ka.LanguageModel(11, 8, 2, 1))
+    causal = ka.MultiHeadAttention(2, 4, pattern=ka.masks.Causal())
     with pytest.raises(ValueError, match="causal"):
-        ka.MaskedLanguageModel(ka.TokenEncoder(11, 8, 2, 1, pattern=ka.masks.Causal()))
+        ka.MaskedLanguageModel(ka.TokenEncoder(11, 8, 2, 1, attention=causal))
     with pytest.raises(ValueError, match="keep the width, 8"):
         new_model(hidden=keras.layers.Dense(5))

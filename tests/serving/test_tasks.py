@@ -9,7 +9,7 @@ import pytest
 import keras_attention as ka
 from tests.references.basics import softmax
 from tests.references.compare import randomize
-from tests.serving.client import batched, serve
+from tests.serving.client import as_a_pipelines, assert_same_answers, batched, serve
 
 pytest.importorskip("tensorflow_text")
 from tests.text.peers import PIECES, transformers, write_wordpiece
@@ -20,6 +20,7 @@ pytestmark = [
 ]
 
 TEXTS, PAIRS = ["Good films, a bad Café!", "", "bad"], ["a", "b c good", ""]
+MASKED = ["a [MASK] b c good [MASK]", "", "[MASK]"]
 ROWS, NAMES = [[2, 14, 15, 17, 3], [2, 3], [0, 5, 6]], ["007", "sí", "NA"]
 
 
@@ -48,12 +49,16 @@ def served(tmp_path_factory):
     writing = {"max_new_tokens": 3, "max_length": 20, "max_tokens": 40}
     writing |= {"rules": [ka.decoding.Suppress(range(5))]}  # No text comes of special tokens.
     classifier = built(ka.Classifier(encoder(), 3, class_names=NAMES))
-    short = encoder(position=ka.positions.Learned(6))  # The export has to cut the texts to it.
+    short = encoder(position=ka.positions.Learned(6))  # Its windows are no longer.
     types = {"token_types": np.int32([[0, 0, 1, 1, 1], [0, 1, 7, 7, 7], [1, 0, 0, 9, 9]])}
     exports = {
         "pairs": (classifier, {"tokenizer": words, "pairs": True}),
         "types": (classifier, {"pairs": True}),
-        "tags": (built(ka.TokenClassifier(short, 3, class_names=NAMES)), {"tokenizer": words}),
+        "tags": (
+            built(ka.TokenClassifier(short, 3, class_names=NAMES)),
+            {"tokenizer": words, "max_answers": 8},
+        ),
+        "masks": (built(ka.MaskedLanguageModel(short)), {"tokenizer": words}),
         "span": (built(ka.SpanExtractor(encoder())), {}),
         "embeddings": (built(ka.SentenceEncoder(encoder())), {"preprocess": words}),
         "prompts": (writer, {"tokenizer": ka.text.Tokenizer.from_huggingface(prompts), **writing}),
@@ -67,6 +72,7 @@ def served(tmp_path_factory):
         "pairs": {"text": TEXTS, "text_pair": PAIRS},
         "types": batched(ROWS) | types,
         "tags": {"text": TEXTS},
+        "masks": {"text": MASKED},
         "span": batched(ROWS),
         "embeddings": {"text": [TEXTS[0].encode(), b"\xff bad\xe4"]},
     }
@@ -74,11 +80,12 @@ def served(tmp_path_factory):
     prompts = {"prompts": TEXTS, "long": ["a " * 500], "many": ["a b c"] * 9, "scalar": "a"}
     jobs |= {name: (paths["prompts"], "generate", {"text": x}) for name, x in prompts.items()}
     jobs["unpaired"] = paths["pairs"], "serving_default", {"text": TEXTS, "text_pair": PAIRS[:1]}
+    jobs["entities"] = paths["tags"], "serving_default", {"text": ["a good film! " * 99]}
     found = {
         name: (exports.get(name, [None])[0], answers[0])
         for name, answers in serve(jobs, base, thread_count=1).items()
     }
-    return found | {"peer": transformers.AutoTokenizer.from_pretrained(folder)}
+    return found | {"words": words, "peer": transformers.AutoTokenizer.from_pretrained(folder)}
 
 
 def assert_classes(answer, logits):
@@ -110,6 +117,21 @@ def test_an_answer_for_each_token_comes_with_the_tokens(served):
         row = {name: answer[name][index] for name in ("logits", "scores", "labels")}
         assert_classes({name: x[:length] for name, x in row.items()}, alone(model, tokens))
         assert not any(np.any(x[length:]) for x in row.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "columns"),
+    [("pairs", "class", (TEXTS, PAIRS)), ("tags", "entity", [TEXTS]), ("masks", "mask", [MASKED])],
+)
+def test_the_answers_are_a_pipelines(served, name, prefix, columns):
+    model, answer = served[name]
+    assert_same_answers(
+        as_a_pipelines(answer, prefix), ka.Pipeline(model, served["words"])(*columns)
+    )
+
+
+def test_a_text_with_more_answers_than_fit_is_refused(served):
+    assert "at most max_answers=8" in served["entities"][1]
 
 
 def test_no_span_lies_on_padding(served):
