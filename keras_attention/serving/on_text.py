@@ -30,6 +30,8 @@ def answering(
     """The inputs and the function of a `serving_default` that took `tokens` and `lengths`."""
     signature = answers.signature
     read = Reader.of(signature, tokenizer, limits, in_windows=answers.in_windows)
+    if signature.answers == "span" and not pairs:
+        raise ValueError("A SpanExtractor reads a question and a context: pass pairs=True.")
     if max_answers is not None and answers.width is None:
         raise ValueError("max_answers needs a TokenClassifier or a MaskedLanguageModel.")
 
@@ -79,7 +81,7 @@ def generating(
     def on_text(request: Tensors, **settings: tf.Tensor) -> Tensors:
         if chat:
             roles, contents = arguments.messages(request)
-            texts = tokenizer._chat.texts(_without_a_servers_padding(roles, contents), contents)
+            texts = tokenizer._chat.texts(_without_a_servers_padding(roles), contents)
             request = _request(tokenizer, read([texts]), has_types=False)
         elif is_text:
             columns = arguments.text_columns(request["text"], request.get("text_pair"))
@@ -101,23 +103,18 @@ def generating(
     return _text_specs(pairs) if is_text else specs_for(served.inputs), on_text
 
 
-def _without_a_servers_padding(roles: tf.Tensor, contents: tf.Tensor) -> tf.Tensor:
+def _without_a_servers_padding(roles: tf.Tensor) -> tf.Tensor:
     """`roles`, unless a row may have been padded with its request's first message.
 
     Such a row ends in the system's or the assistant's message, which is refused anyway, or else in
-    one of the user's that follows another, and that some row begins with.
+    two of the user's.
     """
-    is_real = tf.equal(tf.cumsum(tf.cast(tf.equal(roles, ""), tf.int32), axis=1), 0)
-    repeats = tf.reduce_all(tf.equal(roles[:, -2:], "user") & is_real[:, -2:], 1) & (
-        tf.shape(roles)[1] > 1
-    )
-    firsts, lasts = (tf.reshape(x, [-1]) for x in (contents[:, :1], contents[:, -1:]))
-    numbers = tf.unique(tf.concat([firsts, lasts], 0)).idx
-    is_first = numbers[tf.size(firsts) :] <= tf.reduce_max(numbers[: tf.size(firsts)])
-    count = tf.math.count_nonzero(repeats[: tf.size(lasts)] & is_first)
+    is_full = tf.reduce_all(tf.not_equal(roles, ""), axis=1)
+    user_counts = tf.math.count_nonzero(tf.equal(roles[:, -2:], "user"), axis=1)
+    count = tf.math.count_nonzero(is_full & tf.equal(user_counts, 2))
     expected = (
-        'If a server pads conversations to batch them, each must end with the role "". The number '
-        "of rows that end by repeating a first message, as such padding does, must be 0."
+        'After two messages of the user, a conversation must end with the role "", since a '
+        "server's padding looks the same. The number of rows without it must be 0."
     )
     return checked([Condition(tf.equal(count, 0), expected, count)], roles)
 

@@ -86,13 +86,14 @@ class Pipeline:
         columns = [_as_list("texts", texts), *([] if pairs is None else [_as_list("pairs", pairs)])]
         if len(columns[0]) != len(columns[-1]):
             raise ValueError(
-                f"Each text needs one pair. Received {len(columns[0])} and {len(columns[-1])}."
+                "Each text needs one pair: repeat a context that several questions share. "
+                f"Received {len(columns[0])} and {len(columns[-1])}."
             )
         generates = isinstance(self.model, Generative)
         if generate_arguments and not generates:
             raise ValueError(
-                f"{min(generate_arguments)} has no effect, since a {type(self.model).__name__} "
-                "does not generate."
+                f"{min(generate_arguments)} has no effect: keywords go to generate, which a "
+                f"{type(self.model).__name__} does not have. A Pipeline chooses its own batches."
             )
         answer = pipeline_generation.answers if generates else pipeline_tasks.answers
         found: list[Any] = [None] * len(columns[0])
@@ -115,7 +116,8 @@ class Pipeline:
 
 def _as_list(name: str, given: Any) -> list[Any]:
     is_table = hasattr(given, "columns")  # Its items would be the names of its columns.
-    if isinstance(given, str | bytes | Mapping | set) or is_table or not hasattr(given, "__iter__"):
+    is_single = not hasattr(given, "__iter__") or getattr(given, "shape", None) == ()
+    if isinstance(given, str | bytes | Mapping | set) or is_table or is_single:
         raise ValueError(
             f"{name} must be a list, an array or one column: put a single one in a list. "
             f"Received a {type(given).__name__}."

@@ -1,5 +1,8 @@
 """A `Pipeline`'s work for a model that generates, from texts, conversations or sound."""
 
+import copy
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
+from keras_attention.decoding.sample import check_seed_count
 from keras_attention.generation import arguments
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.inputs import Audio
@@ -16,6 +20,7 @@ from keras_attention.serving.limits import Limits
 from keras_attention.serving.microbatches import MicrobatchSize
 from keras_attention.serving.pipeline_batches import by_length
 from keras_attention.serving.reading import Reader, new_texts
+from keras_attention.support import checks
 from keras_attention.text import Tokenizer
 from keras_attention.text.arguments import messages, text_columns
 
@@ -39,25 +44,44 @@ def answers(
         if decoder.prompt.is_text
         else _sounds(decoder, given[0])
     )
-    settings = model.generation_defaults | {k: x for k, x in options.items() if x is not None}
+    options = {name: x for name, x in options.items() if x is not None}
+    settings = model.generation_defaults | options
     begun = arguments.read_decoder_prompt(decoder, settings.get("decoder_prompt"))[0]
+    if begun is not None and len(begun.values) not in (1, len(prompts)):
+        raise ValueError(
+            f"decoder_prompt must have 1 or {len(prompts)} rows. Received {len(begun.values)}."
+        )
     lengths = np.array([*map(len, prompts)])
+    if decoder.start_token is None and not lengths.all():
+        raise ValueError(
+            f"A prompt needs a token to continue, and row {lengths.argmin()} has none."
+        )
+    continued = lengths if decoder.start_token is None else begun.mask.sum(1) if begun else 1
+    budgets = _budgets(decoder, continued + 0 * lengths, options, model.generation_defaults)
     size = BATCH if decoder.prompt.is_text else MicrobatchSize(2**62, SOUND_ROWS)
-    has_own_rows = (begun and len(begun.values) > 1) or np.ndim(
-        getattr(settings.get("strategy"), "seed", 0)
-    )
+    alike = (np.flatnonzero(budgets == x) for x in np.unique(budgets))
+    batches = [some[rows] for some in alike for rows in by_length(lengths[some], size)]
+    seeds = _seeds(getattr(settings.get("strategy"), "seed", None), prompts, len(batches))
 
-    for rows in [np.arange(len(prompts))] if has_own_rows else by_length(lengths, size):
-        batch, own = stacked([prompts[row] for row in rows]), dict(options)
-        if not {"max_new_tokens", "max_length"} & set(settings):
-            before = batch if decoder.start_token is None else begun
-            room = (decoder.max_length or 2**31) - (1 if before is None else before.mask.shape[1])
-            own["max_new_tokens"] = max(min(NEW_TOKEN_COUNT, room), 1)
+    for rows in batches:
+        batch, own_start = stacked([prompts[row] for row in rows]), begun
+        own: dict[str, Any] = options | {
+            "max_new_tokens": int(budgets[rows[0]]),
+            "max_length": None,
+        }
+        if seeds is not None:
+            own["strategy"] = copy.copy(settings["strategy"])
+            own["strategy"].seed = seeds[rows].tolist()
+        if begun is not None and len(begun.values) > 1:
+            own_start = Rows(begun.values[rows], begun.mask[rows])
+            own["decoder_prompt"] = [
+                x[real][1:].tolist() for x, real in zip(*own_start, strict=True)
+            ]
         values, mask = batch if decoder.prompt.is_text else decoder.prompt.prepared(batch)
         tokens, counts, scores = map(
             ops.convert_to_numpy, model.generate(values, padding_mask=mask, **own)
         )
-        earlier = None if is_chat else batch if decoder.start_token is None else begun
+        earlier = None if is_chat else batch if decoder.start_token is None else own_start
         texts = new_texts(
             tokenizer,
             _text_of(earlier, decoder, len(rows)),
@@ -65,6 +89,30 @@ def answers(
         )
         pairs = zip(texts.numpy(), scores.tolist(), strict=True)
         yield rows, [{"text": text.decode(), "score": score} for text, score in pairs]
+
+
+def _budgets(
+    decoder: Decoder, lengths: np.ndarray, options: dict[str, Any], defaults: Mapping[str, Any]
+) -> np.ndarray:
+    """The most new tokens of each row, were it alone. `lengths` are of the texts to continue."""
+    if not {"max_new_tokens", "max_length"} & set(defaults):
+        defaults = {"max_new_tokens": NEW_TOKEN_COUNT}
+    distinct, kinds = np.unique(lengths, return_inverse=True)
+    texts = (Rows(np.zeros((1, n), "int32"), np.ones((1, n), bool)) for n in distinct)
+    counts = (arguments.new_token_count(decoder, x, options, defaults) for x in texts)
+    return np.array([checks.count("max_new_tokens", x) for x in counts])[kinds]
+
+
+def _seeds(seed: Any, prompts: list[np.ndarray], batch_count: int) -> np.ndarray | None:
+    """One for each row, unless `seed` will do. Repeats of a prompt differ across batches too."""
+    if np.ndim(seed):
+        check_seed_count(np.array(seed), len(prompts))
+        return np.array(seed)
+    if seed is None or batch_count == 1:
+        return None
+    seen: dict[int, Iterator[int]] = defaultdict(itertools.count)
+    repeats = np.array([next(seen[hash(x.tobytes())]) for x in prompts])
+    return (seed + repeats * 0x9E3779B9).astype("int32")
 
 
 def _tokens(

@@ -24,7 +24,6 @@ from keras_attention.serving.pipeline_batches import by_length, joined
 from keras_attention.serving.reading import Reader
 from keras_attention.support.tensors import widen
 from keras_attention.text import Tokenizer, arguments
-from keras_attention.text.rows import Encoded
 
 CHUNK = MicrobatchSize(tokens=2**16, rows=1024)  # In bytes: the texts that are tokenized at once.
 BATCH = MicrobatchSize(tokens=4096, rows=256, padding=1024)
@@ -48,7 +47,9 @@ def answers(
     for rows in by_length(tf.add_n([*map(tf.strings.length, columns)]).numpy(), CHUNK):
         own = [tf.gather(x, rows) for x in columns]
         encoded = read(own)
-        outputs = run(read.encoder.inputs(encoded), encoded)
+        inputs, wanted = read.encoder.inputs(encoded), write.wanted(encoded)
+        wanted = None if wanted is None else encoded.dense(wanted, inputs["tokens"], False).numpy()
+        outputs = run(inputs, encoded.tokens.row_lengths().numpy(), wanted)
         fields = write({name: tf.constant(x) for name, x in outputs.items()}, encoded, own[-1])
         lists = {
             name: x.to_list() if isinstance(x, tf.RaggedTensor) else x.numpy().tolist()
@@ -66,7 +67,7 @@ def _check(signature: Signature, tokenizer: Tokenizer, columns: list[tf.Tensor])
     if signature.answers == "masks":
         assert tokenizer.mask_token is not None
         mask = tokenizer._encoder.recipe.pieces[tokenizer.mask_token]
-        if not any(mask.encode() in x for x in columns[-1].numpy()):
+        if not any(mask.encode() in x for column in columns for x in column.numpy()):
             raise ValueError(f"No text holds a mask, which this tokenizer writes as {mask}.")
 
 
@@ -82,22 +83,27 @@ class _Forward:
         elif has_dynamic_shapes(jit_compile=False):
             self._run = programs.memo.setdefault("pipeline", _one_graph(self._outputs))
 
-    def __call__(self, inputs: dict[str, tf.Tensor], encoded: Encoded) -> dict[str, np.ndarray]:
+    def __call__(
+        self, inputs: dict[str, tf.Tensor], lengths: np.ndarray, wanted: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """With `wanted` `[R,L]`, the outputs are those of its tokens alone, on one axis."""
         has_types = self._signature.token_type_count
         arrays = {k: x.numpy() for k, x in inputs.items() if has_types or k != "token_types"}
-        lengths = encoded.tokens.row_lengths().numpy()
-        batches, found = [*by_length(lengths, BATCH)], []
-        for rows in batches:
+        needed = np.arange(len(lengths))
+        if wanted is not None:  # One row is always run, which gives the outputs their shapes.
+            needed = needed[wanted.any(axis=1)] if wanted.any() else needed[:1]
+        owners, found = [], []
+        for rows in (needed[x] for x in by_length(lengths[needed], BATCH)):
             count, width = len(rows), max(int(lengths[rows[0]]), 1)
             if self._is_compiled:
                 count, width = buckets.bucket(count), buckets.width_bucket(width, least=16)
             batch = {name: _resized(x[rows], count, width) for name, x in arrays.items()}
             with backend.without_gradients():
                 outputs = self._run(batch)
-            found.append(
-                {name: ops.convert_to_numpy(x)[: len(rows)] for name, x in outputs.items()}
-            )
-        places = np.argsort(np.concatenate(batches))
+            kept: Any = (np.arange(len(rows)),) if wanted is None else wanted[rows].nonzero()
+            found.append({name: ops.convert_to_numpy(x)[kept] for name, x in outputs.items()})
+            owners.append(rows[kept[0]])
+        places = np.argsort(np.concatenate(owners), kind="stable")
         return {name: joined([x[name] for x in found])[places] for name in found[0]}
 
     def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

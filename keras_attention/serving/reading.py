@@ -32,6 +32,8 @@ class Reader(NamedTuple):
         kept = None
         if isinstance(served, Signature) and not served.is_of_prompts:
             kept = least(own or stated, served.max_length)
+            if options.get("in_windows"):
+                kept = least(kept, limits.max_length) if kept else None
         elif isinstance(served, Signature) or served.start_token is None:  # It needs its end.
             allowed["the tokenizer's max_length"] = None if own == stated else own
         elif own not in (None, stated):  # A text to translate is cut only if asked.

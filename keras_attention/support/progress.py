@@ -24,6 +24,7 @@ class Progress:
 
     def __enter__(self) -> "Progress":
         self._start = time.monotonic()
+        self._is_silent = not keras.config.is_interactive_logging_enabled()  # Each thread's own.
         self._thread.start()
         return self
 
@@ -33,7 +34,7 @@ class Progress:
         self._thread.join()
 
     def _show(self) -> None:
-        if not keras.config.is_interactive_logging_enabled() or self._is_over.wait(QUIET_SECONDS):
+        if self._is_silent or self._is_over.wait(QUIET_SECONDS):
             return
         is_terminal = sys.stderr.isatty()
         while True:

@@ -22,8 +22,9 @@ def text_columns(texts: Any, pairs: Any) -> list[tf.Tensor]:
 def _strings(name: str, texts: Any, rank: int = 1) -> tf.Tensor:
     if not tf.is_tensor(texts):
         texts = np.asarray(texts, object)  # NumPy's own strings would lose a final NUL.
-        if others := [x for x in texts.flat if not isinstance(x, str | bytes)]:
-            raise ValueError(f"{name} must hold strings. Received {others[0]!r}.")
+        for place, x in np.ndenumerate(texts):
+            if not isinstance(x, str | bytes):
+                raise ValueError(f"{name} must hold strings. Received {x!r} at {[*place]}.")
         encoded = [
             x.encode(errors="surrogatepass") if isinstance(x, str) else x for x in texts.flat
         ]
@@ -70,6 +71,8 @@ def word_rows(words: Any, labels: Any) -> tuple[tf.RaggedTensor, tf.Tensor | Non
     counts = [x.row_lengths() for x in (words, labels)]
     message = "labels must have one label for each word."
     own = checked(counts[1], tf.equal(*map(tf.size, counts)), message)
+    if tf.executing_eagerly() and len(rows := np.flatnonzero(counts[0] != own)):
+        message += f" Row {rows[0]} has {own[rows[0]]} for {counts[0][rows[0]]}."
     return words, checked(labels.values, tf.equal(counts[0], own), message)
 
 

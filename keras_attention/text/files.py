@@ -96,7 +96,9 @@ class TokenizerFiles:
             merges = [_pair(line) for line in lines if line and not line.startswith("#version")]
             return Vocabulary("BPE", read_json(self.folder.require("vocab.json")), merges=merges)
         others = "vocab.txt, merges.txt"
-        raise self.folder.error(f"has no tokenizer.json, {others} or {_SENTENCEPIECE_FILES}.")
+        raise self.folder.error(
+            f"has no tokenizer.json, {others}, {' or '.join(_SENTENCEPIECE_FILES)}."
+        )
 
     @cached_property
     def chat_template(self) -> str | None:

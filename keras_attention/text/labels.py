@@ -1,5 +1,8 @@
 """Labels for training: those of words for their first tokens, and those of masked tokens."""
 
+import random
+from collections.abc import Sequence
+
 import tensorflow as tf
 
 from keras_attention.text import strings
@@ -16,6 +19,7 @@ def of_words(
     labels: tf.Tensor | None,
     max_length: int | None,
     unit: int,
+    class_names: Sequence[str] | None,
 ) -> tuple[dict[str, tf.Tensor], tf.Tensor | None]:
     """The words are joined by spaces, so that they get the tokens that they have in a text."""
     spaced = strings.valid_utf8(words.values) + " "
@@ -39,24 +43,55 @@ def of_words(
     inputs["text_index"] = encoded.text_numbers
     if labels is None:
         return inputs, None
-    ignored, wanted = tf.fill(tf.shape(found), IGNORED), tf.gather(labels, tf.gather(found, firsts))
-    return inputs, encoded.dense(
-        tf.tensor_scatter_nd_update(ignored, firsts[:, None], wanted), like, IGNORED
-    )
+    later, wanted = tf.fill(tf.shape(found), IGNORED), tf.gather(labels, tf.gather(found, firsts))
+    if class_names is not None:
+        message = f"Each label must be below {len(class_names)}, the number of class_names."
+        labels = strings.checked(labels, labels < len(class_names), message)
+        inside = tf.gather([IGNORED, *_continuations(class_names)], tf.maximum(labels + 1, 0))
+        later = tf.tensor_scatter_nd_update(later, own[:, None], tf.gather(inside, own_words - 1))
+    placed = tf.tensor_scatter_nd_update(later, firsts[:, None], wanted)
+    return inputs, encoded.dense(placed, like, IGNORED)
+
+
+def _continuations(class_names: Sequence[str]) -> list[int]:
+    """For each class, that of the tokens which follow its word's first."""
+    names = [*class_names]
+    inside = [f"I-{x[2:]}" if x.startswith("B-") else x for x in names]
+    if odd := [x for x in inside if x not in names or x.startswith(("E-", "S-", "L-", "U-"))]:
+        raise ValueError(
+            f"class_names must be BIO's, with an I- for each B-, or have no prefixes. See {odd[0]}."
+        )
+    return [names.index(x) for x in inside]
+
+
+class Seeds:
+    """New ones for each run of a graph.
+
+    Under a global seed, TensorFlow's own random ops would start over with each epoch of a dataset.
+    """
+
+    def __init__(self) -> None:
+        self._counters: list[tf.data.Iterator] = []  # A graph does not keep its own alive.
+
+    def __call__(self) -> tf.Tensor | int:
+        seed = random.getrandbits(62)  # `keras.utils.set_random_seed` sets this generator too.
+        if tf.executing_eagerly():
+            return seed
+        with tf.init_scope():  # `Dataset.map` may not make a variable, as a generator has.
+            self._counters.append(iter(tf.data.Dataset.counter(seed)))
+        return self._counters[-1].get_next()
 
 
 def masked(
-    recipe: Recipe, tokens: tf.Tensor, real: tf.Tensor, rate: float, seed: int | None
+    recipe: Recipe, tokens: tf.Tensor, real: tf.Tensor, rate: float, seed: int | tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The changed tokens, and their labels (https://arxiv.org/abs/1810.04805)."""
     specials = sorted(token for token, x in recipe.added.items() if x.special)
     shape = tf.concat([[3], tf.shape(tokens)], 0)
-    if seed is None:
-        draws = tf.random.uniform(shape, dtype=tf.float64)
-    else:  # In a dataset, each batch gets the same seed, and must not get the same places.
-        own = tf.bitcast(tf.fingerprint(tf.reshape(tokens, [1, -1]))[0], tf.int64)
-        key = tf.stack([tf.constant(seed, tf.int64), own])
-        draws = tf.random.stateless_uniform(shape, key, dtype=tf.float64)
+    # In a dataset, each batch may get the same seed, and must not get the same places.
+    own = tf.bitcast(tf.fingerprint(tf.reshape(tokens, [1, -1]))[0], tf.int64)
+    key = tf.stack([tf.convert_to_tensor(seed, tf.int64), own])
+    draws = tf.random.stateless_uniform(shape, key, dtype=tf.float64)
     is_special = tf.not_equal(
         *(tf.searchsorted(specials, tf.reshape(tokens, [-1]), x) for x in ("left", "right"))
     )

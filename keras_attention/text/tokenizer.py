@@ -1,6 +1,6 @@
 """The one public class of text. It imports TensorFlow only when it is used."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -44,8 +44,10 @@ class Tokenizer:
             raise ValueError("Make a Tokenizer with Tokenizer.from_huggingface(name_or_directory).")
         from keras_attention.text.decoding import Detokenizer
         from keras_attention.text.encoding import Encoder
+        from keras_attention.text.labels import Seeds
 
         self._encoder, self._decoder = Encoder(recipe), Detokenizer(recipe)
+        self._seeds = Seeds()
         self.max_length, self.pad_token = max_length, recipe.pad_token
         self.vocabulary_size, self.mask_token = self._decoder.token_count, recipe.roles.get("mask")
         self._stated_length: int | None = None  # The checkpoint's, unless a user chose another.
@@ -118,7 +120,12 @@ class Tokenizer:
 
     @backend.untransformed
     def words(
-        self, words: Any, labels: Any = None, *, pad_to_multiple_of: int | None = None
+        self,
+        words: Any,
+        labels: Any = None,
+        *,
+        class_names: Sequence[str] | None = None,
+        pad_to_multiple_of: int | None = None,
     ) -> Any:
         """Tokenize texts that are split into words, as they are when joined by spaces.
 
@@ -127,12 +134,15 @@ class Tokenizer:
         Args:
             words: a list of strings for each text, or a `tf.RaggedTensor`.
             labels: an integer for each word, in the same form.
+            class_names: those of the labels. With them, a word's later tokens get its label too,
+                with `I-` in place of `B-`. A pipeline splits "O'Brien" at its punctuation, and
+                only so does the model learn to keep it whole.
             pad_to_multiple_of: as in a call.
 
         Returns:
             The inputs, with `text_index` `[B]`, and `word_index` `[B,L]`, which is -1 at special
             tokens and padding. With labels, the pair of those and labels `[B,L]`. Each word's label
-            stands once, at its first token, and all others are -100.
+            stands once, at its first token. Without `class_names`, all others are -100.
 
         Example:
             >>> inputs, labels = tokenizer.words([["Ada", "flew"]], [[1, 0]])  # doctest: +SKIP
@@ -141,7 +151,9 @@ class Tokenizer:
         from keras_attention.text.labels import of_words
 
         rows = arguments.word_rows(words, labels)
-        found = of_words(self._encoder, *rows, self.max_length, _unit(pad_to_multiple_of))
+        found = of_words(
+            self._encoder, *rows, self.max_length, _unit(pad_to_multiple_of), class_names
+        )
         return arguments.for_the_backend(found[0] if labels is None else found)
 
     @backend.untransformed
@@ -176,7 +188,8 @@ class Tokenizer:
         if not 0 <= checks.number("rate", rate) <= 1:
             raise ValueError(f"rate must be from 0 to 1. Received {rate!r}.")
         given = arguments.token_rows(inputs["tokens"], None)[0], inputs["padding_mask"]
-        found = masked(self._encoder.recipe, *given, rate, checks.optional_count("seed", seed, 0))
+        own = self._seeds() if seed is None else checks.count("seed", seed, 0)
+        found = masked(self._encoder.recipe, *given, rate, own)
         tokens, labels = arguments.for_the_backend(found)
         return {**inputs, "tokens": tokens}, labels
 

@@ -17,7 +17,7 @@ _GROUP_BYTES = 2**19  # of the first windows of the rows that are tokenized toge
 _WHOLE_BYTES, _WINDOW_BYTES, _PAIR_BYTES = 2**23, 2**21, 2**18
 _TOO_LONG = (
     "Of a text of over 8 MB, the tokenizer reads at most 2 MB, but the tokens that are kept need "
-    "more. Split the text, or give from_huggingface a small enough max_length."
+    "more. Split the text. If it is cut, and not read in windows, a small max_length will do."
 )
 _TOO_LONG_PAIR = (
     "The shorter text of a pair must have at most 256 KB, since it is read whole to tell which "

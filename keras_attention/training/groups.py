@@ -1,7 +1,8 @@
 """Batching texts that have group labels, so that those which belong together meet."""
 
-from collections.abc import Callable
-from itertools import pairwise
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -12,6 +13,10 @@ NO_PAIRS = (
     "No batch holds two texts with the same label, so there is nothing to learn or to measure. "
     'Keep each group in one batch, or pass {"anchor": …, "positive": …} without labels.'
 )
+NO_CHOICE = (
+    "No batch holds a text that does not belong with the others, so there is nothing to learn. "
+    "Use a larger batch_size: accumulating gradients adds no wrong choices."
+)
 _KERAS_BATCH_SIZE = 32
 Data = tuple[Any, ...]  # x, y, and perhaps sample_weight
 
@@ -21,11 +26,11 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     if not hasattr(given["y"], "__len__") or np.ndim(given["y"]) not in (1, 2):
         return given  # The loss names what is wrong.
     given, size = dict(given), given.get("batch_size") or _KERAS_BATCH_SIZE
-    labels = _as_array(given["y"]).reshape(len(given["y"]), -1)[:, 0]
+    labels = _labels(given["y"])
+    if isinstance(held := given.get("validation_data"), tuple | list) and len(held) > 1:
+        _check_in_order(_labels(held[1]), given.get("validation_batch_size") or size)
     if not given.get("shuffle", True):
-        batches = np.split(labels, range(size, len(labels), size))
-        if all(len(np.unique(x)) == len(x) for x in batches):
-            raise ValueError(NO_PAIRS)
+        _check_in_order(labels, size)
         return given
     if size < 2 or len(np.unique(labels)) == len(labels):
         raise ValueError(NO_PAIRS)
@@ -33,18 +38,39 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     x = {name: _as_array(x) for name, x in named(given.pop("x")).items() if x is not None}
     others = (given.pop(name, None) for name in ("y", "sample_weight"))
     data: Any = x, *(_as_array(part) for part in others if part is not None)
-    if len(counts := {len(part) for part in keras.tree.flatten(data)}) > 1:
-        raise ValueError(f"x, y and sample_weight need equally many rows. Received {counts}.")
+    _check_row_counts("x, y and sample_weight", data)
     if (share := given.get("validation_split")) and given.get("validation_data") is None:
-        pieces = sorted(_pieces(labels, np.arange(len(labels)), size), key=min)
+        pieces = _mixed(labels, size)
         count = np.searchsorted(np.cumsum([*map(len, pieces)]), len(labels) * (1 - share), "right")
         if not 0 < count < len(pieces):
             raise ValueError(f"validation_split={share} leaves no group on one of its sides.")
-        kept, held = np.concatenate(pieces[:count]), pieces[count:]
-        held_size = given.pop("validation_batch_size", None) or size
-        given["validation_data"] = Batches(data, _packed(held, held_size))
+        kept, held_size = np.concatenate(pieces[:count]), given.pop("validation_batch_size", None)
+        given["validation_data"] = Batches(data, _packed(pieces[count:], held_size or size))
         data, labels, given["validation_split"] = _rows(data, kept), labels[kept], 0.0
+    if size < 3 or len(np.unique(labels)) == 1:
+        raise ValueError(NO_CHOICE)
     return given | {"x": ShuffledGroups(data, labels, size), "batch_size": None}
+
+
+def check_pairs(sides: dict[str, Any], batch_size: int | None) -> None:
+    """For arrays of anchors and positives that are to be trained on."""
+    _check_row_counts(", ".join(sides), sides)
+    if batch_size == 1 and sides.get("negative") is None:
+        raise ValueError(NO_CHOICE)
+
+
+def _check_row_counts(names: str, data: Any) -> None:
+    if len(counts := {x.shape[0] for x in keras.tree.flatten(data) if x is not None}) > 1:
+        raise ValueError(f"{names} need equally many rows. Received {sorted(counts)}.")
+
+
+def _check_in_order(labels: np.ndarray, size: int) -> None:
+    if all(len(np.unique(x)) == len(x) for x in np.split(labels, range(size, len(labels), size))):
+        raise ValueError(NO_PAIRS)
+
+
+def _labels(y: Any) -> np.ndarray:
+    return _as_array(y).reshape(len(y), -1)[:, 0]
 
 
 class Batches(keras.utils.PyDataset):
@@ -98,13 +124,29 @@ def _pieces(labels: np.ndarray, order: np.ndarray, batch_size: int) -> list[np.n
     rows = order[np.argsort(labels[order], kind="stable")]
     starts = np.unique(labels[rows], return_index=True)[1]
     pieces = []
-    for start, end in pairwise([*starts, len(rows)]):
+    for start, end in itertools.pairwise([*starts, len(rows)]):
         count = (end - start) // max(batch_size // 4, 2) if end - start > batch_size // 2 else 1
         pieces += np.array_split(rows[start:end], count) if count > 1 else [rows[start:end]]
     return pieces
 
 
+def _mixed(labels: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """The pieces in the order of their rows, but with those of a large group spread evenly."""
+    pieces = sorted(_pieces(labels, np.arange(len(labels)), batch_size), key=min)
+    owners = [labels[x[0]] for x in pieces]
+    counts = Counter(owners)
+    kinds = [x if counts[x] > 1 else None for x in owners]  # The whole groups count as one kind.
+    counts = Counter(kinds)
+    seen: dict[Any, Iterator[int]] = defaultdict(itertools.count)
+    shares = [(next(seen[x]) + 0.5) / counts[x] for x in kinds]
+    return [pieces[index] for index in np.argsort(shares, kind="stable")]
+
+
 def _packed(pieces: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
+    """Batches of one size, as XLA and sharding want.
+
+    Rows of the next batches fill any gap, one of each group if they suffice: more wrong choices.
+    """
     batches: list[list[np.ndarray]] = []
     room = 0
     for piece in pieces:
@@ -113,7 +155,14 @@ def _packed(pieces: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
             room = batch_size
         batches[-1].append(piece)
         room -= len(piece)
-    return [np.concatenate(batch) for batch in batches]
+    filled = []
+    for index, batch in enumerate(batches):
+        others = [
+            x for i in range(1, min(len(batches), 5)) for x in batches[(index + i) % len(batches)]
+        ]
+        rows = np.concatenate([*batch, *(x[:1] for x in others), *(x[1:] for x in others)])
+        filled.append(rows[: max(batch_size, sum(map(len, batch)))])
+    return filled
 
 
 def _rows(data: Data, rows: np.ndarray) -> Data:

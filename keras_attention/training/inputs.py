@@ -20,6 +20,10 @@ def for_batching(x: Any) -> Any:
         return x
     x = {k: checks.as_array(k, y) if isinstance(y, list) else for_batching(y) for k, y in x.items()}
     for name, ids in x.items():
+        if getattr(getattr(ids, "dtype", None), "kind", "") in ("S", "U", "O"):
+            raise ValueError(
+                f"{name} must hold numbers: tokenize texts first. Received {ids.dtype}."
+            )
         if name.endswith("document_ids"):
             checks.survives_conversion(name, ids)
     return x

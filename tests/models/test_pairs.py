@@ -59,16 +59,25 @@ def test_a_shuffle_keeps_each_group_together_and_loses_no_row():
     first = rows_in(given["x"])
     given["x"].on_epoch_end()
     second, held = rows_in(given["x"]), rows_in(given["validation_data"])
-    assert [*map(len, first)] == [*map(len, second)] and set(first[0]) != set(second[0])
-    assert sum(map(len, held)) == 220 and max(map(len, first)) == 32
-    for batches in (first + held, second + held):
-        assert sorted(np.concatenate(batches)) == [*range(1100)]
-        assert sum(len(set(labels[rows])) for rows in batches) == 500
+    assert len(first) == len(second) and set(first[0]) != set(second[0])
+    assert {len(x) for x in first + second + held} == {32}
+    assert len(held_rows := set(np.concatenate(held))) == 220
+    for batches in (first, second):
+        assert set(np.concatenate(batches)) == {*range(1100)} - held_rows
+        whole = [
+            x
+            for rows in batches + held
+            for x in set(labels[rows])
+            if set(np.flatnonzero(labels == x)) <= set(rows)
+        ]
+        assert set(whole) == set(labels)
 
 
 def test_a_class_that_would_fill_a_batch_is_mixed_with_others():
     labels = np.repeat(np.arange(5), 200)
-    batches = rows_in(batches_of(labels)["x"])
+    given = batches_of(labels, validation_split=0.2)
+    batches = rows_in(given["x"])
+    assert np.bincount(labels[np.unique(rows_in(given["validation_data"]))]).tolist() == [40] * 5
     assert np.mean([len(set(labels[rows])) > 1 for rows in batches]) > 0.8
 
 
@@ -76,7 +85,7 @@ def test_a_class_that_would_fill_a_batch_is_mixed_with_others():
 @pytest.mark.every_backend
 def test_fit_shuffles_by_groups():
     """With one text for all, the loss is that of a guess, and a text with no partner has none."""
-    tokens, labels = np.ones((16, 3), "int32"), np.tile(np.arange(8), 2)
+    tokens, labels = np.ones((16, 3), "int32"), np.array([*"abcdefgh"] * 2)
     model = new_model(run_eagerly=False)
     history = model.fit(tokens, labels, batch_size=4, epochs=2, validation_split=0.25, verbose=0)
     np.testing.assert_allclose(
@@ -95,6 +104,7 @@ def test_data_without_a_pair_is_refused():
         lambda: model.fit(tokens, np.arange(6), verbose=0),
         lambda: model.fit(tokens, apart, batch_size=3, shuffle=False, verbose=0),
         lambda: model.fit(batches(), verbose=0),
+        lambda: model.fit(tokens, apart, validation_data=(tokens, np.arange(6)), verbose=0),
         lambda: model.evaluate(tokens, apart, batch_size=3, verbose=0),
     ]
     for call in calls:
@@ -110,3 +120,13 @@ def test_mistaken_pairs_are_named():
         model.evaluate(SIDES, np.arange(6), verbose=0)
     with pytest.raises(ValueError, match="Texts need labels"):
         model.evaluate(SIDES["anchor"], verbose=0)
+    two = {name: SIDES[name] for name in ("anchor", "positive")}
+    calls = {
+        "equally many rows": lambda: model.fit(two | {"anchor": two["anchor"][:5]}),
+        "tokenize texts first": lambda: model.fit({"anchor": ["a"], "positive": ["b"]}),
+        "Use a larger batch_size": lambda: model.fit(two, batch_size=1),
+        "nothing to learn": lambda: model.fit(two["anchor"], np.zeros(6, int)),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import keras_attention as ka
+from keras_attention.serving.microbatches import MicrobatchSize
 from keras_attention.support import progress
 from tests.helpers import to_numpy
 from tests.references.basics import softmax
@@ -126,6 +127,32 @@ def test_many_texts_keep_their_order_and_see_new_weights(folder, capsys, monkeyp
         classify.model.pooling = "max"
         classify.model.set_weights([x * 1.1 for x in classify.model.get_weights()])
     assert "Pipeline: done" in capsys.readouterr().err
+    keras.config.disable_interactive_logging()
+    try:
+        classify(texts)
+    finally:
+        keras.config.enable_interactive_logging()
+    assert "Pipeline" not in capsys.readouterr().err
+
+
+def test_a_generated_text_does_not_depend_on_the_other_prompts(folder, monkeypatch):
+    model = ka.LanguageModel(len(PIECES), 8, 2, 1, position=ka.positions.Learned(12))
+    model.build()
+    write = ka.Pipeline(randomize(model), ka.text.Tokenizer.from_huggingface(folder))
+    options = {"rules": [ka.decoding.Suppress(range(5))], "jit_compile": False}
+    expected = model.generate([[2, 5, 3]], max_new_tokens=9, **options).scores[0]
+    assert write(["a", "b " * 8], **options)[0]["score"] == pytest.approx(float(expected), rel=1e-5)
+
+    monkeypatch.setattr("keras_attention.serving.pipeline_generation.BATCH", MicrobatchSize(99, 1))
+    options["strategy"] = ka.decoding.Sample(9.0, seed=1)
+    texts = [x["text"] for x in write(["a"] * 3, **options)]
+    assert len(set(texts)) == 3 and write(["a"], **options)[0]["text"] == texts[0]
+
+
+def test_an_export_names_what_a_task_needs(folder, tmp_path):
+    answer = pipeline(ka.SpanExtractor, folder)
+    with pytest.raises(ValueError, match="pass pairs=True"):
+        ka.export_saved_model(answer.model, tmp_path, tokenizer=answer.tokenizer)
 
 
 def test_a_column_is_read_by_place_and_mistakes_are_named(folder):

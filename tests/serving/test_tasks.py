@@ -58,7 +58,7 @@ def served(tmp_path_factory):
             built(ka.TokenClassifier(short, 3, class_names=NAMES)),
             {"tokenizer": words, "max_answers": 8},
         ),
-        "masks": (built(ka.MaskedLanguageModel(short)), {"tokenizer": words}),
+        "masks": (built(ka.MaskedLanguageModel(short)), {"tokenizer": words, "max_length": 6}),
         "span": (built(ka.SpanExtractor(encoder())), {}),
         "embeddings": (built(ka.SentenceEncoder(encoder())), {"preprocess": words}),
         "prompts": (writer, {"tokenizer": ka.text.Tokenizer.from_huggingface(prompts), **writing}),

@@ -1,5 +1,6 @@
 """Windows over long texts, labels for split words, and masking."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -67,6 +68,15 @@ def test_a_words_label_stands_at_its_first_token(tmp_path):
         ]
 
 
+def test_with_class_names_a_words_later_tokens_continue_it(tmp_path):
+    tokenizer, names = load(write_wordpiece(tmp_path)), ["I-X", "O", "B-X"]
+    words, labels = [["a.b", "films", "abc", "good"]], [[2, 1, -100, 2]]
+    found = tokenizer.words(words, labels, class_names=names)[1]
+    assert found.numpy().tolist() == [[-100, 2, 0, 0, 1, 1, -100, -100, -100, 2, -100]]
+    with pytest.raises(ValueError, match="an I- for each B-.*I-X"):
+        tokenizer.words(words, labels, class_names=["O", "B-X", "B-Y"])
+
+
 def test_a_long_row_of_words_loses_no_label(folder):
     labels = [[*range(1, len(row) + 1)] for row in WORDS]
     inputs, found = load(folder, max_length=12).words(WORDS, labels)
@@ -90,9 +100,15 @@ def test_masking_has_berts_shares_and_spares_special_tokens(tmp_path):
     assert set(after[is_chosen]) == {tokenizer.mask_token, *range(5, len(PIECES))}
     assert (tokenizer.mask(inputs, seed=0)[1].numpy() == labels).all()
 
-    rows = tf.data.Dataset.from_tensors(["good film " * 99]).map(tokenizer).map(tokenizer.mask)
-    first, second = (labels.numpy() for _ in range(2) for _, labels in rows)
-    assert (first != second).any()
+
+def test_each_epoch_has_new_masks_that_a_global_seed_fixes(tmp_path):
+    tokenizer, runs = load(write_wordpiece(tmp_path)), []
+    rows = tf.data.Dataset.from_tensors(tokenizer(["good film " * 99]))
+    for _ in range(2):
+        keras.utils.set_random_seed(0)
+        masked = rows.map(tokenizer.mask)
+        runs.append([labels.numpy().tolist() for _ in range(2) for _, labels in masked])
+    assert runs[0] == runs[1] and runs[0][0] != runs[0][1]
 
 
 def test_mistakes_are_named(tmp_path):
@@ -100,7 +116,7 @@ def test_mistakes_are_named(tmp_path):
     calls = {
         "stride=6 must be below the 6 tokens": lambda: tokenizer(["a " * 9], stride=6),
         "stride needs the size of a window": lambda: load(tmp_path)(["a"], stride=1),
-        "one label for each word": lambda: tokenizer.words([["a", "b"]], [[1]]),
+        "one label for each word. Row 0 has 1 for 2": lambda: tokenizer.words([["a", "b"]], [[1]]),
         "list of lists": lambda: tokenizer.words(["a", "b"]),
         "rate must be from 0 to 1": lambda: tokenizer.mask(tokenizer(["a"]), rate=15),
         "what the tokenizer gave": lambda: tokenizer.mask(["a"]),

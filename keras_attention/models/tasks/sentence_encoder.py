@@ -17,7 +17,7 @@ from keras_attention.support import checks
 from keras_attention.support.configured import register
 from keras_attention.support.tensors import both, wide_dtype
 from keras_attention.training import losses
-from keras_attention.training.groups import NO_PAIRS, AfterTraining, with_whole_groups
+from keras_attention.training.groups import NO_PAIRS, AfterTraining, check_pairs, with_whole_groups
 from keras_attention.training.objective import Batch
 
 _EXACT = 2**24  # Below this, float32 holds every integer.
@@ -129,7 +129,9 @@ class SentenceEncoder(TaskModel):
         given = super()._prepared(method, args, kwargs)
         if method is not keras.Model.fit or not self._compiled or not self._is_contrastive:
             return given
-        if given.get("y") is not None and not _is_paired(given.get("x")):
+        if _is_paired(given.get("x")):
+            check_pairs(given["x"], given.get("batch_size"))
+        elif given.get("y") is not None:
             given = with_whole_groups(given, self._named)
         if isinstance(callbacks := given.get("callbacks") or [], list | tuple):
             given["callbacks"] = [AfterTraining(self._check_saw_a_pair), *callbacks]
@@ -149,10 +151,12 @@ class SentenceEncoder(TaskModel):
                 raise ValueError(NO_PAIRS)
 
     def _labels_for_batching(self, y: Any) -> Any:
-        """Keras may cut an array to 32 bits, so large ids are replaced by their ranks."""
+        """Names are replaced by their ranks. So are large ids, which Keras may cut to 32 bits."""
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
             return y
         groups = ops.convert_to_numpy(y) if ops.is_tensor(y) else np.asarray(y)
+        if groups.dtype.kind in "OSU":
+            return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
         is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")
         if not (is_id and np.all(groups % 1 == 0) and np.any(np.abs(groups) >= _EXACT)):
             return y
@@ -164,7 +168,7 @@ class SentenceEncoder(TaskModel):
                 raise ValueError("Pairs take no labels: an anchor's positive is that of its row.")
             y = ops.zeros(ops.shape(y_pred)[:1], "int32") if y is None else y
             return super()._batch(x, None, y_pred[:, 0], weight)._replace(y=y)
-        if y is None and self._is_contrastive:
+        if (y is None or isinstance(y, Mapping)) and self._is_contrastive:
             raise ValueError('Texts need labels, unless they come as "anchor" and "positive".')
         y = self._labels_for_batching(y) if isinstance(y, np.ndarray) else y
         batch = super()._batch(x, y, y_pred, weight)

@@ -30,6 +30,10 @@ class Answers:
         """`outputs` have a row for each of `encoded`. `texts` are the second ones of pairs."""
         return {}
 
+    def wanted(self, encoded: Encoded) -> tf.Tensor | None:
+        """For each token, whether its outputs are read. A call may then get those alone, flat."""
+        return None
+
     def _class_names(self, count: int) -> Sequence[str]:
         labels = self.signature.outputs.get("labels")
         return labels.names if labels and labels.names else [f"LABEL_{x}" for x in range(count)]

@@ -27,14 +27,18 @@ class Masks(Answers):
         own = dataclasses.replace(signature, call=states, outputs={"states": Output()})
         super().__init__(own, tokenizer)
 
-    def __call__(self, outputs: Tensors, encoded: Encoded, texts: tf.Tensor) -> Fields:
+    def wanted(self, encoded: Encoded) -> tf.Tensor:
         # Every window repeats the first text of a pair.
         is_first = tf.not_equal(encoded.text_index + 1, moved(encoded.text_index + 1, 1))
         is_once = (encoded.places < 0) & tf.gather(is_first, encoded.tokens.value_rowids())
         is_mask = tf.equal(encoded.tokens.values, self.tokenizer.mask_token)
-        is_mask &= encoded.is_own | is_once
-        states = outputs["states"]
-        scores, tokens = self._best(states[encoded.dense(is_mask, states[:, :, 0], False)])
+        return is_mask & (encoded.is_own | is_once)
+
+    def __call__(self, outputs: Tensors, encoded: Encoded, texts: tf.Tensor) -> Fields:
+        states, is_mask = outputs["states"], self.wanted(encoded)
+        if states.shape.rank == 3:
+            states = states[encoded.dense(is_mask, states[:, :, 0], False)]
+        scores, tokens = self._best(states)
         written = self.tokenizer._decoder(tf.reshape(tokens, [-1, 1]), None)
         text = tf.reshape(tf.strings.strip(written), [-1, CANDIDATE_COUNT])
         return for_each_text({"text": text, "score": scores}, encoded.owners[is_mask], texts)
