@@ -91,7 +91,7 @@ class TransformerModel(TokenModel):
             self._builds_on_demand = False
             if not self._is_built:
                 with backend.variable_scope_of(self):
-                    self.build(None)
+                    self.build()  # Keras would take a shape of None for its export's signature.
         return self._is_built
 
     @built.setter
@@ -222,6 +222,12 @@ class TransformerModel(TokenModel):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({"origin": self._origin} if self._origin else {})
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        builtin: Any = builtin_class(self)
+        if type(self).build is builtin.build:  # As in `built`.
+            config = {"shapes_dict": {}, "frozen": config.get("frozen", [])}
+        super().build_from_config(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:

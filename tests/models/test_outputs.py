@@ -233,7 +233,8 @@ def test_keras_export_of_a_model_by_itself_takes_any_shape(tmp_path):
     model, reference = language_model()
     model(TOKENS[:1, :2])
     expected = logits_alone(reference)(weights_of(randomize(model)))
-    model.export(tmp_path, verbose=False)
+    model.save(tmp_path / "model.keras")
+    keras.saving.load_model(tmp_path / "model.keras").export(tmp_path, verbose=False)
     loaded = tf.saved_model.load(tmp_path)
     assert_close(to_numpy(loaded.serve(TOKENS))[REAL], expected[REAL])
 

@@ -176,7 +176,7 @@ def test_what_a_server_could_not_run_is_refused(tmp_path, function, message):
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (lambda: ka.LanguageModel(13, 8, 2, 1), {}, "must be a built Keras model"),
+        (keras.Sequential, {}, "must be a built Keras model"),
         (lambda: Applies(abs), {}, "needs input_signature"),
         (dense, {"input_signature": [(None, 4)]}, "input_signature must be made of"),
         (dense, {"max_new_tokens": 3}, "needs a model that generates"),

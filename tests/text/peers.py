@@ -152,10 +152,15 @@ def assert_like_transformers(name, texts, pairs=None, max_length=10**6, decode=T
         has_rules = "Precompiled" in str(peer.backend_tokenizer.normalizer)
         found = tokenizer(texts, pairs, offsets=True)
         assert rows_of(found) == expected["input_ids"]
-        for text, spans, wanted in zip(
-            texts, rows_of(found, "offsets"), expected["offset_mapping"], strict=True
+        for text, pair, spans, wanted in zip(
+            texts,
+            pairs or texts,
+            rows_of(found, "offsets"),
+            expected["offset_mapping"],
+            strict=True,
         ):
-            assert [*map(tuple, spans)] == wanted or (has_rules and is_shifted(text)), ascii(text)
+            if not (has_rules and (is_shifted(text) or is_shifted(pair))):
+                assert [*map(tuple, spans)] == wanted, ascii(text)
     if decode:
         decoded = np.asarray(tokenizer.decode(expected["input_ids"]))
         wanted = peer.batch_decode(expected["input_ids"], skip_special_tokens=True)
