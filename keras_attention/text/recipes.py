@@ -163,11 +163,12 @@ _BERT = _Class(
 )
 _GPT2 = _Class("BPE", _gpt2_steps, "unk=<|endoftext|> bos=<|endoftext|> eos=<|endoftext|>")
 _ROBERTA = _Class("BPE", _gpt2_steps, f"{_ROBERTA_NAMES} unk=<unk>", _ROBERTA_ROWS)
+_MPNET = _Class("WordPiece", _bert_steps, f"{_ROBERTA_NAMES} unk=[UNK]", _ROBERTA_ROWS)
 _GENERIC = _Class(None, _listed_steps)
 _CLASSES = {
     "bert": _BERT,
     "distilbert": _BERT,
-    "mpnet": _Class("WordPiece", _bert_steps, f"{_ROBERTA_NAMES} unk=[UNK]", _ROBERTA_ROWS),
+    "mpnet": _MPNET,
     "xlmroberta": _Class("Unigram", _xlm_r_steps, f"{_ROBERTA_NAMES} unk=<unk>", _ROBERTA_ROWS),
     "t5": _Class("Unigram", _t5_steps, "eos=</s> unk=<unk> pad=<pad>", ("A eos", "A eos B eos")),
     "llama": _Class("BPE", _llama_steps, "bos=<s> eos=</s> unk=<unk>"),
@@ -260,7 +261,8 @@ def _recipe(files: TokenizerFiles, config: dict[str, Any]) -> Recipe:
 def _trimming(files: TokenizerFiles, kind: _Class) -> Step | None:
     own = {"trim_offsets": True, "add_prefix_space": False} | files.settings
     listed = [] if kind.templates else steps(files.pipeline.get("post_processor"))
-    return next((x for x in ([own] if kind is _ROBERTA else listed) if x.get("trim_offsets")), None)
+    listed = [own] if kind in (_ROBERTA, _MPNET) else listed
+    return next((x for x in listed if x.get("trim_offsets")), None)
 
 
 def _whisper_templates(

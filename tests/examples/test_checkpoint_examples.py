@@ -106,18 +106,25 @@ def test_a_classifier_is_served_and_reloads_without_the_hub(tmp_path, capsys, mo
     assert reloaded.max(axis=1) == pytest.approx([*map(float, scores)], abs=6e-4)
 
 
-def test_two_turns_of_a_chat_are_those_of_transformers(capsys, monkeypatch):
+@pytest.mark.parametrize("is_tiny", [True, pytest.param(False, marks=pytest.mark.manual)])
+def test_two_turns_of_a_chat_are_those_of_transformers(is_tiny, tmp_path, capsys, monkeypatch):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    name, history = "HuggingFaceTB/SmolLM2-135M-Instruct", []
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    if is_tiny:
+        from tests.convert.peers import random_peer
+
+        sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 1}
+        random_peer("LlamaForCausalLM", **sizes).save_pretrained(name := tmp_path)
+        tokenizer.save_pretrained(name)
     questions = ["My cat is called Zoë. Say hello to her.", "What is my cat called?"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(questions)))
-    printed = "\n".join(run("chat", capsys, "--max-new-tokens", 12)[1])
+    printed = "\n".join(run("chat", capsys, "--checkpoint", name, "--max-new-tokens", 12)[1])
     turns = re.findall(r"(\d+) tokens, (\d+) of them cached\)\nModel: (.*?)\nYou:", printed, re.S)
     assert int(turns[1][1]) > int(turns[0][0])
 
-    name, history = "HuggingFaceTB/SmolLM2-135M-Instruct", []
-    tokenizer = AutoTokenizer.from_pretrained(name)
     peer = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for question, (_, _, answer) in zip(questions, turns, strict=True):
         history.append({"role": "user", "content": question})

@@ -35,7 +35,8 @@ def test_a_step_without_logits_equals_one_with_all_of_them(use_bias, monkeypatch
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     whole.compile(keras.optimizers.SGD(1.0), loss, run_eagerly=True)
     whole.fit(TOKENS, LABELS, verbose=0)
-    monkeypatch.delattr(ka.MaskedLanguageModel, "_logits")
+    if keras.backend.backend() == "tensorflow":  # The others first call it on shapes alone.
+        monkeypatch.setattr(ka.MaskedLanguageModel, "_logits", None)
     lean.compile(
         keras.optimizers.SGD(1.0), jit_compile=use_bias and keras.backend.backend() != "torch"
     )

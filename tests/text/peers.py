@@ -48,6 +48,8 @@ SENTENCEPIECE = {
         _BPE | _GEMMA | {"bos_piece": "<bos>", "eos_piece": "<eos>", "control_symbols": "<mask>"},
     ),
 }
+# Marks that NFD swaps, of which BERT then drops one. Hugging Face gives the other its place.
+REORDERED = "\u302e\u302d"
 _PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -159,7 +161,7 @@ def assert_like_transformers(name, texts, pairs=None, max_length=10**6, decode=T
             expected["offset_mapping"],
             strict=True,
         ):
-            if not (has_rules and (is_shifted(text) or is_shifted(pair))):
+            if not any((has_rules and is_shifted(x)) or REORDERED in x for x in (text, pair)):
                 assert [*map(tuple, spans)] == wanted, ascii(text)
     if decode:
         decoded = np.asarray(tokenizer.decode(expected["input_ids"]))

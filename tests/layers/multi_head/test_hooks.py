@@ -151,7 +151,8 @@ def test_a_recipe_exports(name, tmp_path):
     import tensorflow as tf
 
     model = language_model(name)
-    served = tf.saved_model.load(ka.export_saved_model(model, tmp_path, max_new_tokens=6))
+    path = ka.export_saved_model(model, tmp_path, max_new_tokens=6, warmup_requests={})
+    served = tf.saved_model.load(path)
     request = {"tokens": tf.constant([[3, 4, 5], [6, 1, 1]]), "lengths": tf.constant([3, 1])}
     found = {name: x.numpy() for name, x in served.signatures["generate"](**request).items()}
     for row, prompt in enumerate([[3, 4, 5], [6]]):
