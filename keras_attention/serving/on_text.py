@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from keras_attention import backend
 from keras_attention.generation.conditions import Condition
-from keras_attention.serving.answers import Answers
-from keras_attention.serving.answers.base import Fields, Tensors
+from keras_attention.serving.answers.base import Answers, Fields, Tensors
 from keras_attention.serving.generating import Generating
 from keras_attention.serving.limits import Limits, checked, one_for_each_row
 from keras_attention.serving.reading import Reader, new_texts

@@ -17,7 +17,7 @@ from keras_attention.generation import buckets
 from keras_attention.generation.programs import Programs
 from keras_attention.generation.runtime import CompiledRuntime
 from keras_attention.models.signature import Signature
-from keras_attention.serving.answers import answers_for
+from keras_attention.serving.answers.kinds import answers_for
 from keras_attention.serving.limits import Limits
 from keras_attention.serving.microbatches import MicrobatchSize
 from keras_attention.serving.pipeline_batches import by_length, joined

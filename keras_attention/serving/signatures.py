@@ -56,7 +56,7 @@ class Tracer:
             if self.pairs and signature.token_type_count:
                 specs["token_types"] = specs["tokens"]
             if self.tokenizer is not None and not generates:
-                from keras_attention.serving.answers import answers_for  # It needs the text extra.
+                from keras_attention.serving.answers.kinds import answers_for  # The text extra.
 
                 self._answers = answers_for(signature, self.tokenizer)
                 signature = self._answers.signature
