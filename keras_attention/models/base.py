@@ -76,10 +76,14 @@ class TransformerModel(TokenModel):
         self.seed = checked_seed(seed)
 
     def _constructed(self) -> None:
-        """A subclass's own `build` may need a shape, or may run only once."""
         super()._constructed()
+        self._builds_on_demand = self._has_builtin_build
+
+    @property
+    def _has_builtin_build(self) -> bool:
+        """A subclass's own may need a shape, or may run only once."""
         builtin: Any = builtin_class(self)
-        self._builds_on_demand = type(self).build is builtin.build
+        return type(self).build is builtin.build
 
     @property
     def built(self) -> bool:
@@ -224,8 +228,7 @@ class TransformerModel(TokenModel):
         return super().get_config() | ({"origin": self._origin} if self._origin else {})
 
     def build_from_config(self, config: dict[str, Any]) -> None:
-        builtin: Any = builtin_class(self)
-        if type(self).build is builtin.build:  # As in `built`.
+        if self._has_builtin_build:  # As in `built`.
             config = {"shapes_dict": {}, "frozen": config.get("frozen", [])}
         super().build_from_config(config)
 

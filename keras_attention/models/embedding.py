@@ -37,11 +37,16 @@ def embed(
     return fill(with_axes(known, -1), embedding(fill(known, tokens, 0)), float("nan"))
 
 
+def table_of(embedding: keras.layers.Embedding) -> Tensor:
+    """`[V,D]` as floats, also if it is quantized."""
+    if embedding.quantization_mode:
+        return embedding(ops.arange(embedding.input_dim))
+    return ops.convert_to_tensor(embedding.embeddings)
+
+
 def tokens_of(embedding: keras.layers.Embedding, vectors: Tensor) -> Tensor:
     """For each of the `vectors` `[B,P,D]`, the token that it embeds, or else a hash below -1."""
-    is_plain = not embedding.quantization_mode
-    table = embedding.embeddings if is_plain else embedding(ops.arange(embedding.input_dim))
-    table, vectors = ops.convert_to_tensor(table), ops.cast(vectors, embedding.compute_dtype)
+    table, vectors = table_of(embedding), ops.cast(vectors, embedding.compute_dtype)
     # So many features nearly tell the tokens apart, and spare a pass over the whole table.
     keys = _hashed(ops.cast(table[:, :16], embedding.compute_dtype))
     order, wanted = ops.argsort(keys), ops.reshape(_hashed(vectors[..., :16]), (-1,))
@@ -91,7 +96,7 @@ def is_plain_product(head: keras.Layer) -> bool:
 
 def _quantized_logits(head: keras.Layer, rows: Tensor) -> Tensor:
     """Keras's reverse call rounds `rows`, which stops their gradient: take it through the table."""
-    constants = head(ops.stop_gradient(rows), reverse=True), head(ops.arange(head.input_dim))
+    constants = head(ops.stop_gradient(rows), reverse=True), table_of(head)
     return backend.with_gradient(
         lambda inputs, constants: (constants[0], ()),
         lambda inputs, constants, saved, upstream: [ops.matmul(upstream, constants[1])],

@@ -97,14 +97,11 @@ class Pipeline:
             )
         answer = pipeline_generation.answers if generates else pipeline_tasks.answers
         found: list[Any] = [None] * len(columns[0])
+        batches = answer(self.model, self.tokenizer, columns, **generate_arguments) if found else ()
         with Progress("Pipeline") as progress:
             done, progress.status = 0, f"0 of {len(found):,} done"
             try:
-                for indices, answers in (
-                    answer(self.model, self.tokenizer, columns, **generate_arguments)
-                    if found
-                    else ()
-                ):
+                for indices, answers in batches:
                     for index, each in zip(indices, answers, strict=True):
                         found[index] = each
                     done += len(answers)

@@ -123,7 +123,7 @@ def _tokens(
         chat = tokenizer._chat
         encoded = read._replace(encoder=chat.encoder)([chat.texts(*messages(given[0]))])
     else:
-        encoded = read(text_columns(*(*given, None)[:2]))
+        encoded = read(text_columns(*given))
     return np.split(encoded.tokens.values.numpy(), encoded.tokens.row_splits[1:-1].numpy())
 
 

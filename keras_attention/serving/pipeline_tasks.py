@@ -33,10 +33,7 @@ def answers(
     model: keras.Model, tokenizer: Tokenizer, given: list[list[Any]]
 ) -> Iterator[tuple[np.ndarray, list[Any]]]:
     """Some of the texts at a time: their indices, and their answers."""
-    write, columns = (
-        answers_for(model._signature(), tokenizer),
-        arguments.text_columns(*(*given, None)[:2]),
-    )
+    write, columns = answers_for(model._signature(), tokenizer), arguments.text_columns(*given)
     signature = write.signature
     _check(signature, tokenizer, columns)
     options = {"in_windows": write.in_windows, "limits_bytes": True}

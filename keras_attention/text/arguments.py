@@ -12,7 +12,7 @@ from keras_attention.support import checks
 from keras_attention.text.strings import checked
 
 
-def text_columns(texts: Any, pairs: Any) -> list[tf.Tensor]:
+def text_columns(texts: Any, pairs: Any = None) -> list[tf.Tensor]:
     columns = [_strings("texts", texts), *([] if pairs is None else [_strings("pairs", pairs)])]
     checks.shape("pairs", columns[-1], "B", tuple(columns[0].shape))
     is_paired = tf.equal(tf.size(columns[0]), tf.size(columns[-1]))

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_attention.text import strings
 from keras_attention.text.encoding import Encoder
 from keras_attention.text.recipes import Recipe
-from keras_attention.text.strings import letter_counts, moved
+from keras_attention.text.strings import letter_counts
 
 IGNORED = -100
 
@@ -33,8 +33,8 @@ def of_words(
     found = tf.searchsorted(tf.cumsum(letter_counts(spaced)), letters, "right", tf.int64)
     is_word = (encoded.places >= 0) & (encoded.offsets[:, 1] > 0)
     own = tf.where(is_word & encoded.is_own)[:, 0]
-    own_words = tf.gather(found, own) + 1
-    firsts = tf.boolean_mask(own, tf.not_equal(own_words, moved(own_words, 1)))
+    own_words = tf.gather(found, own)
+    firsts = tf.boolean_mask(own, strings.begins_a_run(own_words))
 
     inputs = encoder.inputs(encoded, unit)
     like = inputs["tokens"]
@@ -48,7 +48,7 @@ def of_words(
         message = f"Each label must be below {len(class_names)}, the number of class_names."
         labels = strings.checked(labels, labels < len(class_names), message)
         inside = tf.gather([IGNORED, *_continuations(class_names)], tf.maximum(labels + 1, 0))
-        later = tf.tensor_scatter_nd_update(later, own[:, None], tf.gather(inside, own_words - 1))
+        later = tf.tensor_scatter_nd_update(later, own[:, None], tf.gather(inside, own_words))
     placed = tf.tensor_scatter_nd_update(later, firsts[:, None], wanted)
     return inputs, encoded.dense(placed, like, IGNORED)
 

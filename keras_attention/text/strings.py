@@ -116,6 +116,11 @@ def moved(x: tf.Tensor, places: int) -> tf.Tensor:
     return tf.pad(x, [[0, -places]])[-places:]
 
 
+def begins_a_run(numbers: tf.Tensor) -> tf.Tensor:
+    """Which of `numbers`, all 0 or more, are the first or differ from the one before."""
+    return tf.not_equal(numbers + 1, moved(numbers + 1, 1))
+
+
 def pair_key(first: Any, second: Any) -> Any:
     """One number for two code points, which are integers, or arrays or tensors of int64."""
     return (first + 1) * 2**21 + second

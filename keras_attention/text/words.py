@@ -43,7 +43,7 @@ class Pieces:
 
     @property
     def is_start(self) -> tf.Tensor:
-        return tf.not_equal(self.rows + 1, moved(self.rows + 1, 1))
+        return strings.begins_a_run(self.rows)
 
     def edit(self, texts: tf.Tensor, align: Aligner) -> None:
         old, self.texts = self.texts, tf.where(self.is_text, texts, "a")

@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
+
+from keras_attention.generation.rows import on_host
 
 NO_PAIRS = (
     "No batch holds two texts with the same label, so there is nothing to learn or to measure. "
@@ -35,9 +36,9 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     if size < 2 or len(np.unique(labels)) == len(labels):
         raise ValueError(NO_PAIRS)
 
-    x = {name: _as_array(x) for name, x in named(given.pop("x")).items() if x is not None}
+    x = {name: on_host(x) for name, x in named(given.pop("x")).items() if x is not None}
     others = (given.pop(name, None) for name in ("y", "sample_weight"))
-    data: Any = x, *(_as_array(part) for part in others if part is not None)
+    data: Any = x, *(on_host(part) for part in others if part is not None)
     _check_row_counts("x, y and sample_weight", data)
     if (share := given.get("validation_split")) and given.get("validation_data") is None:
         pieces = _mixed(labels, size)
@@ -70,7 +71,7 @@ def _check_in_order(labels: np.ndarray, size: int) -> None:
 
 
 def _labels(y: Any) -> np.ndarray:
-    return _as_array(y).reshape(len(y), -1)[:, 0]
+    return on_host(y).reshape(len(y), -1)[:, 0]
 
 
 class Batches(keras.utils.PyDataset):
@@ -167,7 +168,3 @@ def _packed(pieces: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
 
 def _rows(data: Data, rows: np.ndarray) -> Data:
     return keras.tree.map_structure(lambda x: x[rows], data)
-
-
-def _as_array(x: Any) -> np.ndarray:
-    return ops.convert_to_numpy(x) if ops.is_tensor(x) else np.asarray(x)

@@ -12,8 +12,9 @@ from keras_attention.backend.types import Tensor
 from keras_attention.core.dropout import dropout as drop
 from keras_attention.generation.inputs import Input
 from keras_attention.layers.projection import Projection, new_projection
+from keras_attention.layers.transformer.stacks import Stack
 from keras_attention.layers.transformer.templates import new_norm
-from keras_attention.models.base import TransformerModel
+from keras_attention.models.base import TransformerModel, class_labels
 from keras_attention.models.next_token import NextTokenModel
 from keras_attention.models.seq2seq import Seq2SeqTransformer
 from keras_attention.models.signature import Output, Signature
@@ -21,12 +22,17 @@ from keras_attention.models.speech_to_text import SpeechToText
 from keras_attention.models.tasks.pooling import POOLINGS
 from keras_attention.support import checks
 from keras_attention.support.templates import clone
-from keras_attention.support.tensors import widen, zero_rows
+from keras_attention.support.tensors import both, widen, zero_rows
 from keras_attention.training.losses import check_takes_logits
 
 Backbone = TransformerModel
 _DECODER_INPUTS = {"encoder_tokens", "decoder_tokens", "decoder_input_ids", "decoder_embeddings"}
 _IS_LOADING = ContextVar("is_loading", default=False)
+
+
+def is_causal(stack: Stack) -> bool:
+    patterns = (block.attention.pattern for block in stack.blocks)
+    return all(x is not None and x.is_causal for x in patterns)
 
 
 class TaskModel(TransformerModel):
@@ -108,9 +114,7 @@ class TaskModel(TransformerModel):
 
     def _checked_pooling(self, pooling: str) -> str:
         stack = getattr(self.backbone, "decoder", None) or self.backbone.encoder
-        patterns = [block.attention.pattern for block in stack.blocks]
-        is_causal = all(x is not None and x.is_causal for x in patterns)
-        is_blind = pooling == "first" and is_causal and not stack.has_cross_attention
+        is_blind = pooling == "first" and is_causal(stack) and not stack.has_cross_attention
         if is_blind and not _IS_LOADING.get():  # A saved model keeps its results.
             raise ValueError(
                 'The backbone is causal, so pooling="first" would read one token and none after '
@@ -214,3 +218,15 @@ class HeadedTask(TaskModel):
         """In at least float32."""
         logits = self.head(self._head_input(x, training))
         return widen(ops.reshape(logits, (*ops.shape(x)[:-1], self.head.units)))
+
+
+class PerTokenTask(HeadedTask):
+    """A task with a class for each token. A negative one, or one on padding, does not count."""
+
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
+        return self._tokens(self._named(inputs))[1]
+
+    def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
+        tokens, real = self._tokens(self._named(x))
+        classes = class_labels(y, tokens)
+        return real if classes is None else both(classes >= 0, real)

@@ -9,9 +9,9 @@ from keras import ops
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
 from keras_attention.core.token_positions import token_positions
-from keras_attention.models.base import TransformerModel, class_labels
+from keras_attention.models.base import TransformerModel
 from keras_attention.models.signature import Output
-from keras_attention.models.tasks.base import HeadedTask
+from keras_attention.models.tasks.base import HeadedTask, PerTokenTask
 from keras_attention.models.tasks.pooling import POOLINGS, pool
 from keras_attention.support import checks
 from keras_attention.support.configured import register
@@ -183,7 +183,7 @@ class Classifier(Classifying):
 
 
 @register
-class TokenClassifier(Classifying):
+class TokenClassifier(Classifying, PerTokenTask):
     """A `backbone` and a `head`: tokens `[B,L]` to logits `[B,L,C]`.
 
     The labels are `[B,L]`. One that is negative, or whose token is padding, counts in neither loss
@@ -224,13 +224,5 @@ class TokenClassifier(Classifying):
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
         return self._logits(self._read(inputs, training, **bound)[0], training)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
-        return self._tokens(self._named(inputs))[1]
-
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.class_count), wide_dtype(self.compute_dtype))
-
-    def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
-        tokens, real = self._tokens(self._named(x))
-        classes = class_labels(y, tokens)
-        return real if classes is None else both(classes >= 0, real)

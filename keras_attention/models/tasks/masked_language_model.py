@@ -9,14 +9,14 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
-from keras_attention.models.base import class_labels
+from keras_attention.models.embedding import table_of
 from keras_attention.models.signature import Signature
-from keras_attention.models.tasks.base import HeadedTask
+from keras_attention.models.tasks.base import PerTokenTask, is_causal
 from keras_attention.models.token_encoder import TokenEncoder
 from keras_attention.support.configured import register
 from keras_attention.support.overrides import Shortcut
 from keras_attention.support.templates import as_child
-from keras_attention.support.tensors import both, wide_dtype, widen
+from keras_attention.support.tensors import wide_dtype, widen
 from keras_attention.training.chunked_loss import Head
 from keras_attention.training.losses import TokenCrossentropy
 from keras_attention.training.token_metrics import TokenAccuracy
@@ -41,7 +41,7 @@ class TokenBias(keras.Layer):
 
 
 @register
-class MaskedLanguageModel(HeadedTask):
+class MaskedLanguageModel(PerTokenTask):
     """A `backbone` and a head that is tied to its embedding: tokens `[B,L]` to logits `[B,L,V]`.
 
     The labels are `[B,L]`, and negative wherever nothing is to be predicted, as `tokenizer.mask`
@@ -82,8 +82,7 @@ class MaskedLanguageModel(HeadedTask):
             raise ValueError(
                 f"backbone must be a TokenEncoder. Received {type(backbone).__name__}."
             )
-        patterns = [block.attention.pattern for block in backbone.encoder.blocks]
-        if all(x is not None and x.is_causal for x in patterns):
+        if is_causal(backbone.encoder):
             raise ValueError("The backbone is causal, so a mask would see nothing after itself.")
         super().__init__(backbone, seed, kwargs)
         hidden = keras.layers.Dense(self.model_size, "gelu") if hidden is None else hidden
@@ -110,15 +109,10 @@ class MaskedLanguageModel(HeadedTask):
         if not self.head.built:
             self.head.build(None)
 
-    def _table(self) -> Tensor:
-        embedding = self.backbone.embedding
-        if embedding.quantization_mode:
-            return embedding(ops.arange(embedding.input_dim))
-        return ops.convert_to_tensor(embedding.embeddings)
-
     def _logits(self, x: Tensor, training: bool | None) -> Tensor:
         rows = self._head_input(x, training)
-        logits = backend.matmul(rows, ops.cast(self._table(), rows.dtype), transpose_b=True)
+        table = ops.cast(table_of(self.backbone.embedding), rows.dtype)
+        logits = backend.matmul(rows, table, transpose_b=True)
         return ops.reshape(self.head(widen(logits)), (*ops.shape(x)[:-1], self.head.size))
 
     def _outputs(self, inputs: dict[str, Tensor], training: bool | None, **bound: int) -> Tensor:
@@ -134,15 +128,12 @@ class MaskedLanguageModel(HeadedTask):
         return self._has_builtin_objective and not self.activity_regularizer
 
     def _head(self) -> tuple[Head, bool]:
-        table = self._table()
+        table = table_of(self.backbone.embedding)
         if self.head.use_bias:
             bias = ops.cast(self.head.bias, table.dtype)[:, None]
             table = ops.concatenate([table, ops.pad(bias, [(0, 0), (0, _BIAS_COLUMNS - 1)])], 1)
         is_trained = self.backbone.embedding.trainable_weights or self.head.trainable_weights
         return Head(table, True, self.compute_dtype), bool(is_trained)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Tensor | None:
-        return self._tokens(self._named(inputs))[1]
 
     def _output_spec(self, rows: tuple[int | None, ...]) -> keras.KerasTensor:
         return keras.KerasTensor((*rows, self.head.size), wide_dtype(self.compute_dtype))
@@ -161,8 +152,3 @@ class MaskedLanguageModel(HeadedTask):
 
     def _default_objective(self) -> tuple[Any, Any]:
         return TokenCrossentropy(), TokenAccuracy("token_accuracy")
-
-    def _counted(self, x: Any, y: Tensor | None) -> Tensor | None:
-        tokens, real = self._tokens(self._named(x))
-        classes = class_labels(y, tokens)
-        return real if classes is None else both(classes >= 0, real)

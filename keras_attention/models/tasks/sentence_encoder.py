@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.backend.types import Tensor
+from keras_attention.generation.rows import on_host
 from keras_attention.models.base import TransformerModel
 from keras_attention.models.signature import Output
 from keras_attention.models.tasks.base import TaskModel
@@ -154,7 +155,7 @@ class SentenceEncoder(TaskModel):
         """Names are replaced by their ranks. So are large ids, which Keras may cut to 32 bits."""
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
             return y
-        groups = ops.convert_to_numpy(y) if ops.is_tensor(y) else np.asarray(y)
+        groups = on_host(y)
         if groups.dtype.kind in "OSU":
             return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
         is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras_attention.serving.answers.base import Answers, Fields, Tensors, for_each_text
 from keras_attention.serving.answers.words import words_of
 from keras_attention.text.rows import Encoded
-from keras_attention.text.strings import moved
+from keras_attention.text.strings import begins_a_run, moved
 
 OUTSIDE = "O"
 # In BIO, BIOES and BILOU. A name without such a prefix continues an entity, as one with "I-" does.
@@ -27,8 +27,7 @@ class Entities(Answers):
 
         kind = tf.gather([kinds.index(x) for x in kinds], classes)
         begins, ends = (tf.gather([x in some for x in places], classes) for some in ("BSU", "ELSU"))
-        begins |= moved(ends, 1) | tf.not_equal(kind, moved(kind, 1))
-        begins |= tf.not_equal(owners + 1, moved(owners + 1, 1))
+        begins |= moved(ends, 1) | begins_a_run(kind) | begins_a_run(owners)
         runs, labels = tf.cumsum(tf.cast(begins, tf.int32)) - 1, tf.gather(kinds, kind[begins])
         is_entity = tf.not_equal(labels, OUTSIDE)
         first, last = kept[begins][is_entity], tf.math.segment_max(kept, runs)[is_entity]

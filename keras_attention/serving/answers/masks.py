@@ -10,7 +10,7 @@ from keras_attention.models.signature import Output, Signature
 from keras_attention.serving.answers.base import Answers, Fields, Tensors, for_each_text
 from keras_attention.text import Tokenizer, arguments
 from keras_attention.text.rows import Encoded
-from keras_attention.text.strings import moved
+from keras_attention.text.strings import begins_a_run
 
 CANDIDATE_COUNT = 5
 CHUNK = 256  # The masks whose logits exist at once.
@@ -29,7 +29,7 @@ class Masks(Answers):
 
     def wanted(self, encoded: Encoded) -> tf.Tensor:
         # Every window repeats the first text of a pair.
-        is_first = tf.not_equal(encoded.text_index + 1, moved(encoded.text_index + 1, 1))
+        is_first = begins_a_run(encoded.text_index)
         is_once = (encoded.places < 0) & tf.gather(is_first, encoded.tokens.value_rowids())
         is_mask = tf.equal(encoded.tokens.values, self.tokenizer.mask_token)
         return is_mask & (encoded.is_own | is_once)

@@ -5,6 +5,7 @@ import tensorflow as tf
 from keras_attention.serving.answers.base import Answers, Fields, Tensors
 from keras_attention.serving.answers.words import words_of
 from keras_attention.text.rows import Encoded
+from keras_attention.text.strings import begins_a_run
 
 LONGEST = 30  # tokens, as in BERT's evaluation on SQuAD
 _NEVER = -1e30
@@ -35,7 +36,7 @@ class Spans(Answers):
         owners, count = encoded.text_index, tf.size(texts)
         is_best = best >= tf.gather(tf.math.segment_max(best, owners), owners)
         rows = tf.where(is_best & (best > _NEVER / 2))[:, 0]
-        rows = tf.gather(rows, _firsts(tf.gather(owners, rows)))
+        rows = rows[begins_a_run(tf.gather(owners, rows))]
         bounds = (tf.gather(tf.gather(words, x, batch_dims=1), rows) - 1 for x in (first, last))
         fields = found.cut(*bounds) | {"score": tf.gather(score, rows)}
         # A context without a word gets the empty text.
@@ -44,7 +45,3 @@ class Spans(Answers):
             name: tf.tensor_scatter_nd_update(tf.zeros([count], x.dtype), places, x)
             for name, x in fields.items()
         }
-
-
-def _firsts(rising: tf.Tensor) -> tf.Tensor:
-    return tf.searchsorted(rising, tf.unique(rising).y)

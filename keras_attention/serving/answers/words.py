@@ -58,7 +58,7 @@ def words_of(tokenizer: Tokenizer, encoded: Encoded, texts: tf.Tensor) -> Words:
         is_joined = tf.gather(tf.pad(is_inner & moved(is_inner, 1), [[0, 1]]), starts)
         continues = (ends > starts) & (is_joined | (starts < moved(ends, 1)))
         continues |= moved(tf.equal(written, " "), 1) & ~has_space  # As `tokenizer.words` has it.
-    is_first = ~continues | tf.not_equal(owners + 1, moved(owners + 1, 1))
+    is_first = ~continues | strings.begins_a_run(owners)
 
     of_tokens, firsts = tf.cumsum(tf.cast(is_first, tf.int64)) - 1, tf.where(is_first)[:, 0]
     return Words(
