@@ -3,7 +3,6 @@
 The template is rendered on sample conversations, and only what reproduces them is kept.
 """
 
-import datetime
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -126,12 +125,13 @@ def _compiled(template: str, variables: dict[str, str], origin: str) -> tuple[Re
     def refuse(message: str) -> None:
         raise jinja.TemplateError(message)
 
+    def today(_: str) -> None:
+        raise _inexpressible(origin, "it writes today's date, which would never change in a graph")
+
     environment.filters["tojson"] = lambda x, **options: json.dumps(
         x, **{"ensure_ascii": False} | options
     )
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=datetime.datetime.now().strftime
-    )
+    environment.globals.update(raise_exception=refuse, strftime_now=today)
     # transformers' own tag marks what the assistant wrote, and changes no text.
     template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
     try:

@@ -130,3 +130,9 @@ def test_mistaken_pairs_are_named():
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_only_the_default_loss_numbers_the_labels():
+    """Scores in a column of objects must not turn into their ranks."""
+    scores = np.array([0.5, 0.1], object)
+    assert new_model(loss="mse")._labels_for_batching(scores).tolist() == [0.5, 0.1]

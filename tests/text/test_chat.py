@@ -91,6 +91,10 @@ def test_it_runs_in_a_graph_and_names_mistakes(tmp_path):
     [
         ("{% for m in messages %}{{ loop.index }}: {{ m.content }}{% endfor %}", "depends on more"),
         ("{% for m in messages %}{{ m.content | upper }}\n{% endfor %}", "rewrites the messages"),
+        (
+            "{{ strftime_now('%d %b') }}{% for m in messages %}{{ m.content }}\n{% endfor %}",
+            "writes today's date",
+        ),
         (None, "has no chat_template"),
     ],
 )

@@ -156,7 +156,7 @@ class SentenceEncoder(TaskModel):
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
             return y
         groups = on_host(y)
-        if groups.dtype.kind in "OSU":
+        if self._is_contrastive and groups.dtype.kind in "OSU":
             return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
         is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")
         if not (is_id and np.all(groups % 1 == 0) and np.any(np.abs(groups) >= _EXACT)):
