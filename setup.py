@@ -15,10 +15,10 @@ JAX, TORCH = ["jax>=0.10"], ["torch>=2.13"]  # The oldest that the tests have pa
 TEST = [*EXAMPLES, *HUGGINGFACE, "hypothesis", "pydot", "pytest>=8", "pytest-xdist"]
 LINT = ["mypy", "ruff"]
 # Adds the other two backends, the peers that checkpoints and adapters are compared with, and the
-# run times that exports are checked in.
+# run times that exports are checked in. A pipeline is tested on the columns of pandas.
 RUN_TIMES = ["ai-edge-litert", "onnxruntime", "tf2onnx>=1.17"]
 PEERS = ["peft", "sentence-transformers>=5", "transformers>=5"]
-DEV = [*TEST, *LINT, *TEXT, *JAX, *TORCH, *PEERS, *RUN_TIMES]
+DEV = [*TEST, *LINT, *TEXT, *JAX, *TORCH, *PEERS, *RUN_TIMES, "pandas"]
 
 setup(
     name="keras-attention",
