@@ -2,17 +2,27 @@
 
 import dataclasses
 import re
+from datetime import date, timedelta
 
 import tensorflow as tf
 
 from keras_attention.text import strings
-from keras_attention.text.chat_template import END, ROLES, START, ChatFormat, format_of
+from keras_attention.text.chat_template import (
+    DATES,
+    END,
+    ROLES,
+    START,
+    ChatFormat,
+    dated,
+    format_of,
+)
 from keras_attention.text.encoding import Encoder
 from keras_attention.text.strings import checked
 
 # It goes before each special token of the template. Unicode keeps it out of any exchanged text.
 _MARK = "\U0010ffff"
 _STATES = (*ROLES, START, END)
+_EPOCH, _LAST_DAY, _SECONDS_PER_DAY = date(1970, 1, 1), date(2099, 12, 31), 86_400
 
 
 def chat_of(encoder: Encoder) -> "Chat":
@@ -56,6 +66,7 @@ class Chat:
         pairs = [(first, second) for first in _STATES for second in _STATES]
         self._between = tf.constant([between.get(pair, "") for pair in pairs])
         self._may_follow = tf.constant([pair in between for pair in pairs])
+        self._dates = {form: _each_day(form) for form in sorted(set(DATES.findall(fixed)))}
         self._format, self._origin = found, origin
 
     def texts(self, roles: tf.Tensor, contents: tf.Tensor) -> tf.Tensor:
@@ -84,10 +95,17 @@ class Chat:
                 self._edited(role, contents, tf.equal(states, number)),
                 contents,
             )
-        parts = tf.gather(self._between, pairs) + tf.pad(
+        parts = tf.gather(self._between_today(), pairs) + tf.pad(
             contents, [[0, 0], [0, 1]], constant_values=""
         )
         return tf.strings.reduce_join(parts, axis=1)
+
+    def _between_today(self) -> tf.Tensor:
+        between = self._between
+        for form, days in self._dates.items():
+            today = tf.gather(days, tf.cast(tf.timestamp() // _SECONDS_PER_DAY, tf.int32))
+            between = tf.strings.regex_replace(between, strings.literal(dated(form)), today)
+        return between
 
     def _edited(self, role: str, contents: tf.Tensor, is_own: tf.Tensor) -> tf.Tensor:
         if refused := self._format.refused[role]:
@@ -100,3 +118,9 @@ class Chat:
         for pattern in self._format.removed[role]:
             contents = strings.replace(contents, pattern.replace(r"\Z", r"\z"), "")
         return contents
+
+
+def _each_day(form: str) -> tf.Tensor:
+    """Each date from the Unix epoch on, as a regex's replacement: TensorFlow has no calendar."""
+    days = (_EPOCH + timedelta(x) for x in range((_LAST_DAY - _EPOCH).days + 1))
+    return tf.constant([day.strftime(form).replace("\\", r"\\") for day in days])

@@ -5,17 +5,20 @@ The template is rendered on sample conversations, and only what reproduces them 
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 from keras_attention.support.extras import import_extra
 
 ROLES = "system", "user", "assistant"
 START, END = "the start", "the end"
 Pair = tuple[str, str]
-Render = Callable[[tuple[str, ...], list[str]], str | None]
+# Where the template writes today's date, a fixed text has its `strftime` format between these.
+_DATE = "\U0010fffe"
+DATES = re.compile(f"{_DATE}(.*?){_DATE}")
 
 # What Python's `strip` takes off, in a form that both `re` and RE2 read.
 _SPACE = "[\t-\r\x1c-\x20\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
@@ -25,6 +28,13 @@ _EDITS = [(), (_TRIM,), (_THOUGHT + "\n*",), (_THOUGHT,), (_THOUGHT, _TRIM)]
 _SAMPLES = "\u3000 é <b> & 'c' \\ \"d\" {{ e }}\n\nF.\n ", "<think>\na\n</think>\n\n b \n"
 # Each adds an order of roles, if the template takes it. It must take the first two.
 _CONVERSATIONS = "u uau su uu au sau uaau uasu usu ssu"
+
+
+class Render(Protocol):
+    def __call__(
+        self, roles: tuple[str, ...], contents: list[str], now: datetime | None = None
+    ) -> str | None:
+        """The template's text, or None if it refuses. Without `now`, dates stay `DATES`."""
 
 
 @dataclass
@@ -54,6 +64,10 @@ class ChatFormat:
                 yield from self.orders(longest, (*roles, role))
 
 
+def dated(form: str) -> str:
+    return f"{_DATE}{form}{_DATE}"
+
+
 def format_of(template: str, variables: dict[str, str], origin: str) -> ChatFormat:
     """`variables` are the named tokens, such as `bos_token`."""
     render, literals = _compiled(template, variables, origin)
@@ -72,7 +86,16 @@ def format_of(template: str, variables: dict[str, str], origin: str) -> ChatForm
             )
     for role in ROLES:
         _find_edits(found, role, render, literals, origin)
+    _check_dates(found, render, origin)
     return found
+
+
+def _check_dates(found: ChatFormat, render: Render, origin: str) -> None:
+    now = datetime(2027, 3, 1, 13, 45, 56)
+    for roles in found.orders(3):
+        text = DATES.sub(lambda x: now.date().strftime(x[1]), found.text(roles, _marks(roles)))
+        if render(roles, _marks(roles), now) != text:
+            raise _inexpressible(origin, "it writes the time of day, or computes with the date")
 
 
 def _find_edits(
@@ -125,13 +148,10 @@ def _compiled(template: str, variables: dict[str, str], origin: str) -> tuple[Re
     def refuse(message: str) -> None:
         raise jinja.TemplateError(message)
 
-    def today(_: str) -> None:
-        raise _inexpressible(origin, "it writes today's date, which would never change in a graph")
-
     environment.filters["tojson"] = lambda x, **options: json.dumps(
         x, **{"ensure_ascii": False} | options
     )
-    environment.globals.update(raise_exception=refuse, strftime_now=today)
+    environment.globals.update(raise_exception=refuse)
     # transformers' own tag marks what the assistant wrote, and changes no text.
     template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", template)
     try:
@@ -139,11 +159,14 @@ def _compiled(template: str, variables: dict[str, str], origin: str) -> tuple[Re
     except jinja.TemplateError as error:
         raise _inexpressible(origin, f"it does not compile: {error}") from error
 
-    def render(roles: tuple[str, ...], contents: list[str]) -> str | None:
+    def render(
+        roles: tuple[str, ...], contents: list[str], now: datetime | None = None
+    ) -> str | None:
+        today = now.strftime if now else dated
         messages: Any = [{"role": x, "content": y} for x, y in zip(roles, contents, strict=True)]
         try:
             given = {"add_generation_prompt": True, "tools": None, "documents": None}
-            return compiled.render(messages=messages, **given, **variables)
+            return compiled.render(messages=messages, strftime_now=today, **given, **variables)
         except (jinja.TemplateError, TypeError, OverflowError):  # It refuses this conversation.
             return None
 

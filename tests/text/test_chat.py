@@ -1,5 +1,8 @@
 """Chat templates of the common kinds, against transformers' `apply_chat_template`."""
 
+from datetime import UTC, datetime
+from unittest.mock import Mock
+
 import pytest
 import tensorflow as tf
 
@@ -66,6 +69,23 @@ def test_tokens_are_those_of_transformers_and_a_typed_special_one_stays_text(nam
     assert "a</s><s>system" in peer.decode(found, skip_special_tokens=True)
 
 
+def test_a_traced_template_writes_the_date_of_each_call(tmp_path, monkeypatch):
+    template = (
+        "{% if strftime_now is defined %}{% set day = strftime_now('%d %b %Y') %}{% endif %}"
+        "<s>{{ 'Date: ' + day + strftime_now(', a %A.') }}</s>" + TEMPLATES["that trims"]
+    )
+    tokenizer, peer = tokenizers(tmp_path, template)
+    clock, peers_clock = tf.Variable(0.0, dtype="float64"), Mock()
+    monkeypatch.setattr(tf, "timestamp", clock.read_value)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", peers_clock)
+    traced = tf.function(lambda: tokenizer.chat(CONVERSATIONS))
+    for now in (datetime(2028, 2, 29, 23, 59, 59, tzinfo=UTC), datetime(2028, 3, 1, tzinfo=UTC)):
+        clock.assign(now.timestamp())
+        peers_clock.now.return_value = now
+        wanted = peer.apply_chat_template(CONVERSATIONS, add_generation_prompt=True)
+        assert rows_of(traced()) == wanted["input_ids"]
+
+
 def test_it_runs_in_a_graph_and_names_mistakes(tmp_path):
     tokenizer, peer = tokenizers(tmp_path, TEMPLATES["that takes turns"])
     rows = {"roles": [["user", ""], ["system", "user"]], "contents": [["a", "x"], ["b", "c"]]}
@@ -92,8 +112,12 @@ def test_it_runs_in_a_graph_and_names_mistakes(tmp_path):
         ("{% for m in messages %}{{ loop.index }}: {{ m.content }}{% endfor %}", "depends on more"),
         ("{% for m in messages %}{{ m.content | upper }}\n{% endfor %}", "rewrites the messages"),
         (
-            "{{ strftime_now('%d %b') }}{% for m in messages %}{{ m.content }}\n{% endfor %}",
-            "writes today's date",
+            "{{ strftime_now('%d %H') }}{% for m in messages %}{{ m.content }}\n{% endfor %}",
+            "writes the time of day",
+        ),
+        (
+            "{{ strftime_now('%Y') | int - 1 }}{% for m in messages %}{{ m.content }}{% endfor %}",
+            "computes with the date",
         ),
         (None, "has no chat_template"),
     ],
