@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import time
 from datetime import date, timedelta
 
 import tensorflow as tf
@@ -103,7 +104,9 @@ class Chat:
     def _between_today(self) -> tf.Tensor:
         between = self._between
         for form, days in self._dates.items():
-            today = tf.gather(days, tf.cast(tf.timestamp() // _SECONDS_PER_DAY, tf.int32))
+            # Under op determinism, TensorFlow's clock is an error.
+            now = time.time() if tf.executing_eagerly() else tf.timestamp()
+            today = tf.gather(days, tf.cast(now // _SECONDS_PER_DAY, tf.int32))
             between = tf.strings.regex_replace(between, strings.literal(dated(form)), today)
         return between
 

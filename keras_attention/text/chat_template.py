@@ -7,8 +7,8 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
-from itertools import pairwise
+from datetime import datetime, timedelta
+from itertools import pairwise, product
 from typing import Any, Protocol
 
 from keras_attention.support.extras import import_extra
@@ -18,7 +18,7 @@ START, END = "the start", "the end"
 Pair = tuple[str, str]
 # Where the template writes today's date, a fixed text has its `strftime` format between these.
 _DATE = "\U0010fffe"
-DATES = re.compile(f"{_DATE}(.*?){_DATE}")
+DATES = re.compile(f"{_DATE}(.*?){_DATE}", re.DOTALL)
 
 # What Python's `strip` takes off, in a form that both `re` and RE2 read.
 _SPACE = "[\t-\r\x1c-\x20\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
@@ -86,15 +86,17 @@ def format_of(template: str, variables: dict[str, str], origin: str) -> ChatForm
             )
     for role in ROLES:
         _find_edits(found, role, render, literals, origin)
-    _check_dates(found, render, origin)
+    if "strftime_now" in template:
+        _check_dates(found, render, origin)
     return found
 
 
 def _check_dates(found: ChatFormat, render: Render, origin: str) -> None:
-    now = datetime(2027, 3, 1, 13, 45, 56)
-    for roles in found.orders(3):
-        text = DATES.sub(lambda x: now.date().strftime(x[1]), found.text(roles, _marks(roles)))
-        if render(roles, _marks(roles), now) != text:
+    leap_year = (datetime(2028, 1, 1, 13, 45, 56) + timedelta(x) for x in range(366))
+    for now, roles in product(leap_year, found.orders(3)):
+        parts = DATES.split(found.text(roles, _marks(roles)))
+        parts[1::2] = map(now.date().strftime, parts[1::2])
+        if render(roles, _marks(roles), now) != "".join(parts):
             raise _inexpressible(origin, "it writes the time of day, or computes with the date")
 
 

@@ -1,7 +1,7 @@
 """Labels for training: those of words for their first tokens, and those of masked tokens."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import tensorflow as tf
 
@@ -56,6 +56,8 @@ def of_words(
 def _continuations(class_names: Sequence[str]) -> list[int]:
     """For each class, that of the tokens which follow its word's first."""
     names = [*class_names]
+    if isinstance(class_names, str | Mapping | Set) or not all(isinstance(x, str) for x in names):
+        raise ValueError(f"class_names must be a list of strings. Received {class_names!r}.")
     inside = [f"I-{x[2:]}" if x.startswith("B-") else x for x in names]
     if odd := [x for x in inside if x not in names or x.startswith(("E-", "S-", "L-", "U-"))]:
         raise ValueError(

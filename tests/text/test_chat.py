@@ -72,7 +72,7 @@ def test_tokens_are_those_of_transformers_and_a_typed_special_one_stays_text(nam
 def test_a_traced_template_writes_the_date_of_each_call(tmp_path, monkeypatch):
     template = (
         "{% if strftime_now is defined %}{% set day = strftime_now('%d %b %Y') %}{% endif %}"
-        "<s>{{ 'Date: ' + day + strftime_now(', a %A.') }}</s>" + TEMPLATES["that trims"]
+        "<s>{{ 'Date: ' + day + strftime_now(',\\na %A.') }}</s>" + TEMPLATES["that trims"]
     )
     tokenizer, peer = tokenizers(tmp_path, template)
     clock, peers_clock = tf.Variable(0.0, dtype="float64"), Mock()
@@ -84,6 +84,10 @@ def test_a_traced_template_writes_the_date_of_each_call(tmp_path, monkeypatch):
         peers_clock.now.return_value = now
         wanted = peer.apply_chat_template(CONVERSATIONS, add_generation_prompt=True)
         assert rows_of(traced()) == wanted["input_ids"]
+
+    monkeypatch.delattr(tf, "timestamp")  # Under op determinism, that op fails.
+    monkeypatch.setattr("time.time", now.timestamp)
+    assert rows_of(tokenizer.chat(CONVERSATIONS)) == wanted["input_ids"]
 
 
 def test_it_runs_in_a_graph_and_names_mistakes(tmp_path):
@@ -117,6 +121,10 @@ def test_it_runs_in_a_graph_and_names_mistakes(tmp_path):
         ),
         (
             "{{ strftime_now('%Y') | int - 1 }}{% for m in messages %}{{ m.content }}{% endfor %}",
+            "computes with the date",
+        ),
+        (
+            "{{ strftime_now('%a') == 'Sun' }}{% for m in messages %}{{ m.content }}{% endfor %}",
             "computes with the date",
         ),
         (None, "has no chat_template"),

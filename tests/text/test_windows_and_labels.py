@@ -118,6 +118,7 @@ def test_mistakes_are_named(tmp_path):
         "stride needs the size of a window": lambda: load(tmp_path)(["a"], stride=1),
         "one label for each word. Row 0 has 1 for 2": lambda: tokenizer.words([["a", "b"]], [[1]]),
         "list of lists": lambda: tokenizer.words(["a", "b"]),
+        "class_names must be a list": lambda: tokenizer.words([["a"]], [[0]], class_names={0: "O"}),
         "rate must be from 0 to 1": lambda: tokenizer.mask(tokenizer(["a"]), rate=15),
         "what the tokenizer gave": lambda: tokenizer.mask(["a"]),
     }
