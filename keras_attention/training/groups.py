@@ -20,6 +20,7 @@ NO_CHOICE = (
 )
 _KERAS_BATCH_SIZE = 32
 Data = tuple[Any, ...]  # x, y, and perhaps sample_weight
+Batch = tuple[np.ndarray, np.ndarray]  # Its own rows, and those that only fill it.
 
 
 def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dict[str, Any]:
@@ -28,10 +29,12 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
         return given  # The loss names what is wrong.
     given, size = dict(given), given.get("batch_size") or _KERAS_BATCH_SIZE
     labels = _labels(given["y"])
-    if isinstance(held := given.get("validation_data"), tuple | list) and len(held) > 1:
-        _check_in_order(_labels(held[1]), given.get("validation_batch_size") or size)
+    held = given.get("validation_data")
+    if isinstance(held, tuple | list) and len(held) > 1 and held[1] is not None:
+        _with_a_pair(_labels(held[1]), given.get("validation_batch_size") or size)
     if not given.get("shuffle", True):
-        _check_in_order(labels, size)
+        if all(len(np.unique(x)) == 1 for x in _with_a_pair(labels, size)):
+            raise ValueError(NO_CHOICE)
         return given
     if size < 2 or len(np.unique(labels)) == len(labels):
         raise ValueError(NO_PAIRS)
@@ -39,35 +42,48 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     x = {name: on_host(x) for name, x in named(given.pop("x")).items() if x is not None}
     others = (given.pop(name, None) for name in ("y", "sample_weight"))
     data: Any = x, *(on_host(part) for part in others if part is not None)
-    _check_row_counts("x, y and sample_weight", data)
+    _row_count("x, y and sample_weight", data)
     if (share := given.get("validation_split")) and given.get("validation_data") is None:
-        pieces = _mixed(labels, size)
-        count = np.searchsorted(np.cumsum([*map(len, pieces)]), len(labels) * (1 - share), "right")
-        if not 0 < count < len(pieces):
-            raise ValueError(f"validation_split={share} leaves no group on one of its sides.")
-        kept, held_size = np.concatenate(pieces[:count]), given.pop("validation_batch_size", None)
-        given["validation_data"] = Batches(data, _packed(pieces[count:], held_size or size))
+        kept, held = _split(labels, share, size)
+        held_size = given.pop("validation_batch_size", None) or size
+        batches = _packed(_mixed(labels[held], held_size, held_size // 2), held_size)
+        batches[-1] = batches[-1][0], held[:0]  # As in `evaluate`, the last one may be short.
+        given["validation_data"] = Batches(_rows(data, held), batches)
         data, labels, given["validation_split"] = _rows(data, kept), labels[kept], 0.0
-    if size < 3 or len(np.unique(labels)) == 1:
+    pieces = _pieces(labels, np.arange(len(labels)), size, size // 2)
+    if len(np.unique(labels)) == 1 or not any(1 < len(x) < size for x in pieces):
         raise ValueError(NO_CHOICE)
     return given | {"x": ShuffledGroups(data, labels, size), "batch_size": None}
 
 
 def check_pairs(sides: dict[str, Any], batch_size: int | None) -> None:
     """For arrays of anchors and positives that are to be trained on."""
-    _check_row_counts(", ".join(sides), sides)
-    if batch_size == 1 and sides.get("negative") is None:
+    row_count = _row_count(", ".join(sides), sides)
+    if 1 in (batch_size, row_count) and sides.get("negative") is None:
         raise ValueError(NO_CHOICE)
 
 
-def _check_row_counts(names: str, data: Any) -> None:
+def _row_count(names: str, data: Any) -> int:
     if len(counts := {x.shape[0] for x in keras.tree.flatten(data) if x is not None}) > 1:
         raise ValueError(f"{names} need equally many rows. Received {sorted(counts)}.")
+    return max(counts, default=0)
 
 
-def _check_in_order(labels: np.ndarray, size: int) -> None:
-    if all(len(np.unique(x)) == len(x) for x in np.split(labels, range(size, len(labels), size))):
+def _with_a_pair(labels: np.ndarray, size: int) -> list[np.ndarray]:
+    """The labels of each batch that holds a pair, if the rows are taken in order."""
+    batches = np.split(labels, range(size, len(labels), size))
+    if not (found := [x for x in batches if len(np.unique(x)) < len(x)]):
         raise ValueError(NO_PAIRS)
+    return found
+
+
+def _split(labels: np.ndarray, share: float, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on, and the rest. Only a group that would dominate those is in both."""
+    pieces = _mixed(labels, batch_size, max(batch_size // 2, int(len(labels) * share / 4)))
+    count = np.searchsorted(np.cumsum([*map(len, pieces)]), len(labels) * (1 - share), "right")
+    if not 0 < count < len(pieces):
+        raise ValueError(f"validation_split={share} leaves no group on one of its sides.")
+    return np.concatenate(pieces[:count]), np.concatenate(pieces[count:])
 
 
 def _labels(y: Any) -> np.ndarray:
@@ -75,7 +91,7 @@ def _labels(y: Any) -> np.ndarray:
 
 
 class Batches(keras.utils.PyDataset):
-    def __init__(self, data: Data, batches: list[np.ndarray]) -> None:
+    def __init__(self, data: Data, batches: list[Batch]) -> None:
         super().__init__()
         self._data, self._batches = data, batches
 
@@ -83,7 +99,12 @@ class Batches(keras.utils.PyDataset):
         return len(self._batches)
 
     def __getitem__(self, index: int) -> Data:
-        return _rows(self._data, self._batches[index])
+        """A filler from another group gets a label of its own, and so is only a wrong choice."""
+        own, fillers = self._batches[index]
+        x, y, *weights = _rows(self._data, np.concatenate([own, fillers]))
+        labels = _labels(y).astype(np.result_type(y, "int32"))
+        unused = labels.min() - 1 - np.arange(len(labels), dtype=labels.dtype)
+        return x, np.where(np.isin(labels, labels[: len(own)]), labels, unused), *weights
 
 
 class ShuffledGroups(Batches):
@@ -98,7 +119,8 @@ class ShuffledGroups(Batches):
     def _shuffled(self) -> list[np.ndarray]:
         # Keras's own shuffle draws from this generator too, which `set_random_seed` seeds.
         permuted = np.random.permutation
-        pieces = _pieces(self._labels, permuted(len(self._labels)), self._batch_size)
+        size = self._batch_size
+        pieces = _pieces(self._labels, permuted(len(self._labels)), size, size // 2)
         return [pieces[index] for index in permuted(len(pieces))]
 
     def on_epoch_end(self) -> None:
@@ -120,20 +142,20 @@ class AfterTraining(keras.callbacks.Callback):
         self._check()
 
 
-def _pieces(labels: np.ndarray, order: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    """The rows of each group. One of over half a batch is cut up, or it would meet no other."""
+def _pieces(labels: np.ndarray, order: np.ndarray, batch_size: int, most: int) -> list[np.ndarray]:
+    """The rows of each group. One of over `most` rows is cut up, so that it meets others."""
     rows = order[np.argsort(labels[order], kind="stable")]
     starts = np.unique(labels[rows], return_index=True)[1]
     pieces = []
     for start, end in itertools.pairwise([*starts, len(rows)]):
-        count = (end - start) // max(batch_size // 4, 2) if end - start > batch_size // 2 else 1
+        count = (end - start) // max(batch_size // 4, 2) if end - start > most else 1
         pieces += np.array_split(rows[start:end], count) if count > 1 else [rows[start:end]]
     return pieces
 
 
-def _mixed(labels: np.ndarray, batch_size: int) -> list[np.ndarray]:
+def _mixed(labels: np.ndarray, batch_size: int, most: int) -> list[np.ndarray]:
     """The pieces in the order of their rows, but with those of a large group spread evenly."""
-    pieces = sorted(_pieces(labels, np.arange(len(labels)), batch_size), key=min)
+    pieces = sorted(_pieces(labels, np.arange(len(labels)), batch_size, most), key=min)
     owners = [labels[x[0]] for x in pieces]
     counts = Counter(owners)
     kinds = [x if counts[x] > 1 else None for x in owners]  # The whole groups count as one kind.
@@ -143,11 +165,8 @@ def _mixed(labels: np.ndarray, batch_size: int) -> list[np.ndarray]:
     return [pieces[index] for index in np.argsort(shares, kind="stable")]
 
 
-def _packed(pieces: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
-    """Batches of one size, as XLA and sharding want.
-
-    Rows of the next batches fill any gap, one of each group if they suffice: more wrong choices.
-    """
+def _packed(pieces: list[np.ndarray], batch_size: int) -> list[Batch]:
+    """Batches of one size, as XLA and sharding want. Rows of the next batches fill any gap."""
     batches: list[list[np.ndarray]] = []
     room = 0
     for piece in pieces:
@@ -158,11 +177,10 @@ def _packed(pieces: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
         room -= len(piece)
     filled = []
     for index, batch in enumerate(batches):
-        others = [
-            x for i in range(1, min(len(batches), 5)) for x in batches[(index + i) % len(batches)]
-        ]
-        rows = np.concatenate([*batch, *(x[:1] for x in others), *(x[1:] for x in others)])
-        filled.append(rows[: max(batch_size, sum(map(len, batch)))])
+        later = (batches[(index + i) % len(batches)] for i in range(1, min(len(batches), 5)))
+        own = np.concatenate(batch)
+        others = np.concatenate([own[:0], *itertools.chain(*later)])
+        filled.append((own, others[: max(batch_size - len(own), 0)]))
     return filled
 
 

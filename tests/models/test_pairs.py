@@ -60,7 +60,7 @@ def test_a_shuffle_keeps_each_group_together_and_loses_no_row():
     given["x"].on_epoch_end()
     second, held = rows_in(given["x"]), rows_in(given["validation_data"])
     assert len(first) == len(second) and set(first[0]) != set(second[0])
-    assert {len(x) for x in first + second + held} == {32}
+    assert {len(x) for x in first + second + held[:-1]} == {32}
     assert len(held_rows := set(np.concatenate(held))) == 220
     for batches in (first, second):
         assert set(np.concatenate(batches)) == {*range(1100)} - held_rows
@@ -73,11 +73,50 @@ def test_a_shuffle_keeps_each_group_together_and_loses_no_row():
         assert set(whole) == set(labels)
 
 
+@pytest.mark.parametrize("size", [2, 5, 17])
+def test_whole_groups_are_held_out_and_a_row_that_fills_a_batch_has_no_partner(size):
+    labels = np.repeat(np.arange(85, dtype="uint8"), size)
+    given = batches_of(labels, validation_split=0.2)
+    for name, groups in ("x", range(68)), ("validation_data", range(68, 85)):
+        batches = (given[name][index] for index in range(len(given[name])))
+        anchors = [x["rows"][(y[:, None] == y).sum(axis=1) > 1] for x, y in batches]
+        assert set(labels[np.concatenate(anchors)]) == set(groups)
+        assert size > 16 or len(np.concatenate(anchors)) == size * len(groups)
+
+
+def test_the_metrics_of_a_split_are_those_of_evaluate():
+    model, labels = new_model(), np.repeat(np.arange(10), 2)
+    tokens = np.random.default_rng(1).integers(1, 20, (20, 3))
+    names, options = [f"n{x}" for x in labels], {"batch_size": 8, "verbose": 0}
+    history = model.fit(tokens, names, validation_split=0.5, **options).history
+    found = [history[f"val_{name}"][0] for name in ("loss", "neighbour_accuracy")]
+    assert found == pytest.approx(model.evaluate(tokens[10:], labels[10:], **options), rel=1e-5)
+    history = model.fit(tokens[:4], labels[:4], validation_data=(SIDES, None), **options).history
+    assert history["val_loss"][0] == pytest.approx(expected_loss(model, SIDES), rel=1e-4)
+
+
+def test_data_without_a_wrong_choice_is_refused():
+    model, tokens = new_model(), SIDES["anchor"]
+    calls = [
+        lambda: model.fit({"anchor": tokens, "positive": tokens}, batch_size=1),
+        lambda: model.fit({"anchor": tokens[:1], "positive": tokens[:1]}),
+        lambda: model.fit(tokens, np.zeros(6, int)),
+        lambda: model.fit(tokens, np.zeros(6, int), shuffle=False),
+        lambda: model.fit(tokens, np.arange(6) // 2, batch_size=2, shuffle=False),
+        lambda: model.fit(tokens, np.arange(6) // 3, batch_size=3),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="No batch holds a text that does not belong"):
+            call()
+
+
 def test_a_class_that_would_fill_a_batch_is_mixed_with_others():
     labels = np.repeat(np.arange(5), 200)
     given = batches_of(labels, validation_split=0.2)
     batches = rows_in(given["x"])
-    assert np.bincount(labels[np.unique(rows_in(given["validation_data"]))]).tolist() == [40] * 5
+    assert (
+        np.bincount(labels[np.concatenate(rows_in(given["validation_data"]))]).tolist() == [40] * 5
+    )
     assert np.mean([len(set(labels[rows])) > 1 for rows in batches]) > 0.8
 
 
@@ -124,8 +163,8 @@ def test_mistaken_pairs_are_named():
     calls = {
         "equally many rows": lambda: model.fit(two | {"anchor": two["anchor"][:5]}),
         "tokenize texts first": lambda: model.fit({"anchor": ["a"], "positive": ["b"]}),
-        "Use a larger batch_size": lambda: model.fit(two, batch_size=1),
-        "nothing to learn": lambda: model.fit(two["anchor"], np.zeros(6, int)),
+        "row 5 has none": lambda: model.fit(two["anchor"], np.array([*"aabbc", None])),
+        "row 0 has none": lambda: model.fit(two["anchor"], np.array([np.nan, *"aabbc"], object)),
     }
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):

@@ -1,6 +1,7 @@
 """A model that gives one vector for each text."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import keras
@@ -153,10 +154,19 @@ class SentenceEncoder(TaskModel):
 
     def _labels_for_batching(self, y: Any) -> Any:
         """Names are replaced by their ranks. So are large ids, which Keras may cut to 32 bits."""
+        if self._is_contrastive and isinstance(y, list):
+            y = np.asarray(y)
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
             return y
         groups = on_host(y)
         if self._is_contrastive and groups.dtype.kind in "OSU":
+            is_label = [
+                isinstance(x, str | bytes | Real) and x == x for x in groups.flat
+            ]  # Not NaN.
+            if not all(is_label):
+                raise ValueError(
+                    f"Each text needs a label, and row {is_label.index(False)} has none."
+                )
             return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
         is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")
         if not (is_id and np.all(groups % 1 == 0) and np.any(np.abs(groups) >= _EXACT)):
