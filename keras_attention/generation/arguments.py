@@ -107,7 +107,7 @@ def unpack(kind: Input, inputs: Mapping[str, Any], padding_mask: Any) -> tuple[A
 
 def new_token_count(
     decoder: Decoder, text: Rows, given: Mapping[str, Any], defaults: Mapping[str, Any]
-) -> int:
+) -> int | Sequence[int]:
     """The most new tokens. A length that is only a default is cut to the model's positions."""
     if "max_new_tokens" in given:
         if "max_length" in given:
@@ -135,6 +135,18 @@ def new_token_count(
         most = decoder._max_default_length or decoder.max_length + (decoder.start_token is not None)
         count = min(count, max(most - longest, 1))
     return count
+
+
+def for_each_row(counts: Any, row_count: int | None) -> np.ndarray:
+    """`max_new_tokens`, as an array that broadcasts to the rows."""
+    if not isinstance(counts, list | tuple | np.ndarray) or not np.ndim(counts):
+        counts = [counts]
+    elif row_count not in (None, len(counts)):
+        raise ValueError(
+            f"max_new_tokens must be one integer, or one for each of the {row_count} rows. "
+            f"Received {len(counts)}."
+        )
+    return np.array([checks.count("max_new_tokens", x) for x in counts])
 
 
 def prompt_conditions(

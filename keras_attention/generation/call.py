@@ -39,12 +39,14 @@ class Call:
         self._decoder = decoder
         rows, self._choices = arguments.read_decoder_prompt(decoder, options.get("decoder_prompt"))
         prompts = arguments.read_prompts(decoder, tokens, mask, rows)
-        count = arguments.new_token_count(decoder, text_of(decoder, *prompts), given, defaults)
+        wanted = arguments.new_token_count(decoder, text_of(decoder, *prompts), given, defaults)
+        counts = arguments.for_each_row(wanted, prompts[0].values.shape[0])
+        count = int(counts.max())
         self.plan = arguments.plan_for(decoder, count, options)
         conditions.require(arguments.prompt_conditions(decoder, *prompts, count))
 
         values, library = prompts[0].values, array_library(prompts[0].values)
-        limits = library.full((library.shape(values)[0],), self.plan.max_new_tokens, "int32")
+        limits = library.zeros((library.shape(values)[0],), "int32") + counts.astype("int32")
         self._batch = Batch(*prompts, limits, self.plan.strategy.settings())
         # Inside a caller's graph, not even constant prompts can be worked through from Python.
         self._is_in_graph = library is not np or not backend.is_concrete(ops.zeros(()) + 1)

@@ -1,6 +1,6 @@
 """`Generative`: the public methods of a model that generates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -100,7 +100,7 @@ class Generative(HasGenerationDefaults):
         self,
         tokens: Any,
         *,
-        max_new_tokens: int | None = None,
+        max_new_tokens: int | Sequence[int] | None = None,
         max_length: int | None = None,
         padding_mask: Any = None,
         strategy: Strategy | None = None,
@@ -125,7 +125,7 @@ class Generative(HasGenerationDefaults):
                 `tokens`, and the prompt's `coordinates`. A language model also takes
                 `prefix_lengths`, and with `coordinates` it needs `new_coordinates`, one for each
                 new token.
-            max_new_tokens: The most tokens to produce for a row.
+            max_new_tokens: The most tokens to produce for a row: one integer, or one for each row.
             max_length: In place of `max_new_tokens`, the most tokens that the longest prompt and
                 its new tokens may have together. A decoder's prompt begins with `start_token`.
             padding_mask: `[B, P]`, true at real tokens. By default, those other than `pad_token`.
@@ -156,7 +156,7 @@ class Generative(HasGenerationDefaults):
         self,
         tokens: Any,
         *,
-        max_new_tokens: int | None = None,
+        max_new_tokens: int | Sequence[int] | None = None,
         max_length: int | None = None,
         padding_mask: Any = None,
         strategy: Strategy | None = None,
@@ -186,7 +186,7 @@ class Generative(HasGenerationDefaults):
         self,
         tokens: Any,
         *,
-        max_new_tokens: int | None = None,
+        max_new_tokens: int | Sequence[int] | None = None,
         max_length: int | None = None,
         padding_mask: Any = None,
         strategy: Strategy | None = None,

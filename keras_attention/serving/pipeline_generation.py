@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from keras_attention.decoding.sample import check_seed_count
+from keras_attention.decoding.sample import Sample, check_seed_count
 from keras_attention.generation import arguments
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.inputs import Audio
@@ -57,26 +57,21 @@ def answers(
             f"A prompt needs a token to continue, and row {lengths.argmin()} has none."
         )
     continued = lengths if decoder.start_token is None else begun.mask.sum(1) if begun else 1
-    budgets = _budgets(decoder, continued + 0 * lengths, options, model.generation_defaults)
+    continued = continued + 0 * lengths
+    budgets = _budgets(decoder, continued, options, model.generation_defaults)
     size = BATCH if decoder.prompt.is_text else MicrobatchSize(2**62, SOUND_ROWS)
-    alike = (np.flatnonzero(budgets == x) for x in np.unique(budgets))
-    batches = [some[rows] for some in alike for rows in by_length(lengths[some], size)]
-    seeds = _seeds(getattr(settings.get("strategy"), "seed", None), prompts, len(batches))
+    alike = by_length(lengths, size)
+    seeds = _seeds(settings.get("strategy"), prompts)
 
-    for rows in batches:
+    for rows in (x for some in alike for x in _within_positions(decoder, some, continued, budgets)):
         batch, own_start = stacked([prompts[row] for row in rows]), begun
-        own: dict[str, Any] = options | {
-            "max_new_tokens": int(budgets[rows[0]]),
-            "max_length": None,
-        }
+        own: dict[str, Any] = options | {"max_new_tokens": budgets[rows], "max_length": None}
         if seeds is not None:
             own["strategy"] = copy.copy(settings["strategy"])
             own["strategy"].seed = seeds[rows].tolist()
         if begun is not None and len(begun.values) > 1:
             own_start = Rows(begun.values[rows], begun.mask[rows])
-            own["decoder_prompt"] = [
-                x[real][1:].tolist() for x, real in zip(*own_start, strict=True)
-            ]
+            own["decoder_prompt"] = [x[real].tolist() for x, real in zip(*own_start, strict=True)]
         values, mask = batch if decoder.prompt.is_text else decoder.prompt.prepared(batch)
         tokens, counts, scores = map(
             ops.convert_to_numpy, model.generate(values, padding_mask=mask, **own)
@@ -103,13 +98,24 @@ def _budgets(
     return np.array([checks.count("max_new_tokens", x) for x in counts])[kinds]
 
 
-def _seeds(seed: Any, prompts: list[np.ndarray], batch_count: int) -> np.ndarray | None:
-    """One for each row, unless `seed` will do. Repeats of a prompt differ across batches too."""
+def _within_positions(
+    decoder: Decoder, rows: np.ndarray, lengths: np.ndarray, budgets: np.ndarray
+) -> Iterator[np.ndarray]:
+    """Cut a batch: a row that has ended is stepped on, and must not pass learned positions."""
+    most = (decoder.max_length or np.inf) + (decoder.start_token is not None)
+    while len(rows):
+        ends = np.maximum.accumulate(lengths[rows]) + np.maximum.accumulate(budgets[rows])
+        fitting, rows = np.split(rows, [max(int(np.sum(ends <= most)), 1)])
+        yield fitting
+
+
+def _seeds(strategy: Any, prompts: list[np.ndarray]) -> np.ndarray | None:
+    """One for each row, so that repeats of a prompt differ, whichever batches they are in."""
+    if not isinstance(strategy, Sample) or (seed := strategy.seed) is None:
+        return None
     if np.ndim(seed):
         check_seed_count(np.array(seed), len(prompts))
         return np.array(seed)
-    if seed is None or batch_count == 1:
-        return None
     seen: dict[int, Iterator[int]] = defaultdict(itertools.count)
     repeats = np.array([next(seen[hash(x.tobytes())]) for x in prompts])
     return (seed + repeats * 0x9E3779B9).astype("int32")

@@ -54,6 +54,14 @@ def test_a_language_model_continues_as_its_whole_pass_says(model, jit_compile):
     assert len(np.unique(assert_greedy(model, jit_compile=jit_compile).tokens)) > 2
 
 
+def test_each_row_may_have_its_own_count_of_new_tokens(model):
+    whole, counts = assert_greedy(model).tokens.tolist(), [1, NEW, 2]
+    result = model.generate(PROMPTS, max_new_tokens=counts, stop_tokens=())
+    assert rows(result) == [row[:count] for row, count in zip(whole, counts, strict=True)]
+    with pytest.raises(ValueError, match="one for each of the 3 rows"):
+        model.generate(PROMPTS, max_new_tokens=[1, 2])
+
+
 @pytest.mark.slow
 def test_a_translator_does_too_and_stops_at_its_end_token():
     endless = assert_greedy(translator()).tokens.tolist()

@@ -1,12 +1,14 @@
 """A pipeline's answers from tiny models, against plain Python on transformers' tokens."""
 
 import itertools
+from unittest.mock import Mock
 
 import keras
 import numpy as np
 import pytest
 
 import keras_attention as ka
+from keras_attention.generation.call import Call
 from keras_attention.serving.microbatches import MicrobatchSize
 from keras_attention.support import progress
 from tests.helpers import to_numpy
@@ -143,10 +145,38 @@ def test_a_generated_text_does_not_depend_on_the_other_prompts(folder, monkeypat
     expected = model.generate([[2, 5, 3]], max_new_tokens=9, **options).scores[0]
     assert write(["a", "b " * 8], **options)[0]["score"] == pytest.approx(float(expected), rel=1e-5)
 
-    monkeypatch.setattr("keras_attention.serving.pipeline_generation.BATCH", MicrobatchSize(99, 1))
     options["strategy"] = ka.decoding.Sample(9.0, seed=1)
+    together = [x["text"] for x in write(["a"] * 3, **options)]
+    monkeypatch.setattr("keras_attention.serving.pipeline_generation.BATCH", MicrobatchSize(99, 1))
     texts = [x["text"] for x in write(["a"] * 3, **options)]
-    assert len(set(texts)) == 3 and write(["a"], **options)[0]["text"] == texts[0]
+    assert len(set(texts)) == 3 and texts == together
+    assert write(["a"], **options)[0]["text"] == texts[0]
+
+
+def test_prompts_share_a_batch_when_max_length_leaves_each_another_count(folder, monkeypatch):
+    model, tokenizer = (
+        ka.LanguageModel(len(PIECES), 8, 2, 1),
+        ka.text.Tokenizer.from_huggingface(folder),
+    )
+    model.build()
+    randomize(model)
+    options = {"max_length": 8, "jit_compile": False}
+    expected = [
+        float(model.generate(x, **options).scores[0]) for x in ([[2, 5, 3]], [[2, 5, 5, 3]])
+    ]
+    monkeypatch.setattr("keras_attention.generation.generative.Call", spy := Mock(wraps=Call))
+    found = ka.Pipeline(model, tokenizer)(["a", "a a"], **options)
+    assert [x["score"] for x in found] == pytest.approx(expected, rel=1e-5)
+    assert spy.call_count == 1
+
+
+def test_each_row_keeps_its_decoder_prompt(folder):
+    model = ka.Seq2SeqTransformer(len(PIECES), len(PIECES), 8, 2, 1, start_token=2)
+    model.build()
+    write = ka.Pipeline(randomize(model), ka.text.Tokenizer.from_huggingface(folder))
+    options = {"decoder_prompt": [[], [2, 2, 6]], "max_new_tokens": 2, "jit_compile": False}
+    expected = to_numpy(model.generate([[2, 5, 3], [2, 5, 5, 3]], **options).scores)
+    assert [x["score"] for x in write(["a", "a a"], **options)] == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_export_names_what_a_task_needs(folder, tmp_path):
