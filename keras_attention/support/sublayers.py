@@ -9,10 +9,12 @@ from typing import Any
 
 import keras
 
+_HOLDERS = keras.Layer, list, tuple, dict
+
 
 def children(layer: keras.Layer) -> Iterator[tuple[str, keras.Layer]]:
     """The layers that `layer` holds, each with its attribute's name; public attributes first."""
-    held = dict(vars(layer))
+    held = {name: x for name, x in vars(layer).items() if isinstance(x, _HOLDERS)}
     if hasattr(layer, "named_children"):  # torch keeps submodules out of `vars`.
         held.update(layer.named_children())
     for name in sorted(held, key=lambda name: (name.startswith("_"), name)):
