@@ -9,7 +9,7 @@ How to mark a test:
 | Needs the Hugging Face hub | `download` | CI, on TensorFlow |
 | Checks something that differs by backend | `every_backend` | Also on JAX and torch, in CI |
 | Makes sense on some backends only | `tensorflow`, `jax`, `torch` | On those that it names |
-| Repeats a CI test on a larger checkpoint or more data | `manual` | `pytest -m manual`, by hand |
+| Repeats a CI test, on more data or another costly case | `manual` | `pytest -m manual`, by hand |
 
 What differs by backend is the code in `keras_attention/backend/` and what rests on it: the paths
 and kernels, custom gradients, recomputation, random bits, integer widths, compiled loops, training

@@ -104,6 +104,7 @@ def test_sentence_embeddings(name, is_normalized):
     assert_near(name, to_numpy(model(batch["input_ids"].numpy())), expected, 1e-4)
 
 
+@pytest.mark.manual
 @pytest.mark.tensorflow
 def test_long_passages_get_the_embeddings_of_sentence_transformers(tmp_path):
     tf = pytest.importorskip("tensorflow")

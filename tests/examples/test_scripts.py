@@ -28,7 +28,12 @@ def lexicon_path(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "flags", ["--buckets 1 --no-xla --rescore", "--model rnn --no-xla --buckets 1 --dropout 0.02"]
+    "flags",
+    [
+        "--buckets 1 --no-xla",
+        "--model rnn --no-xla --buckets 1 --dropout 0.02",
+        pytest.param("--buckets 1 --no-xla --rescore", marks=pytest.mark.manual),
+    ],
 )
 def test_pronounce_learns_a_regular_spelling_and_serves_it(flags, lexicon_path, tmp_path, capsys):
     import pronounce

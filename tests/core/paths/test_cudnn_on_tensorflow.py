@@ -150,7 +150,7 @@ def fitted(name, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["seq2seq", "recomputed", "mirrored"])
+@sweep("name", ["seq2seq", "recomputed", "mirrored"], manual=["seq2seq"])
 def test_fit_on_unknown_shapes_reaches_cudnn_in_every_layer(name, untried, paths_run, monkeypatch):
     monkeypatch.setattr(backend.kernels, "WIDTHS", [128, 256])
     found = fitted(name, "gpu")

@@ -146,7 +146,7 @@ def test_a_recipe_generates_what_whole_passes_give_after_saving(name, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.tensorflow
-@each_recipe
+@sweep("name", CASES, manual=["Gated", "Differential"])
 def test_a_recipe_exports(name, tmp_path):
     import tensorflow as tf
 
