@@ -164,6 +164,8 @@ def test_mistaken_pairs_are_named():
         "equally many rows": lambda: model.fit(two | {"anchor": two["anchor"][:5]}),
         "tokenize texts first": lambda: model.fit({"anchor": ["a"], "positive": ["b"]}),
         "row 5 has none": lambda: model.fit(two["anchor"], np.array([*"aabbc", None])),
+        "row 4 has none": lambda: model.fit(two["anchor"], [*"aabb", np.nan, np.nan]),
+        "row 2 has none": lambda: model.fit(two["anchor"], np.array([1, 1, 0.5] * 2, object)),
         "row 0 has none": lambda: model.fit(two["anchor"], np.array([np.nan, *"aabbc"], object)),
     }
     for message, call in calls.items():

@@ -155,18 +155,13 @@ class SentenceEncoder(TaskModel):
     def _labels_for_batching(self, y: Any) -> Any:
         """Names are replaced by their ranks. So are large ids, which Keras may cut to 32 bits."""
         if self._is_contrastive and isinstance(y, list):
-            y = np.asarray(y)
+            # Among strings, NumPy would turn a missing label into the name "nan".
+            y = np.array(y, object if np.array(y).dtype.kind in "SU" else None)
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
             return y
         groups = on_host(y)
         if self._is_contrastive and groups.dtype.kind in "OSU":
-            is_label = [
-                isinstance(x, str | bytes | Real) and x == x for x in groups.flat
-            ]  # Not NaN.
-            if not all(is_label):
-                raise ValueError(
-                    f"Each text needs a label, and row {is_label.index(False)} has none."
-                )
+            _check_names(groups)
             return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
         is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")
         if not (is_id and np.all(groups % 1 == 0) and np.any(np.abs(groups) >= _EXACT)):
@@ -205,6 +200,15 @@ class SentenceEncoder(TaskModel):
         if not self._is_contrastive:
             return super()._divisor(y_pred, batch, dtype)
         return ops.sum(ops.cast(ops.any(losses.partners(batch.y), axis=1), dtype))
+
+
+def _check_names(groups: np.ndarray) -> None:
+    for row, x in enumerate(groups.flat):
+        if not (isinstance(x, str | bytes) or (isinstance(x, Real) and x % 1 == 0)):
+            raise ValueError(
+                f"Each text needs a name or an integer as its label, and row {row} has none. "
+                f"Received {x!r}."
+            )
 
 
 def _checked_floats(groups: Tensor) -> Tensor:
