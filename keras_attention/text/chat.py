@@ -102,12 +102,13 @@ class Chat:
         return tf.strings.reduce_join(parts, axis=1)
 
     def _between_today(self) -> tf.Tensor:
-        between = self._between
+        if not self._dates:
+            return self._between
+        # Under op determinism, TensorFlow's clock is an error.
+        now = time.time() if tf.executing_eagerly() else tf.timestamp()
+        between, today = self._between, tf.cast(now // _SECONDS_PER_DAY, tf.int32)
         for form, days in self._dates.items():
-            # Under op determinism, TensorFlow's clock is an error.
-            now = time.time() if tf.executing_eagerly() else tf.timestamp()
-            today = tf.gather(days, tf.cast(now // _SECONDS_PER_DAY, tf.int32))
-            between = tf.strings.regex_replace(between, strings.literal(dated(form)), today)
+            between = tf.strings.regex_replace(between, strings.literal(dated(form)), days[today])
         return between
 
     def _edited(self, role: str, contents: tf.Tensor, is_own: tf.Tensor) -> tf.Tensor:
