@@ -99,7 +99,7 @@ class Sample(Strategy):
 
     def start(self, settings: Settings, prompt: Prompt) -> Settings:
         seed = settings["seed"]
-        check_seed_count(seed, prompt.tokens.shape[0])
+        checks.once_or_per_row("seed", seed, ops.shape(prompt.tokens)[0])
         positions = ops.cumsum(ops.cast(prompt.mask, "int32"), axis=1)
         hashes = _hash(positions, prompt.tokens)
         fingerprints = _hash(ops.sum(ops.where(prompt.mask, hashes, 0), axis=1))
@@ -146,14 +146,6 @@ class Sample(Strategy):
         # differently, so that the token at the cut would fall short of its own value.
         passing = members(fill(kept, ops.cast(tokens, device_integer()), -1), vocabulary_size)
         return ops.logical_or(passing, logits >= lowest)
-
-
-def check_seed_count(seed: Tensor, batch_size: int | None) -> None:
-    if len(seed.shape) and batch_size is not None and seed.shape[0] not in (None, batch_size):
-        raise ValueError(
-            f"seed must be one integer, or one for each of the {batch_size} rows. "
-            f"Received {seed.shape[0]} seeds."
-        )
 
 
 def _as_seed(seed: Any) -> Any:

@@ -137,16 +137,11 @@ def new_token_count(
     return count
 
 
-def for_each_row(counts: Any, row_count: int | None) -> np.ndarray:
-    """`max_new_tokens`, as an array that broadcasts to the rows."""
-    if not isinstance(counts, list | tuple | np.ndarray) or not np.ndim(counts):
-        counts = [counts]
-    elif row_count not in (None, len(counts)):
-        raise ValueError(
-            f"max_new_tokens must be one integer, or one for each of the {row_count} rows. "
-            f"Received {len(counts)}."
-        )
-    return np.array([checks.count("max_new_tokens", x) for x in counts])
+def as_counts(counts: Any) -> np.ndarray:
+    """`max_new_tokens`, as a scalar or `[B]`."""
+    if isinstance(counts, list | tuple | np.ndarray) and np.ndim(counts):
+        return np.array([checks.count("max_new_tokens", x) for x in counts])
+    return np.array(checks.count("max_new_tokens", counts))
 
 
 def prompt_conditions(

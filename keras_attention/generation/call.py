@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_attention import backend
 from keras_attention.decoding.prefix_cache import PrefixCache
-from keras_attention.decoding.sample import Sample, check_seed_count
+from keras_attention.decoding.sample import Sample
 from keras_attention.decoding.search import Generation
 from keras_attention.generation import arguments, conditions
 from keras_attention.generation.decoder import Decoder, text_of
@@ -19,6 +19,7 @@ from keras_attention.generation.prefix_reuse import PrefixReuse
 from keras_attention.generation.programs import Programs
 from keras_attention.generation.rows import array_library
 from keras_attention.generation.runtime import CompiledRuntime, Runtime
+from keras_attention.support import checks
 
 STREAM_SECONDS = 0.1  # The longest that a stream holds a token back.
 
@@ -40,13 +41,14 @@ class Call:
         rows, self._choices = arguments.read_decoder_prompt(decoder, options.get("decoder_prompt"))
         prompts = arguments.read_prompts(decoder, tokens, mask, rows)
         wanted = arguments.new_token_count(decoder, text_of(decoder, *prompts), given, defaults)
-        counts = arguments.for_each_row(wanted, prompts[0].values.shape[0])
+        library = array_library(prompts[0].values)
+        counts, row_count = arguments.as_counts(wanted), library.shape(prompts[0].values)[0]
+        checks.once_or_per_row("max_new_tokens", counts, row_count)
         count = int(counts.max())
         self.plan = arguments.plan_for(decoder, count, options)
         conditions.require(arguments.prompt_conditions(decoder, *prompts, count))
 
-        values, library = prompts[0].values, array_library(prompts[0].values)
-        limits = library.zeros((library.shape(values)[0],), "int32") + counts.astype("int32")
+        limits = library.broadcast_to(counts.astype("int32"), (row_count,))
         self._batch = Batch(*prompts, limits, self.plan.strategy.settings())
         # Inside a caller's graph, not even constant prompts can be worked through from Python.
         self._is_in_graph = library is not np or not backend.is_concrete(ops.zeros(()) + 1)
@@ -92,7 +94,7 @@ class Call:
             raise ValueError(f"{feature} works from Python, not inside a tf.function or jax.jit.")
         batch, plan = self._batch, self.plan
         if isinstance(plan.strategy, Sample) and "seed" in batch.settings:
-            check_seed_count(batch.settings["seed"], len(batch.limits))
+            checks.once_or_per_row("seed", batch.settings["seed"], len(batch.limits))
         self._programs = Programs.of(self._model, self._models_decoder)
         runtime = CompiledRuntime(self._programs, plan.max_new_tokens, bool(self._jit_compile))
         self._reuse = None if self._prefix_cache is None else self._prefix_reuse(runtime)

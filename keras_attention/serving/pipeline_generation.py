@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from keras_attention.decoding.sample import Sample, check_seed_count
+from keras_attention.decoding.sample import Sample
 from keras_attention.generation import arguments
 from keras_attention.generation.decoder import Decoder
 from keras_attention.generation.inputs import Audio
@@ -114,7 +114,7 @@ def _seeds(strategy: Any, prompts: list[np.ndarray]) -> np.ndarray | None:
     if not isinstance(strategy, Sample) or (seed := strategy.seed) is None:
         return None
     if np.ndim(seed):
-        check_seed_count(np.array(seed), len(prompts))
+        checks.once_or_per_row("seed", np.array(seed), len(prompts))
         return np.array(seed)
     seen: dict[int, Iterator[int]] = defaultdict(itertools.count)
     repeats = np.array([next(seen[hash(x.tobytes())]) for x in prompts])

@@ -90,6 +90,14 @@ def rows(name: str, x: Tensor, axes: str, batch: int | None, length: int | None)
     shape(name, x, axes, (1 if shared else batch, length))
 
 
+def once_or_per_row(name: str, x: Tensor, row_count: int | Tensor) -> None:
+    """`x` is a scalar or `[B]`. In a graph, `row_count` may be known only when it runs."""
+    if len(x.shape) and (given := x.shape[0]) is not None:
+        each = f"each of the {row_count} rows" if isinstance(row_count, int) else "each row"
+        message = f"{name} must be one integer, or one for {each}. Received {given}."
+        backend.check(row_count == given, message)
+
+
 def boolean(name: str, mask: Any) -> Tensor:
     """A mask of bools, integers or floats as bools. Known values other than 0 and 1 are refused."""
     mask = as_tensor(mask)

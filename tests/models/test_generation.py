@@ -176,6 +176,26 @@ def test_generate_works_inside_a_callers_graph(model):
     assert rows(run(tf.ragged.constant(PROMPTS).to_tensor())) == rows(assert_greedy(model))
 
 
+@pytest.mark.tensorflow
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "row_count", "message"),
+    [
+        ({"max_new_tokens": [1, 2, 3]}, 1, "max_new_tokens must be .* each row. Received 3"),
+        ({"strategy": Sample(seed=[1])}, 2, "seed must be .* one for each row. Received 1"),
+    ],
+)
+def test_a_graph_refuses_settings_for_other_rows(model, options, row_count, message):
+    import tensorflow as tf
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None], "int32")])
+    def run(tokens):
+        return model.generate(tokens, **{"max_new_tokens": NEW, **options})
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        run([[5, 3]] * row_count)
+
+
 @pytest.mark.slow
 def test_a_text_may_fill_the_learned_positions_exactly(model):
     assert_greedy(model, [list(range(1, 13)) * 3])
