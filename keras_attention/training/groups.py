@@ -27,6 +27,8 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     """The arguments of `fit`, with arrays as batches. `named` makes a dense dict of `x`."""
     if not hasattr(given["y"], "__len__") or np.ndim(given["y"]) not in (1, 2):
         return given  # The loss names what is wrong.
+    if (shape := tuple(np.shape(given["y"])))[1:] not in ((), (1,)):
+        raise ValueError(f"y must be one group label for each text. Received y.shape={shape}.")
     given, size = dict(given), given.get("batch_size") or _KERAS_BATCH_SIZE
     labels = _labels(given["y"])
     held = given.get("validation_data")
@@ -46,8 +48,7 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     if (share := given.get("validation_split")) and given.get("validation_data") is None:
         kept, held = _split(labels, share, size)
         held_size = given.pop("validation_batch_size", None) or size
-        batches = _packed(_mixed(labels[held], held_size, held_size // 2), held_size)
-        batches[-1] = batches[-1][0], held[:0]  # As in `evaluate`, the last one may be short.
+        batches = _packed(_mixed(labels[held], held_size, held_size // 2), labels[held], held_size)
         given["validation_data"] = Batches(_rows(data, held), batches)
         data, labels, given["validation_split"] = _rows(data, kept), labels[kept], 0.0
     pieces = _pieces(labels, np.arange(len(labels)), size, size // 2)
@@ -83,7 +84,12 @@ def _split(labels: np.ndarray, share: float, batch_size: int) -> tuple[np.ndarra
     count = np.searchsorted(np.cumsum([*map(len, pieces)]), len(labels) * (1 - share), "right")
     if not 0 < count < len(pieces):
         raise ValueError(f"validation_split={share} leaves no group on one of its sides.")
-    return np.concatenate(pieces[:count]), np.concatenate(pieces[count:])
+    if len(np.unique(labels[held := np.concatenate(pieces[count:])])) == 1:
+        raise ValueError(
+            f"validation_split={share} holds out only one group, so no choice could be wrong. "
+            "Hold out more."
+        )
+    return np.concatenate(pieces[:count]), held
 
 
 def _labels(y: Any) -> np.ndarray:
@@ -114,7 +120,7 @@ class ShuffledGroups(Batches):
         self._labels, self._batch_size = labels, batch_size
         pieces = self._shuffled()
         self._ranks = np.argsort(np.argsort([*map(len, pieces)]))
-        super().__init__(data, _packed(pieces, batch_size))
+        super().__init__(data, _packed(pieces, labels, batch_size))
 
     def _shuffled(self) -> list[np.ndarray]:
         # Keras's own shuffle draws from this generator too, which `set_random_seed` seeds.
@@ -125,7 +131,8 @@ class ShuffledGroups(Batches):
 
     def on_epoch_end(self) -> None:
         pieces = sorted(self._shuffled(), key=len)
-        self._batches = _packed([pieces[rank] for rank in self._ranks], self._batch_size)
+        pieces = [pieces[rank] for rank in self._ranks]
+        self._batches = _packed(pieces, self._labels, self._batch_size)
 
 
 class AfterTraining(keras.callbacks.Callback):
@@ -165,7 +172,7 @@ def _mixed(labels: np.ndarray, batch_size: int, most: int) -> list[np.ndarray]:
     return [pieces[index] for index in np.argsort(shares, kind="stable")]
 
 
-def _packed(pieces: list[np.ndarray], batch_size: int) -> list[Batch]:
+def _packed(pieces: list[np.ndarray], labels: np.ndarray, batch_size: int) -> list[Batch]:
     """Batches of one size, as XLA and sharding want. Rows of the next batches fill any gap."""
     batches: list[list[np.ndarray]] = []
     room = 0
@@ -180,6 +187,8 @@ def _packed(pieces: list[np.ndarray], batch_size: int) -> list[Batch]:
         later = (batches[(index + i) % len(batches)] for i in range(1, min(len(batches), 5)))
         own = np.concatenate(batch)
         others = np.concatenate([own[:0], *itertools.chain(*later)])
+        # A row of one of the batch's own groups comes last, since it would count a second time.
+        others = others[np.argsort(np.isin(labels[others], labels[own]), kind="stable")]
         filled.append((own, others[: max(batch_size - len(own), 0)]))
     return filled
 

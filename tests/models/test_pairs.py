@@ -1,5 +1,8 @@
 """Training a `SentenceEncoder` on anchors and positives, and on groups."""
 
+from datetime import date
+from uuid import UUID
+
 import numpy as np
 import pytest
 
@@ -60,7 +63,7 @@ def test_a_shuffle_keeps_each_group_together_and_loses_no_row():
     given["x"].on_epoch_end()
     second, held = rows_in(given["x"]), rows_in(given["validation_data"])
     assert len(first) == len(second) and set(first[0]) != set(second[0])
-    assert {len(x) for x in first + second + held[:-1]} == {32}
+    assert {len(x) for x in first + second + held} == {32}
     assert len(held_rows := set(np.concatenate(held))) == 220
     for batches in (first, second):
         assert set(np.concatenate(batches)) == {*range(1100)} - held_rows
@@ -85,14 +88,33 @@ def test_whole_groups_are_held_out_and_a_row_that_fills_a_batch_has_no_partner(s
 
 
 def test_the_metrics_of_a_split_are_those_of_evaluate():
-    model, labels = new_model(), np.repeat(np.arange(10), 2)
-    tokens = np.random.default_rng(1).integers(1, 20, (20, 3))
+    model, labels = new_model(), np.repeat(np.arange(16), 2)
+    tokens = np.random.default_rng(1).integers(1, 20, (32, 3))
     names, options = [f"n{x}" for x in labels], {"batch_size": 8, "verbose": 0}
     history = model.fit(tokens, names, validation_split=0.5, **options).history
     found = [history[f"val_{name}"][0] for name in ("loss", "neighbour_accuracy")]
-    assert found == pytest.approx(model.evaluate(tokens[10:], labels[10:], **options), rel=1e-5)
+    assert found == pytest.approx(model.evaluate(tokens[16:], labels[16:], **options), rel=1e-5)
     history = model.fit(tokens[:4], labels[:4], validation_data=(SIDES, None), **options).history
     assert history["val_loss"][0] == pytest.approx(expected_loss(model, SIDES), rel=1e-4)
+
+
+def test_the_last_held_out_batch_has_as_many_wrong_choices():
+    """With one text for all, the loss is that of a guess among the other rows of a batch."""
+    tokens, labels = np.ones((20, 3), "int32"), np.arange(20) // 2
+    history = new_model().fit(tokens, labels, batch_size=8, validation_split=0.5, verbose=0).history
+    assert history["val_loss"][0] == pytest.approx(np.log(7), rel=1e-4)
+
+
+def test_other_groups_fill_a_batch_before_its_own_do():
+    held = batches_of(np.repeat(np.arange(5), 200), validation_split=0.2)["validation_data"]
+    batches = (held[index] for index in range(len(held)))
+    assert sum(np.sum((y[:, None] == y).sum(axis=1) > 1) for _, y in batches) == 200
+
+
+def test_any_names_may_label_groups():
+    names = [UUID(int=1), date(2020, 1, 1), "a", 7]
+    found = new_model()._labels_for_batching([x for x in names for _ in range(2)])
+    np.testing.assert_array_equal(found[:, None] == found, np.kron(np.eye(4), np.ones((2, 2))))
 
 
 def test_data_without_a_wrong_choice_is_refused():
@@ -114,9 +136,7 @@ def test_a_class_that_would_fill_a_batch_is_mixed_with_others():
     labels = np.repeat(np.arange(5), 200)
     given = batches_of(labels, validation_split=0.2)
     batches = rows_in(given["x"])
-    assert (
-        np.bincount(labels[np.concatenate(rows_in(given["validation_data"]))]).tolist() == [40] * 5
-    )
+    assert np.bincount(labels[np.unique(rows_in(given["validation_data"]))]).tolist() == [40] * 5
     assert np.mean([len(set(labels[rows])) > 1 for rows in batches]) > 0.8
 
 
@@ -165,6 +185,11 @@ def test_mistaken_pairs_are_named():
         "tokenize texts first": lambda: model.fit({"anchor": ["a"], "positive": ["b"]}),
         "row 5 has none": lambda: model.fit(two["anchor"], np.array([*"aabbc", None])),
         "row 4 has none": lambda: model.fit(two["anchor"], [*"aabb", np.nan, np.nan]),
+        "row 3 has none": lambda: model.fit(two["anchor"], (*"aaa", *[np.nan] * 3)),
+        r"y.shape=\(6, 3\)": lambda: model.fit(two["anchor"], np.eye(3)[np.arange(6) // 2]),
+        "holds out only one group": lambda: model.fit(
+            two["anchor"], np.arange(6) // 2, validation_split=0.3
+        ),
         "row 2 has none": lambda: model.fit(two["anchor"], np.array([1, 1, 0.5] * 2, object)),
         "row 0 has none": lambda: model.fit(two["anchor"], np.array([np.nan, *"aabbc"], object)),
     }

@@ -1,6 +1,6 @@
 """A model that gives one vector for each text."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -153,16 +153,15 @@ class SentenceEncoder(TaskModel):
                 raise ValueError(NO_PAIRS)
 
     def _labels_for_batching(self, y: Any) -> Any:
-        """Names are replaced by their ranks. So are large ids, which Keras may cut to 32 bits."""
-        if self._is_contrastive and isinstance(y, list):
+        """Names are replaced by numbers. So are large ids, which Keras may cut to 32 bits."""
+        if self._is_contrastive and isinstance(y, list | tuple):
             # Among strings, NumPy would turn a missing label into the name "nan".
             y = np.array(y, object if np.array(y).dtype.kind in "SU" else None)
         if not hasattr(y, "__array__") or tuple(np.shape(y)[1:]) not in ((), (1,)):
             return y
         groups = on_host(y)
         if self._is_contrastive and groups.dtype.kind in "OSU":
-            _check_names(groups)
-            return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
+            return _numbered(groups)
         is_id = groups.dtype.kind in "iu" or (self._is_contrastive and groups.dtype == "float64")
         if not (is_id and np.all(groups % 1 == 0) and np.any(np.abs(groups) >= _EXACT)):
             return y
@@ -202,13 +201,18 @@ class SentenceEncoder(TaskModel):
         return ops.sum(ops.cast(ops.any(losses.partners(batch.y), axis=1), dtype))
 
 
-def _check_names(groups: np.ndarray) -> None:
-    for row, x in enumerate(groups.flat):
-        if not (isinstance(x, str | bytes) or (isinstance(x, Real) and x % 1 == 0)):
+def _numbered(names: np.ndarray) -> np.ndarray:
+    numbers: dict[Hashable, int] = {}
+    for row, x in enumerate(names.flat):
+        # NaN and NaT do not equal themselves, and the comparison of pandas' NA is no bool.
+        is_missing = x is None or not (isinstance(same := x == x, bool | np.bool_) and same)
+        if is_missing or not isinstance(x, Hashable) or (isinstance(x, Real) and x % 1 != 0):
             raise ValueError(
                 f"Each text needs a name or an integer as its label, and row {row} has none. "
                 f"Received {x!r}."
             )
+        numbers.setdefault(x, len(numbers))
+    return np.array([numbers[x] for x in names.flat], "int32").reshape(names.shape)
 
 
 def _checked_floats(groups: Tensor) -> Tensor:
