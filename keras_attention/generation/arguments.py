@@ -139,7 +139,7 @@ def new_token_count(
 
 def as_counts(counts: Any) -> np.ndarray:
     """`max_new_tokens`, as a scalar or `[B]`."""
-    if isinstance(counts, list | tuple | np.ndarray) and np.ndim(counts):
+    if isinstance(counts, Sequence | np.ndarray) and np.ndim(counts):
         return np.array([checks.count("max_new_tokens", x) for x in counts])
     return np.array(checks.count("max_new_tokens", counts))
 

@@ -92,6 +92,10 @@ def _budgets(
     """The most new tokens of each row, were it alone. `lengths` are of the texts to continue."""
     if not {"max_new_tokens", "max_length"} & set(defaults):
         defaults = {"max_new_tokens": NEW_TOKEN_COUNT}
+    if "max_new_tokens" in options and "max_length" not in options:
+        given = arguments.as_counts(options["max_new_tokens"])
+        checks.once_or_per_row("max_new_tokens", given, len(lengths))
+        return np.broadcast_to(given, lengths.shape)
     distinct, kinds = np.unique(lengths, return_inverse=True)
     texts = (Rows(np.zeros((1, n), "int32"), np.ones((1, n), bool)) for n in distinct)
     counts = (arguments.new_token_count(decoder, x, options, defaults) for x in texts)

@@ -168,6 +168,10 @@ def test_prompts_share_a_batch_when_max_length_leaves_each_another_count(folder,
     found = ka.Pipeline(model, tokenizer)(["a", "a a"], **options)
     assert [x["score"] for x in found] == pytest.approx(expected, rel=1e-5)
     assert spy.call_count == 1
+    found = ka.Pipeline(model, tokenizer)(["a a", "a"], max_new_tokens=range(4, 6))
+    assert [x["score"] for x in found] == pytest.approx(expected[::-1], rel=1e-5)
+    with pytest.raises(ValueError, match="one for each of the 2 rows"):
+        ka.Pipeline(model, tokenizer)(["a", "a"], max_new_tokens=[1, 2, 3])
 
 
 def test_each_row_keeps_its_decoder_prompt(folder):
