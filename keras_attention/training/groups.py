@@ -27,8 +27,6 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     """The arguments of `fit`, with arrays as batches. `named` makes a dense dict of `x`."""
     if not hasattr(given["y"], "__len__") or np.ndim(given["y"]) not in (1, 2):
         return given  # The loss names what is wrong.
-    if (shape := tuple(np.shape(given["y"])))[1:] not in ((), (1,)):
-        raise ValueError(f"y must be one group label for each text. Received y.shape={shape}.")
     given, size = dict(given), given.get("batch_size") or _KERAS_BATCH_SIZE
     labels = _labels(given["y"])
     held = given.get("validation_data")
@@ -48,10 +46,10 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     if (share := given.get("validation_split")) and given.get("validation_data") is None:
         kept, held = _split(labels, share, size)
         held_size = given.pop("validation_batch_size", None) or size
-        batches = _packed(_mixed(labels[held], held_size, held_size // 2), labels[held], held_size)
+        batches = _packed(_mixed(labels[held], held_size), labels[held], held_size)
         given["validation_data"] = Batches(_rows(data, held), batches)
         data, labels, given["validation_split"] = _rows(data, kept), labels[kept], 0.0
-    pieces = _pieces(labels, np.arange(len(labels)), size, size // 2)
+    pieces = _pieces(labels, np.arange(len(labels)), size)
     if len(np.unique(labels)) == 1 or not any(1 < len(x) < size for x in pieces):
         raise ValueError(NO_CHOICE)
     return given | {"x": ShuffledGroups(data, labels, size), "batch_size": None}
@@ -80,7 +78,7 @@ def _with_a_pair(labels: np.ndarray, size: int) -> list[np.ndarray]:
 
 def _split(labels: np.ndarray, share: float, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train on, and the rest. Only a group that would dominate those is in both."""
-    pieces = _mixed(labels, batch_size, max(batch_size // 2, int(len(labels) * share / 4)))
+    pieces = _mixed(labels, batch_size, whole=int(len(labels) * share / 4))
     count = np.searchsorted(np.cumsum([*map(len, pieces)]), len(labels) * (1 - share), "right")
     if not 0 < count < len(pieces):
         raise ValueError(f"validation_split={share} leaves no group on one of its sides.")
@@ -93,7 +91,9 @@ def _split(labels: np.ndarray, share: float, batch_size: int) -> tuple[np.ndarra
 
 
 def _labels(y: Any) -> np.ndarray:
-    return on_host(y).reshape(len(y), -1)[:, 0]
+    if (y := on_host(y)).shape[1:] not in ((), (1,)):
+        raise ValueError(f"y must be one group label for each text. Received y.shape={y.shape}.")
+    return y.reshape(-1)
 
 
 class Batches(keras.utils.PyDataset):
@@ -125,8 +125,7 @@ class ShuffledGroups(Batches):
     def _shuffled(self) -> list[np.ndarray]:
         # Keras's own shuffle draws from this generator too, which `set_random_seed` seeds.
         permuted = np.random.permutation
-        size = self._batch_size
-        pieces = _pieces(self._labels, permuted(len(self._labels)), size, size // 2)
+        pieces = _pieces(self._labels, permuted(len(self._labels)), self._batch_size)
         return [pieces[index] for index in permuted(len(pieces))]
 
     def on_epoch_end(self) -> None:
@@ -149,8 +148,11 @@ class AfterTraining(keras.callbacks.Callback):
         self._check()
 
 
-def _pieces(labels: np.ndarray, order: np.ndarray, batch_size: int, most: int) -> list[np.ndarray]:
-    """The rows of each group. One of over `most` rows is cut up, so that it meets others."""
+def _pieces(
+    labels: np.ndarray, order: np.ndarray, batch_size: int, whole: int = 0
+) -> list[np.ndarray]:
+    """The rows of each group. One of over half a batch and `whole` rows is cut, to meet others."""
+    most = max(batch_size // 2, whole)
     rows = order[np.argsort(labels[order], kind="stable")]
     starts = np.unique(labels[rows], return_index=True)[1]
     pieces = []
@@ -160,9 +162,9 @@ def _pieces(labels: np.ndarray, order: np.ndarray, batch_size: int, most: int) -
     return pieces
 
 
-def _mixed(labels: np.ndarray, batch_size: int, most: int) -> list[np.ndarray]:
+def _mixed(labels: np.ndarray, batch_size: int, whole: int = 0) -> list[np.ndarray]:
     """The pieces in the order of their rows, but with those of a large group spread evenly."""
-    pieces = sorted(_pieces(labels, np.arange(len(labels)), batch_size, most), key=min)
+    pieces = sorted(_pieces(labels, np.arange(len(labels)), batch_size, whole), key=min)
     owners = [labels[x[0]] for x in pieces]
     counts = Counter(owners)
     kinds = [x if counts[x] > 1 else None for x in owners]  # The whole groups count as one kind.
