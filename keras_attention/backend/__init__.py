@@ -38,6 +38,7 @@ replica_sum(x)                     the sum of `x` over all replicas
 strategy_for_keras(strategy)       a `tf.distribute` strategy in a form that Keras's `fit` can use
 without_gradients()                a context in which nothing is kept for a backward pass
 variable_scope_of(model)           a context in which new variables follow the model's strategy
+keeping_variables(model)           a context in which a failed first step loses no variable
 HASH_DTYPE                         a 32-bit integer type whose products wrap around
 GPU_INTEGER                        a signed integer type whose arithmetic stays on a GPU
 

@@ -55,6 +55,10 @@ def variable_scope_of(model: keras.Model) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def keeping_variables(model: keras.Model) -> AbstractContextManager[Any]:
+    return nullcontext()
+
+
 def may_be_replica_thread() -> bool:
     return False
 

@@ -1,13 +1,14 @@
 """The backend functions on JAX."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from types import FrameType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 
 from keras_attention.backend.types import Tensor
 
@@ -111,6 +112,30 @@ def device_of(x: Tensor) -> str:
     device = next(iter(x.devices())) if is_placed else jax.config.jax_default_device
     platform = getattr(device, "platform", device) or jax.default_backend()
     return {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}.get(platform, "tpu")
+
+
+@contextmanager
+def keeping_variables(model: keras.Model) -> Iterator[None]:
+    """Keras empties the variables for its steps, and fills them again only if one has succeeded.
+
+    A compiled step is donated these arrays, so holding them costs no memory.
+    """
+    others = getattr(getattr(model, "optimizer", None), "variables", [])
+    held = [(x, x.value) for x in (*model.variables, *model.metrics_variables, *others)]
+    try:
+        yield
+    except BaseException:
+        for variable, value in held:
+            if _is_empty(variable) and not value.is_deleted():
+                variable.assign(value)
+        raise
+
+
+def _is_empty(variable: keras.Variable) -> bool:
+    try:
+        return variable.value is None
+    except TypeError:  # Keras looks for the initializer, which it dropped after the first use.
+        return True
 
 
 def replica_id() -> int:

@@ -118,15 +118,18 @@ class TokenObjective(Configured, keras.Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`."""
-        return super().fit(**self._prepared(keras.Model.fit, args, kwargs))
+        with backend.keeping_variables(self):
+            return super().fit(**self._prepared(keras.Model.fit, args, kwargs))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `evaluate`."""
-        return super().evaluate(**self._prepared(keras.Model.evaluate, args, kwargs))
+        with backend.keeping_variables(self):
+            return super().evaluate(**self._prepared(keras.Model.evaluate, args, kwargs))
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `predict`."""
-        return super().predict(**self._prepared(keras.Model.predict, args, kwargs))
+        with backend.keeping_variables(self):
+            return super().predict(**self._prepared(keras.Model.predict, args, kwargs))
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `train_on_batch`."""
