@@ -46,8 +46,7 @@ def with_whole_groups(given: dict[str, Any], named: Callable[[Any], Any]) -> dic
     if (share := given.get("validation_split")) and given.get("validation_data") is None:
         kept, held = _split(labels, share, size)
         held_size = given.pop("validation_batch_size", None) or size
-        batches = _packed(_mixed(labels[held], held_size), labels[held], held_size)
-        given["validation_data"] = Batches(_rows(data, held), batches)
+        given["validation_data"] = Batches(_rows(data, held), _each_once(labels[held], held_size))
         data, labels, given["validation_split"] = _rows(data, kept), labels[kept], 0.0
     pieces = _pieces(labels, np.arange(len(labels)), size)
     if len(np.unique(labels)) == 1 or not any(1 < len(x) < size for x in pieces):
@@ -193,6 +192,12 @@ def _packed(pieces: list[np.ndarray], labels: np.ndarray, batch_size: int) -> li
         others = others[np.argsort(np.isin(labels[others], labels[own]), kind="stable")]
         filled.append((own, others[: max(batch_size - len(own), 0)]))
     return filled
+
+
+def _each_once(labels: np.ndarray, batch_size: int) -> list[Batch]:
+    """Batches to score. One stays short if only rows of its own groups could fill it."""
+    batches = _packed(_mixed(labels, batch_size), labels, batch_size)
+    return [(own, x[~np.isin(labels[x], labels[own])]) for own, x in batches]
 
 
 def _rows(data: Data, rows: np.ndarray) -> Data:

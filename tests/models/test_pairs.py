@@ -105,10 +105,12 @@ def test_the_last_held_out_batch_has_as_many_wrong_choices():
     assert history["val_loss"][0] == pytest.approx(np.log(7), rel=1e-4)
 
 
-def test_other_groups_fill_a_batch_before_its_own_do():
-    held = batches_of(np.repeat(np.arange(5), 200), validation_split=0.2)["validation_data"]
+@pytest.mark.parametrize(("class_count", "size", "held_count"), [(2, 100, 40), (5, 200, 200)])
+def test_each_held_out_text_is_scored_once(class_count, size, held_count):
+    labels = np.repeat(np.arange(class_count), size)
+    held = batches_of(labels, validation_split=0.2)["validation_data"]
     batches = (held[index] for index in range(len(held)))
-    assert sum(np.sum((y[:, None] == y).sum(axis=1) > 1) for _, y in batches) == 200
+    assert sum(np.sum((y[:, None] == y).sum(axis=1) > 1) for _, y in batches) == held_count
 
 
 def test_any_names_may_label_groups():
@@ -190,12 +192,29 @@ def test_mistaken_pairs_are_named():
         "holds out only one group": lambda: model.fit(
             two["anchor"], np.arange(6) // 2, validation_split=0.3
         ),
+        "class_weight cannot": lambda: model.fit(two["anchor"], [*"bbaacc"], class_weight={0: 2}),
+        "cannot weigh names or ids": lambda: model.fit(
+            two["anchor"], np.arange(6) // 2 + 2**24, class_weight={2**24: 2}
+        ),
         "row 2 has none": lambda: model.fit(two["anchor"], np.array([1, 1, 0.5] * 2, object)),
         "row 0 has none": lambda: model.fit(two["anchor"], np.array([np.nan, *"aabbc"], object)),
     }
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.jax
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_a_refusal_in_the_first_step_keeps_the_weights(method):
+    model = new_model(run_eagerly=False)
+    model.fit(SIDES, verbose=0)
+    weights, loss = model.get_weights(), expected_loss(model, SIDES)
+    with pytest.raises(ValueError, match="Pairs take no labels"):
+        getattr(model, method)(SIDES, np.arange(6), verbose=0)
+    np.testing.assert_equal(model.get_weights(), weights)
+    assert model.fit(SIDES, verbose=0).history["loss"] == pytest.approx([loss], rel=1e-4)
 
 
 def test_only_the_default_loss_numbers_the_labels():

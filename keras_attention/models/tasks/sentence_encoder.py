@@ -167,6 +167,15 @@ class SentenceEncoder(TaskModel):
             return y
         return np.unique(groups, return_inverse=True)[1].reshape(groups.shape).astype("int32")
 
+    def _check_class_weight(self, given: dict[str, Any]) -> None:
+        if given.get("class_weight") is None or (y := given.get("y")) is None:
+            return
+        if not np.array_equal(on_host(self._labels_for_batching(y)), on_host(y)):
+            raise ValueError(
+                "class_weight cannot weigh names or ids of 2**24 or more. Number the groups from "
+                "0, or pass sample_weight."
+            )
+
     def _batch(self, x: Any, y: Any, y_pred: Tensor, weight: Tensor | None) -> Batch:
         if len(y_pred.shape) == 3:  # Of pairs, whose weights and labels are for each row.
             if y is not None and self._is_contrastive:
